@@ -1,0 +1,1 @@
+"""What every engine shares: keys, tiles, chunks, statuses and results."""

@@ -1,0 +1,16 @@
+"""How a replicate ended."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    """The values in a result's `status`. Saved files hold these numbers, so they never change."""
+
+    OK = 0
+    NEGATIVE_COUNT = 1
+    BAD_PROPENSITY = 2
+    COUNT_OVERFLOW = 3
+    EVENT_LIMIT = 4
+    BAD_COUNT = 5
+    EVENT_LOOP = 6
+    NEEDS_DOUBLE_PRECISION = 7

@@ -1,0 +1,1 @@
+"""Descriptions of models: networks, reactions, events and formulas."""

@@ -1,0 +1,196 @@
+"""A network with its formulas parsed and its names checked: what the engines read."""
+
+import graphlib
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.event import Event
+from jaxsim.model.expression import Expression, substitute
+from jaxsim.model.parsing import IDENTIFIER, Formula, check_size, parse
+from jaxsim.model.reaction import Reaction, label, sides
+from jaxsim.model.values import as_numbers
+
+
+@dataclass(frozen=True)
+class Channel:
+    """A reaction. `law` is its rate constant if `mass_action`, and otherwise its propensity."""
+
+    label: str
+    reactants: Mapping[str, float]
+    change: Mapping[str, float]
+    law: Expression
+    mass_action: bool
+
+
+@dataclass(frozen=True)
+class Trigger:
+    label: str
+    condition: Expression
+    assignments: tuple[tuple[str, Expression], ...]
+    fires_at_start: bool
+    persistent: bool
+    values_from_trigger: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """Rules are written out in every formula but those of `start`.
+
+    `start` gives every name's value at `t0`, each after the names that it reads.
+    `variables` are the parameters that change during a run.
+    """
+
+    name: str
+    species: tuple[str, ...]
+    parameters: tuple[str, ...]
+    variables: tuple[str, ...]
+    start: Mapping[str, Expression | np.ndarray]
+    rules: Mapping[str, Expression]
+    channels: tuple[Channel, ...]
+    triggers: tuple[Trigger, ...]
+    compartments: Mapping[str, str]
+    discrete_mass_action: bool
+
+
+def define(
+    *,
+    species: Mapping[str, Formula],
+    reactions: Sequence[Reaction],
+    params: Mapping[str, Any],
+    events: Sequence[Event],
+    rules: Mapping[str, Formula],
+    compartments: Mapping[str, str],
+    discrete_mass_action: bool,
+    name: str,
+) -> Definition:
+    reader = _Reader(species, params, rules)
+    channels = tuple(reader.channel(reaction) for reaction in reactions)
+    _refuse_repeats([reaction.name for reaction in reactions if reaction.name], "reaction name")
+    triggers = tuple(reader.trigger(event) for event in events)
+    assigned = {target for trigger in triggers for target, _ in trigger.assignments}
+    for inside, compartment in compartments.items():
+        _require_known([inside, compartment], reader.declared, "name", "compartments")
+    return Definition(
+        name=name,
+        species=tuple(species),
+        parameters=tuple(params),
+        variables=tuple(parameter for parameter in params if parameter in assigned),
+        start=reader.start,
+        rules=reader.rules,
+        channels=channels,
+        triggers=triggers,
+        compartments=dict(compartments),
+        discrete_mass_action=discrete_mass_action,
+    )
+
+
+class _Reader:
+    """Parses formulas against one network's names."""
+
+    def __init__(
+        self, species: Mapping[str, Formula], params: Mapping[str, Any], rules: Mapping[str, Formula]
+    ) -> None:
+        for identifier in (*species, *params, *rules):
+            if not isinstance(identifier, str) or not IDENTIFIER.fullmatch(identifier):
+                raise ModelError(
+                    f"{identifier!r} is not a valid name: use letters, digits and underscores, "
+                    "and do not start with a digit"
+                )
+        _refuse_repeats([*species, *params, *rules], "name")
+        self.species = species
+        self.declared = {**species, **params, **rules}
+        values = {
+            identifier: self._parsed(value, f"the value of {identifier!r}")
+            if isinstance(value, str | Expression) or identifier in rules
+            else as_numbers(value, f"the value of {identifier!r}")
+            for identifier, value in self.declared.items()
+        }
+        self.start = _in_dependency_order(values)
+        self.arrays = {identifier for identifier, value in values.items() if np.ndim(value)}
+        for identifier in self.arrays & set(species):
+            raise ModelError(
+                f"the species {identifier!r} must start at one number; "
+                "pass initial= to the run for one value per replicate"
+            )
+        self.rules: dict[str, Expression] = {}
+        for identifier, value in self.start.items():
+            if identifier in rules:
+                self.rules[identifier] = self.formula(value, f"the rule for {identifier!r}")
+
+    def _parsed(self, formula: Formula, where: str) -> Expression:
+        expression = parse(formula, self.declared, where)
+        _require_known(sorted(expression.names), self.declared, "name", where)
+        return expression
+
+    def formula(self, formula: Formula, where: str) -> Expression:
+        expression = self._parsed(formula, where)
+        for identifier in expression.names & self.arrays:
+            raise ModelError(f"{where} reads the array {identifier!r}; only a function can do that")
+        return check_size(substitute(expression, self.rules))
+
+    def channel(self, reaction: Reaction) -> Channel:
+        where = f"reaction {label(reaction)!r}"
+        reactants, products = sides(reaction.equation)
+        _require_known([*reactants, *products], self.species, "species", where)
+        if callable(reaction.propensity):
+            law = Expression("function", value=reaction.propensity)
+        elif reaction.propensity is not None:
+            law = self.formula(reaction.propensity, f"the propensity of {where}")
+        else:
+            assert reaction.rate is not None
+            law = self.formula(reaction.rate, f"the rate of {where}")
+            for identifier in sorted(law.names & set(self.species)):
+                raise ModelError(
+                    f"the rate of {where} reads the species {identifier!r}. A rate is multiplied "
+                    "by the reactants' counts; to give the whole law, pass it as propensity="
+                )
+        change = _difference(products, reactants)
+        return Channel(label(reaction), reactants, change, law, reaction.rate is not None)
+
+    def trigger(self, event: Event) -> Trigger:
+        title = event.name or str(event.trigger)
+        where = f"event {title!r}"
+        _require_known(event.assign, self.declared, "name", where)
+        for target in event.assign:
+            if target in self.rules or target in self.arrays:
+                raise ModelError(f"{where} assigns to {target!r}, which is a rule or an array")
+        return Trigger(
+            title,
+            self.formula(event.trigger, f"the trigger of {where}"),
+            tuple((target, self.formula(value, where)) for target, value in event.assign.items()),
+            event.fires_at_start,
+            event.persistent,
+            event.values_from_trigger,
+        )
+
+
+def _difference(gains: Mapping[str, float], losses: Mapping[str, float]) -> dict[str, float]:
+    net = {species: gains.get(species, 0) - losses.get(species, 0) for species in (*losses, *gains)}
+    return {species: change for species, change in net.items() if change}
+
+
+def _require_known(names: Collection[str], known: Collection[str], kind: str, where: str) -> None:
+    for identifier in names:
+        if identifier not in known:
+            hint = " (the time is called 'time')" if identifier == "t" else ""
+            raise ModelError(f"{where}: {describe_unknown(kind, identifier, known)}{hint}")
+
+
+def _refuse_repeats(names: Sequence[str], kind: str) -> None:
+    seen: set[str] = set()
+    for identifier in names:
+        if identifier in seen:
+            raise ModelError(f"the {kind} {identifier!r} is used twice")
+        seen.add(identifier)
+
+
+def _in_dependency_order(values: Mapping[str, Any]) -> dict[str, Any]:
+    reads = {key: sorted(getattr(value, "names", ())) for key, value in values.items()}
+    try:
+        return {key: values[key] for key in graphlib.TopologicalSorter(reads).static_order()}
+    except graphlib.CycleError as error:
+        raise ModelError(f"circular definition: {' -> '.join(error.args[1])}") from None

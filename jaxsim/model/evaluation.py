@@ -1,0 +1,112 @@
+"""The value of a formula, with NumPy on the host or with JAX on a device."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.scipy.special
+import numpy as np
+
+from jaxsim.model.expression import Expression
+
+_LARGEST_UNROLLED_POWER = 16
+
+
+def _fold(function: str) -> Callable[..., Any]:
+    return lambda xp, *values: functools.reduce(getattr(xp, function), values)
+
+
+def _logic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda xp, *values: functools.reduce(function, [value != 0 for value in values])
+
+
+def _piecewise(xp: Any, *values: Any) -> Any:
+    result = values[-1] if len(values) % 2 else np.nan
+    for value, condition in reversed(list(zip(values[::2], values[1::2], strict=False))):
+        result = xp.where(condition != 0, value, result)
+    return result
+
+
+def _factorial(xp: Any, value: Any) -> Any:
+    if xp is np:
+        from scipy.special import gamma
+
+        return gamma(value + 1)
+    result = jax.scipy.special.gamma(value + 1)
+    return xp.where(value == xp.round(value), xp.round(result), result)
+
+
+_NUMPY_NAMES = {
+    "negate": "negative", "divide": "divide", "power": "power", "rem": "fmod",
+    "lt": "less", "leq": "less_equal", "gt": "greater", "geq": "greater_equal",
+    "eq": "equal", "neq": "not_equal", "ln": "log",
+    **{
+        function: function
+        for function in (
+            "abs", "floor", "ceil", "exp", "sqrt", "log10", "sin", "cos", "tan", "sinh", "cosh",
+            "tanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh",
+        )
+    },
+}  # fmt: skip
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    **{
+        key: lambda xp, *values, function=function: getattr(xp, function)(*values)
+        for key, function in _NUMPY_NAMES.items()
+    },
+    "add": _fold("add"),
+    "multiply": _fold("multiply"),
+    "min": _fold("minimum"),
+    "max": _fold("maximum"),
+    "and": _logic(operator.and_),
+    "or": _logic(operator.or_),
+    "xor": _logic(operator.xor),
+    "not": lambda xp, value: value == 0,
+    "quotient": lambda xp, left, right: xp.trunc(left / right),
+    "piecewise": _piecewise,
+    "factorial": _factorial,
+}
+
+
+def whole_exponent(node: Expression) -> int | None:
+    """The exponent of a power, if it is small and whole enough to multiply out."""
+    if node.operator != "power" or node.operands[1].operator != "number":
+        return None
+    exponent = node.operands[1].value
+    return int(exponent) if abs(exponent) <= _LARGEST_UNROLLED_POWER and exponent % 1 == 0 else None
+
+
+def evaluate(
+    expression: Expression,
+    values: Mapping[str, Any],
+    time: Any,
+    xp: Any = np,
+    dtype: Any = np.float64,
+    special: Callable[[Expression], Any] | None = None,
+) -> Any:
+    """Evaluate in `dtype` with the array module `xp`. Truth values are 0 and 1.
+
+    `special` gives the value of any node that is neither a plain leaf nor in `OPERATIONS`.
+    """
+
+    @functools.cache
+    def visit(node: Expression) -> Any:
+        if node.operator == "number":
+            result = node.value
+        elif node.operator == "name":
+            result = values[node.value]
+        elif node.operator == "time":
+            result = time
+        elif (exponent := whole_exponent(node)) is not None:
+            result = visit(node.operands[0]) ** exponent
+        elif node.operator in OPERATIONS:
+            result = OPERATIONS[node.operator](xp, *map(visit, node.operands))
+        else:
+            assert special is not None, node.operator
+            result = special(node)
+        return xp.asarray(result, dtype)
+
+    # Callers report a value that is not finite, with its name.
+    with np.errstate(all="ignore"):
+        return visit(expression)

@@ -1,0 +1,38 @@
+"""Events: assignments made when a condition turns true."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+
+from jaxsim.model.errors import ModelError
+from jaxsim.model.parsing import Formula
+
+
+@dataclass(frozen=True)
+class Event:
+    """Assign to species or parameters each time that `trigger` turns true.
+
+    Events that trigger together are carried out in the order listed.
+
+    Args:
+        trigger: A formula such as `"time >= 25"` or `"X > 5"`.
+        assign: The new value of each species or parameter, as a number or a formula.
+        name: Used in messages; the trigger by default.
+        fires_at_start: Whether a trigger that is already true at `t0` fires there.
+        persistent: Whether it still fires if an event ahead of it makes its trigger false.
+        values_from_trigger: Whether its formulas read the state as it was when it triggered,
+            or as the events ahead of it left it.
+    """
+
+    trigger: Formula
+    assign: Mapping[str, Formula]
+    _: KW_ONLY
+    name: str | None = None
+    fires_at_start: bool = False
+    persistent: bool = True
+    values_from_trigger: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.assign, Mapping):
+            raise ModelError(
+                f"an event's assign must map names to values, as in {{'X': 50}}, not {self.assign!r}"
+            )

@@ -1,0 +1,71 @@
+"""Reaction networks as users write them."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from jaxsim.model.definition import Definition, define
+from jaxsim.model.errors import ModelError
+from jaxsim.model.event import Event
+from jaxsim.model.parsing import Formula
+from jaxsim.model.reaction import Reaction
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Network:
+    """Species, and the reactions and events that change them. It cannot be changed once made.
+
+    Args:
+        species: Initial amounts: numbers, or formulas evaluated at `t0`.
+        reactions: The reaction channels, in the order in which they are selected.
+        params: Numbers, arrays (for propensity functions), or formulas evaluated at `t0`.
+        events: Assignments made when a trigger turns true.
+        rules: Named formulas that hold at all times. Other formulas and results can read them.
+        compartments: For each species, the parameter or rule that is its volume. Only
+            `concentration` uses it: a species in a formula is always an amount.
+        discrete_mass_action: Have `simulate` read `k*S*S` for `2 S` as `k*S*(S - 1)`.
+        name: Shown in plots and saved with results.
+    """
+
+    species: Mapping[str, Formula]
+    reactions: Sequence[Reaction] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    events: Sequence[Event] = ()
+    rules: Mapping[str, Formula] = field(default_factory=dict)
+    compartments: Mapping[str, str] = field(default_factory=dict)
+    discrete_mass_action: bool = False
+    name: str = "network"
+    _definition: Definition = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Read-only copies: an edit in place would otherwise be ignored without a word.
+        for attribute in ("species", "params", "rules", "compartments"):
+            given = getattr(self, attribute)
+            if not isinstance(given, Mapping):
+                raise ModelError(f"{attribute} must map names to values, not {given!r}")
+            object.__setattr__(self, attribute, MappingProxyType(dict(given)))
+        for attribute, kind in (("reactions", Reaction), ("events", Event)):
+            given = getattr(self, attribute)
+            if not isinstance(given, Sequence) or not all(isinstance(item, kind) for item in given):
+                raise ModelError(f"{attribute} must be a list of {kind.__name__} objects")
+            object.__setattr__(self, attribute, tuple(given))
+        object.__setattr__(self, "_definition", define(**self._arguments()))
+
+    def _arguments(self) -> dict[str, Any]:
+        return {
+            attribute: dict(value) if isinstance(value, Mapping) else value
+            for attribute, value in vars(self).items()
+            if not attribute.startswith("_")
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(Network, **self._arguments()), ()
+
+    def __repr__(self) -> str:
+        return (
+            f"<Network {self.name!r}: {len(self.species)} species, "
+            f"{len(self.reactions)} reactions, {len(self.events)} events>"
+        )

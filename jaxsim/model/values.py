@@ -1,0 +1,96 @@
+"""The numbers of one run: declared values, the caller's overrides, and their batch axis."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.evaluation import evaluate
+from jaxsim.model.expression import Expression
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def as_numbers(value: Any, what: str) -> Any:
+    """A float64 NumPy array, so that nothing is rounded early, or the value as it is traced."""
+    if is_traced(value):
+        return jnp.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        raise ModelError(f"{what} must be a number or an array of numbers, not {value!r}")
+    if array.dtype == np.float32:
+        # The decimal that the user wrote: 0.7 must tie with an event at 0.7, not fall short.
+        array = array.astype(str)
+    return array.astype(np.float64)
+
+
+def compute(expression: Expression, values: Mapping[str, Any], time: Any) -> Any:
+    """Evaluate in double precision on the host, unless an input is being traced."""
+    inputs = {name: values[name] for name in expression.names}
+    if is_traced(inputs, time if "time" in expression.operators else None):
+        return evaluate(expression, inputs, time, jnp, jnp.result_type(float))
+    return evaluate(expression, inputs, time)
+
+
+@dataclass(frozen=True)
+class Values:
+    """Every name's value at `t0`. Those in `batched` have a leading axis of length `size`."""
+
+    by_name: Mapping[str, Any]
+    batched: frozenset[str]
+    size: int | None
+
+
+def check_overrides(
+    given: Mapping[str, Any] | None, argument: str, known: Collection[str], others: Collection[str]
+) -> dict[str, Any]:
+    """Read `params=` or `initial=`. `others` are the names that belong in the other one."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise ModelError(f"{argument} must map names to values, not {type(given).__name__}")
+    kind, elsewhere = ("parameter", "initial") if argument == "params" else ("species", "params")
+    for name in given:
+        if name in others:
+            raise ModelError(f"{name!r} is not a {kind}; pass it in {elsewhere}=")
+        if name not in known:
+            raise ModelError(f"{argument}: {describe_unknown(kind, name, known)}")
+    return {name: as_numbers(value, f"{argument}[{name!r}]") for name, value in given.items()}
+
+
+def resolve(
+    declared: Mapping[str, Any], overrides: Mapping[str, Any], t0: Any, size: int | None = None
+) -> Values:
+    """Apply overrides, then evaluate the formulas in `declared`, in order."""
+    values: dict[str, Any] = {}
+    batched: set[str] = set()
+    for name, default in declared.items():
+        if name in overrides:
+            values[name], shape = overrides[name], np.shape(default)
+            found = values[name].shape
+            if found != shape:
+                if not found or found[1:] != shape or size not in (None, found[0]) or not found[0]:
+                    count = "members" if size is None else size
+                    wanted = str((count, *shape)).replace("'", "")
+                    raise ModelError(
+                        f"{name!r} has shape {found}; expected {shape}, "
+                        f"or {wanted} for one value per replicate"
+                    )
+                size = found[0]
+                batched.add(name)
+        elif isinstance(default, Expression):
+            values[name] = compute(default, values, t0)
+            if default.names & batched:
+                batched.add(name)
+        else:
+            values[name] = default
+    return Values(values, frozenset(batched), size)
