@@ -27,6 +27,7 @@ _PLAIN_FUNCTIONS = (
 _RECIPROCALS = {
     "sec": "cos", "csc": "sin", "cot": "tan", "sech": "cosh", "csch": "sinh", "coth": "tanh",
 }  # fmt: skip
+_SYMBOL_NAMES = {"delay": "delay", "rate_of": "rateOf"}  # a file may label these as it likes
 
 
 def parse(formula: Formula, declared: Collection[str], where: str) -> Expression:
@@ -105,7 +106,8 @@ def from_libsbml(
                 raise ModelError(f"unknown function {node.getName()!r}")
             return check_size(call(node.getName(), operands))
         if kind not in _builders():
-            raise ModelError(f"the function {node.getName() or kind!r} is not supported")
+            function = _SYMBOL_NAMES.get(kind) or node.getName() or kind
+            raise ModelError(f"the function {function!r} is not supported")
         if not node.hasCorrectNumberArguments() or (kind in ("min", "max") and not operands):
             raise ModelError(f"{node.getName() or kind!r} has the wrong number of arguments")
         return _builders()[kind](*operands)

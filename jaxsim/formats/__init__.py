@@ -1,0 +1,1 @@
+"""SBML, Antimony and Python files in; tables, NetCDF and plots out."""

@@ -1,0 +1,23 @@
+"""SBML Levels 2 and 3, read into a `Network`."""
+
+from pathlib import Path
+
+from jaxsim.formats.files import model_file
+from jaxsim.formats.sbml.document import MAX_FILE_BYTES, parse_document
+from jaxsim.formats.sbml.translation import translate
+from jaxsim.model.network import Network
+
+
+def read_sbml(
+    path: Path, *, discrete_mass_action: bool = False, to_molecules: bool = False
+) -> Network:
+    """Read an SBML file. `to_molecules` converts its substance units to whole molecules."""
+    with model_file(path, MAX_FILE_BYTES) as content:
+        document = parse_document(content, path)
+        model = document.getModel()
+        return translate(
+            model,
+            name=model.getId() or path.stem,
+            discrete_mass_action=discrete_mass_action,
+            to_molecules=to_molecules,
+        )

@@ -1,0 +1,105 @@
+"""SBML reactions as channels: their stoichiometry, their units and their two directions."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from jaxsim.formats.sbml import units
+from jaxsim.formats.sbml.checks import has_math, references
+from jaxsim.formats.sbml.quantities import Quantities
+from jaxsim.formats.sbml.reversible import split_law
+from jaxsim.model.errors import ModelError
+from jaxsim.model.expression import Expression, name, number, substitute
+from jaxsim.model.parsing import check_size
+from jaxsim.model.reaction import Reaction, Side
+
+# Gives the value of a formula that has to stay the same, and takes a description for errors.
+Fix = Callable[[Expression, str], float]
+
+
+def read_reactions(model: Any, quantities: Quantities, fix: Fix) -> Iterator[Reaction]:
+    formulas = quantities.rules | quantities.laws
+    for reaction in model.getListOfReactions():
+        identifier = reaction.getId()
+        where = f"reaction {identifier!r}"
+        written = [
+            _side(listed, quantities, fix, where)
+            for listed in (reaction.getListOfReactants(), reaction.getListOfProducts())
+        ]
+        extent = _extent(model, reaction, quantities)
+        reactants, products = (
+            {
+                species: _whole_if_close(
+                    count * _per_firing(model, species, extent, quantities, fix)
+                )
+                for species, count in side.items()
+                if species not in quantities.clamped
+            }
+            for side in written
+        )
+        law, halves = quantities.laws[identifier], None
+        if reaction.getReversible():
+            halves = split_law(_written_out(law, formulas, written), *written)
+        channels = [(identifier, (reactants, products), halves[0] if halves else law)]
+        if halves:
+            reverse = quantities.new_name(f"{identifier}_reverse")
+            channels.append((reverse, (products, reactants), halves[1]))
+        for title, equation, flux in channels:
+            propensity = number(extent) * quantities.in_amounts(flux, f"the law of {where}")
+            yield Reaction(equation, propensity=propensity, name=title)
+
+
+def _side(listed: Any, quantities: Quantities, fix: Fix, where: str) -> dict[str, float]:
+    side: dict[str, float] = {}
+    for reference in listed:
+        species = reference.getSpecies()
+        what = f"the stoichiometry of {species!r} in {where}"
+        if has_math(reference.getStoichiometryMath()):
+            count = fix(quantities.read(reference.getStoichiometryMath(), what), what)
+        elif reference.getLevel() > 2 and reference.isSetId():
+            count = fix(name(reference.getId()), what)
+        else:
+            count = reference.getStoichiometry()
+        if not math.isfinite(count):
+            raise ModelError(f"{what} is missing or not finite")
+        side[species] = side.get(species, 0) + count
+    return {species: count for species, count in side.items() if count}
+
+
+def _extent(model: Any, reaction: Any, quantities: Quantities) -> float:
+    """Firings in one unit of the law. If the model does not say, it is in its species' unit."""
+    if not quantities.to_molecules:
+        return 1.0
+    species = [reference.getSpecies() for reference in references(reaction)]
+    own = (quantities.molecules[each] for each in species if each not in quantities.clamped)
+    return units.extent_unit(model) or next(own, 1.0)
+
+
+def _per_firing(model: Any, species: str, extent: float, quantities: Quantities, fix: Fix) -> float:
+    ratio = quantities.molecules[species] / extent
+    factor = quantities.species[species].getConversionFactor() or model.getConversionFactor()
+    if factor:
+        return ratio * fix(name(factor), f"the conversion factor of {species!r}")
+    if not math.isclose(ratio, 1):
+        raise ModelError(
+            f"cannot convert to molecules: {species!r} is not in the same substance unit as its "
+            "reactions, and has no conversion factor"
+        )
+    return 1.0
+
+
+def _whole_if_close(count: float) -> float:
+    if not math.isfinite(count):
+        raise ModelError("a conversion factor is not finite")
+    return float(round(count)) if math.isclose(count, round(count), rel_tol=1e-12) else count
+
+
+def _written_out(law: Expression, rules: Mapping[str, Expression], sides: list[Side]) -> Expression:
+    """The law without rules, which may hide its difference. Its own species stay as they are."""
+    while hidden := {
+        identifier: rules[identifier]
+        for identifier in law.names
+        if identifier in rules and not any(identifier in side for side in sides)
+    }:
+        law = check_size(substitute(law, hidden))
+    return law

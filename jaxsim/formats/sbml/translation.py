@@ -1,0 +1,166 @@
+"""Assembling a `Network` from a libsbml model."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from jaxsim.formats.sbml.checks import event_title, has_math, refuse_unsupported
+from jaxsim.formats.sbml.quantities import Quantities
+from jaxsim.formats.sbml.reactions import read_reactions
+from jaxsim.model.errors import ModelError
+from jaxsim.model.event import Event
+from jaxsim.model.expression import ZERO, Expression
+from jaxsim.model.network import Network
+from jaxsim.model.reaction import Reaction, sides
+from jaxsim.model.values import compute, resolve
+
+_LARGEST_COUNT = 2**31 - 1
+
+
+def translate(
+    model: Any,
+    *,
+    name: str,
+    discrete_mass_action: bool,
+    to_molecules: bool,
+    unread_species_start_empty: bool = False,
+) -> Network:
+    refuse_unsupported(model)
+    quantities = Quantities(model, to_molecules)
+    events = list(_read_events(model, quantities))
+    state = _State(quantities, events, unread_species_start_empty)
+    reactions = state.keep_levels_as_parameters(list(read_reactions(model, quantities, state.fix)))
+    declared = state.species | state.params | state.rules
+    return Network(
+        species=_plain(state.species),
+        reactions=reactions,
+        params=_plain(state.params),
+        events=events,
+        rules=state.rules,
+        compartments={
+            identifier: species.getCompartment()
+            for identifier, species in quantities.species.items()
+            if identifier in declared and species.getCompartment() in declared
+        },
+        discrete_mass_action=discrete_mass_action,
+        name=name,
+    )
+
+
+def _read_events(model: Any, quantities: Quantities) -> Iterator[Event]:
+    for event in model.getListOfEvents():
+        where, trigger = event_title(event), event.getTrigger()
+        if not has_math(trigger):
+            continue
+        assign = {}
+        for assignment in filter(has_math, event.getListOfEventAssignments()):
+            target = assignment.getVariable()
+            if not quantities.has_value(target) and target not in quantities.species:
+                raise ModelError(f"{where} assigns to {target!r}, which has no initial value")
+            # A concentration refers to the size before the event, even if the event changes it.
+            amount = quantities.stored(target, quantities.read(assignment, where), where)
+            assign[target] = quantities.rounded(target, amount)
+        level_2 = model.getLevel() == 2
+        yield Event(
+            quantities.in_amounts(quantities.read(trigger, where), where),
+            assign,
+            name=event.getId() or event.getName() or None,
+            fires_at_start=not (level_2 or trigger.getInitialValue()),
+            persistent=level_2 or trigger.getPersistent(),
+            values_from_trigger=event.getUseValuesFromTriggerTime(),
+        )
+
+
+class _State:
+    """Sorts a model's symbols into a network's species, parameters and rules."""
+
+    def __init__(self, quantities: Quantities, events: list[Event], start_empty: bool) -> None:
+        self._quantities = quantities
+        self._assigned = {target for event in events for target in event.assign}
+        rates = {key: law for key, law in quantities.laws.items() if key in quantities.names_read}
+        self.rules = {
+            key: quantities.stored(key, formula, f"the formula for {key!r}")
+            for key, formula in (quantities.rules | rates).items()
+        }
+        self.species: dict[str, Expression] = {}
+        for identifier in quantities.species:
+            if identifier in self.rules:
+                continue
+            if quantities.has_value(identifier):
+                self.species[identifier] = quantities.start(identifier)
+            elif start_empty:
+                self.species[identifier] = ZERO
+            else:
+                raise ModelError(f"species {identifier!r} has no initial amount or concentration")
+        # `initial` also has the stoichiometries that have ids.
+        self.params = {
+            identifier: quantities.start(identifier)
+            for identifier in (*quantities.parameters, *quantities.initial)
+            if identifier in quantities.initial
+            and identifier not in self.rules
+            and identifier not in self.species
+        }
+        skeleton = Network(self.species, (), self.params, rules=self.rules)
+        self._start = resolve(skeleton._definition.start, {}, 0.0).by_name
+
+    def fix(self, formula: Expression, what: str) -> float:
+        """The value of a formula that is built into the reactions' equations.
+
+        The parameters that it reads become rules, since overriding one would have no effect.
+        """
+        formula = self._quantities.in_amounts(formula, what)
+        waiting, seen = [formula], set[str]()
+        while waiting:
+            current = waiting.pop()
+            names = current.names - seen
+            if "time" in current.operators or names & self._assigned or names & self.species.keys():
+                raise ModelError(
+                    f"{what} depends on the time, a species or an event; "
+                    "variable stoichiometry is not supported"
+                )
+            for identifier in sorted(names):
+                if identifier in self.params:
+                    self.rules[identifier] = self.params.pop(identifier)
+                if identifier not in self.rules:
+                    raise ModelError(f"{what} reads a reaction's rate, which is not supported")
+                waiting.append(self.rules[identifier])
+            seen |= names
+        return float(compute(formula, self._start, 0.0))
+
+    def keep_levels_as_parameters(self, reactions: list[Reaction]) -> list[Reaction]:
+        """Move each species that is a set level, and cannot be a count, to the parameters."""
+        equations = [sides(reaction.equation) for reaction in reactions]
+        changed = (self._assigned - self._quantities.clamped) | {
+            species
+            for reactants, products in equations
+            for species in reactants | products
+            if reactants.get(species) != products.get(species)
+        }
+        levels = [
+            species
+            for species in self.species
+            if species not in changed and not _is_count(float(self._start[species]))
+        ]
+        if not levels:
+            return reactions
+        self.params |= {species: self.species.pop(species) for species in levels}
+
+        def counted(side: dict[str, float]) -> dict[str, float]:
+            return {species: count for species, count in side.items() if species in self.species}
+
+        return [
+            dataclasses.replace(reaction, equation=(counted(reactants), counted(products)))
+            for reaction, (reactants, products) in zip(reactions, equations, strict=True)
+        ]
+
+
+def _is_count(amount: float) -> bool:
+    return 0 <= amount <= _LARGEST_COUNT and math.isclose(amount, round(amount), rel_tol=1e-14)
+
+
+def _plain(formulas: dict[str, Expression]) -> dict[str, Any]:
+    """Numbers as floats, which is how users expect to find them in `network.params`."""
+    return {
+        key: each.value if each.operator == "number" else each for key, each in formulas.items()
+    }
