@@ -1,0 +1,5 @@
+"""`python -m jaxsim`."""
+
+from jaxsim.cli.main import main
+
+main()

@@ -1,0 +1,35 @@
+"""The `jaxsim` command and its subcommands."""
+
+from typing import Annotated
+
+import typer
+
+from jaxsim import __version__
+from jaxsim.cli.errors import reporting_errors
+from jaxsim.cli.models import models
+from jaxsim.cli.run import run
+from jaxsim.cli.validate import validate
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+for command in (run, validate, models):
+    app.command()(reporting_errors(command))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"jaxsim {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Simulate thousands of exact stochastic replicates at once."""
+
+
+def main() -> None:
+    app(prog_name="jaxsim")

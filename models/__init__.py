@@ -1,0 +1,1 @@
+"""Ready models. Each file defines `model`, and `until`, the command line's default end time."""
