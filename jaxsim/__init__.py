@@ -1,9 +1,24 @@
 """Thousands of exact stochastic replicates at once, with JAX."""
 
+from jaxsim.api import load, simulate
+from jaxsim.ensemble.status import Status
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.event import Event
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
+from jaxsim.result import Result
+from jaxsim.version import __version__
 
-__version__ = "0.1.0"
-__all__ = ["Event", "ModelError", "Network", "Reaction", "SimulationError"]
+
+__all__ = [
+    "Event",
+    "ModelError",
+    "Network",
+    "Reaction",
+    "Result",
+    "SimulationError",
+    "Status",
+    "__version__",
+    "load",
+    "simulate",
+]

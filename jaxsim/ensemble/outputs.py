@@ -8,14 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.model.definition import Definition
-from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.evaluation import evaluate
-
-
-class UnknownNameError(ModelError, KeyError):
-    """Both, so that a result can be used like a mapping."""
-
-    __str__ = ModelError.__str__
 
 
 def static() -> Any:

@@ -92,7 +92,10 @@ class _Reader:
     """Parses formulas against one network's names."""
 
     def __init__(
-        self, species: Mapping[str, Formula], params: Mapping[str, Any], rules: Mapping[str, Formula]
+        self,
+        species: Mapping[str, Formula],
+        params: Mapping[str, Any],
+        rules: Mapping[str, Formula],
     ) -> None:
         for identifier in (*species, *params, *rules):
             if not isinstance(identifier, str) or not IDENTIFIER.fullmatch(identifier):

@@ -12,6 +12,12 @@ class SimulationError(RuntimeError):
     """A run that started and failed."""
 
 
+class UnknownNameError(ModelError, KeyError):
+    """Both, so that whatever is read by name behaves like a mapping."""
+
+    __str__ = ModelError.__str__
+
+
 def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Say that `name` is not a known `kind`, and suggest the nearest that is."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
@@ -20,4 +26,6 @@ def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
         return f"unknown {kind} {name!r}; did you mean {by_lower_case[nearest[0]]!r}?"
     names = list(by_lower_case.values())
     listed = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
-    return f"unknown {kind} {name!r}; " + (f"the choices are {listed}" if names else "there are none")
+    return f"unknown {kind} {name!r}; " + (
+        f"the choices are {listed}" if names else "there are none"
+    )

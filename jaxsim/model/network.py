@@ -69,3 +69,7 @@ class Network:
             f"<Network {self.name!r}: {len(self.species)} species, "
             f"{len(self.reactions)} reactions, {len(self.events)} events>"
         )
+
+
+def replace(network: Network, **changes: Any) -> Network:
+    return Network(**network._arguments() | changes)

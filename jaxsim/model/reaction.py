@@ -12,7 +12,9 @@ Side = Mapping[str, float]
 Equation = str | tuple[Side, Side]
 
 # An exponent needs its sign, or `2E1` could be either a number or two of a species.
-_TERM = re.compile(r"\s*(?:(\d+\.?\d*(?:e[-+]\d+)?|\.\d+)\s*\*?\s*)?([^\W\d]\w*)\s*(?:\+(?!\s*$)|$)")
+_TERM = re.compile(
+    r"\s*(?:(\d+\.?\d*(?:e[-+]\d+)?|\.\d+)\s*\*?\s*)?([^\W\d]\w*)\s*(?:\+(?!\s*$)|$)"
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,9 @@ def _side(text: str, equation: str) -> dict[str, float]:
     while position < len(text):
         term = _TERM.match(text, position)
         if term is None:
-            raise ModelError(f"cannot read {text[position:].strip()!r} in the equation {equation!r}")
+            raise ModelError(
+                f"cannot read {text[position:].strip()!r} in the equation {equation!r}"
+            )
         coefficients[term[2]] = coefficients.get(term[2], 0) + float(term[1] or 1)
         position = term.end()
     return {name: count for name, count in coefficients.items() if count}

@@ -8,9 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
+
+
+class Named(dict[str, Any]):
+    """What a user's function is given: a mapping that suggests the nearest name."""
+
+    def __init__(self, kind: str, values: Mapping[str, Any]) -> None:
+        super().__init__(values)
+        self.kind = kind
+
+    def __missing__(self, name: str) -> Any:
+        raise UnknownNameError(describe_unknown(self.kind, name, self))
 
 
 def is_traced(*values: Any) -> bool:
@@ -47,6 +58,7 @@ class Values:
 
     by_name: Mapping[str, Any]
     batched: frozenset[str]
+    overridden: frozenset[str]
     size: int | None
 
 
@@ -93,4 +105,4 @@ def resolve(
                 batched.add(name)
         else:
             values[name] = default
-    return Values(values, frozenset(batched), size)
+    return Values(values, frozenset(batched), frozenset(overrides), size)

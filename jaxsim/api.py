@@ -1,0 +1,133 @@
+"""The entry points: each checks its arguments and picks a reader or an engine."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxsim.ensemble.arguments import one_of, output_times, positive_count
+from jaxsim.ensemble.chunks import Progress
+from jaxsim.ensemble.keys import typed_key
+from jaxsim.formats.bundled import bundled_models
+from jaxsim.formats.python_file import read_python
+from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.network import Network, replace
+from jaxsim.model.values import check_overrides, resolve
+from jaxsim.result import Result
+from jaxsim.ssa.simulation import DTYPES, simulate_network
+
+MAX_EVENTS = 2_000_000_000
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    discrete_mass_action: bool = False,
+    to_molecules: bool = False,
+) -> Network:
+    """Read a model.
+
+    Args:
+        source: A path to SBML, to Antimony or to a Python file that defines `model`, or the name
+            of a bundled model.
+        discrete_mass_action: Have `simulate` read `k*S*S` for `2 S` as `k*S*(S - 1)`, which is
+            what exporters such as BioNetGen mean. By default laws are taken as written.
+        to_molecules: Convert the substance units of SBML or Antimony to whole molecules.
+    """
+    path = _find(source)
+    if path.suffix.lower() == ".py":
+        model = read_python(path)
+        if not isinstance(model, Network):
+            raise ModelError(f"`model` in {path} is a {type(model).__name__}, not a jaxsim model")
+        if to_molecules:
+            raise ModelError("to_molecules=True needs the units of an SBML or Antimony file")
+        return replace(model, discrete_mass_action=True) if discrete_mass_action else model
+    if _is_xml(path):
+        from jaxsim.formats.sbml import read_sbml as read
+    else:
+        from jaxsim.formats.antimony import read_antimony as read
+    return read(path, discrete_mass_action=discrete_mass_action, to_molecules=to_molecules)
+
+
+def _find(source: str | os.PathLike[str]) -> Path:
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"load takes a path or a bundled model's name, not {source!r}")
+    path, bundled = Path(os.path.expanduser(source)), bundled_models()
+    if os.path.isfile(path):
+        return path
+    if str(source) in bundled:
+        return bundled[str(source)]
+    if os.path.isdir(path):
+        raise ModelError(f"{path} is a folder, not a model file")
+    if "\n" in str(source):
+        raise ModelError("load takes the path of a file, not its text")
+    if path.suffix or len(path.parts) > 1:
+        raise ModelError(f"no such file: {path}")
+    raise ModelError(f"no such file, and {describe_unknown('bundled model', source, bundled)}")
+
+
+def _is_xml(path: Path) -> bool:
+    if path.suffix.lower() in (".xml", ".sbml"):
+        return True
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return file.read(1024).lstrip().startswith("<")
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+
+def simulate(
+    model: Network,
+    times: Any,
+    *,
+    key: jax.Array,
+    replicates: int | None = None,
+    params: Mapping[str, Any] | None = None,
+    initial: Mapping[str, Any] | None = None,
+    t0: Any = 0,
+    save: str = "paths",
+    precision: str = "single",
+    throw: bool = True,
+    max_events: int = MAX_EVENTS,
+    progress: Progress | None = None,
+) -> Result:
+    """Run independent exact replicates of a model.
+
+    Args:
+        model: A `Network`.
+        times: The output times, in increasing order and not before `t0`.
+        key: A JAX key. Replicate `i` depends on the key and `i` alone.
+        replicates: How many; by default one, or as many as `params` or `initial` give values for.
+        params: Parameter values, each in its declared shape or with a leading replicate axis.
+        initial: Initial counts, likewise.
+        t0: The start time.
+        save: "paths" keeps every replicate at every output time.
+        precision: "single" or "double", for the arithmetic. Counts are always integers.
+        throw: Whether a failed replicate raises `SimulationError`. If not, and under `jit`,
+            it has a nonzero `status`, and counts of -1 from the failure on.
+        max_events: A replicate that needs more steps than this fails.
+        progress: Called now and then with the fraction done.
+    """
+    if not isinstance(model, Network):
+        hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
+        raise ModelError(f"simulate takes a model, not {type(model).__name__}{hint}")
+    definition = model._definition
+    one_of(save, "save", ["paths"])
+    times, t0 = output_times(times, t0)
+    overrides = check_overrides(params, "params", definition.parameters, definition.species)
+    overrides |= check_overrides(initial, "initial", definition.species, definition.parameters)
+    size = None if replicates is None else positive_count(replicates, "replicates")
+    outputs = simulate_network(
+        definition,
+        times,
+        t0=t0,
+        key=typed_key(key),
+        values=resolve(definition.start, overrides, t0, size),
+        precision=one_of(precision, "precision", DTYPES),
+        max_events=positive_count(max_events, "max_events", MAX_EVENTS),
+        throw=throw,
+        progress=progress,
+    )
+    return Result(**vars(outputs))

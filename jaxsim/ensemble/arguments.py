@@ -1,0 +1,75 @@
+"""Checks on the arguments that every kind of run takes, made before any long work."""
+
+import operator
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsim.ensemble.driver import default_device, tracing
+from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.values import as_numbers, is_traced
+
+LARGEST_COUNT = 2**31 - 1
+
+
+def output_times(times: Any, t0: Any) -> tuple[Any, Any]:
+    times, t0 = as_numbers(times, "times"), as_numbers(t0, "t0")
+    if times.ndim != 1 or not times.size:
+        raise ModelError(f"times must be a list of at least one time, but has shape {times.shape}")
+    if t0.ndim or not (is_traced(t0) or np.isfinite(t0)):
+        raise ModelError(f"t0 must be one finite number, not {t0}")
+    if is_traced(times):
+        return times, t0
+    if not np.isfinite(times).all():
+        raise ModelError(f"times must be finite, but one is {times[~np.isfinite(times)][0]}")
+    for index in np.flatnonzero(np.diff(times) < 0)[:1]:
+        raise ModelError(
+            f"times must be sorted in increasing order, but times[{index + 1}] = "
+            f"{times[index + 1]:g} follows {times[index]:g}"
+        )
+    if not is_traced(t0) and times[0] < t0:
+        raise ModelError(f"times start at {times[0]:g}, before t0 = {t0:g}; pass an earlier t0=")
+    return times, t0
+
+
+def positive_count(value: Any, name: str, largest: int = LARGEST_COUNT) -> int:
+    if is_traced(value):
+        raise ModelError(f"{name} cannot be traced; make it a static argument")
+    try:
+        count = int(value) if isinstance(value, float) and value % 1 == 0 else operator.index(value)
+    except TypeError:
+        count = 0
+    if isinstance(value, bool) or not 1 <= count <= largest:
+        raise ModelError(f"{name} must be a whole number from 1 to {largest:,}, not {value!r}")
+    return count
+
+
+def one_of(value: Any, name: str, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ModelError(describe_unknown(name, value, choices))
+    return value
+
+
+def require_memory(output_bytes: int, advice: str) -> None:
+    """Chunks and the joined result exist together, so the output must fit twice."""
+    available = None if tracing() else _memory_bytes()
+    if available is not None and 2 * output_bytes > available:
+        raise ModelError(
+            f"the output is too large for memory: it takes {output_bytes / 1e9:,.1f} GB, twice "
+            f"over while it is built, and there is {available / 1e9:,.1f} GB; {advice}"
+        )
+
+
+def _memory_bytes() -> int | None:
+    statistics = default_device().memory_stats() or {}
+    if "bytes_limit" in statistics:
+        return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
+    if not hasattr(os, "sysconf"):
+        return None
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(physical, int(limit)) if limit.isdigit() else physical

@@ -1,0 +1,76 @@
+"""Time since `t0` as the sum of two floats, so that a late clock keeps a short wait."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.model.values import is_traced
+
+# Times that differ only by rounding count as a tie. A strict threshold (`time > 5`) lies just
+# after its time and an output lies just after that, so an output sees all that happens at it.
+JUST_AFTER = 2.0**-42
+AFTER_EVERYTHING = 2.0**-40
+_SMALLEST_SCALE = 1e-18
+
+
+class Clock(NamedTuple):
+    high: Any
+    low: Any
+
+
+def split(value: Any, dtype: Any) -> Clock:
+    """A time of any precision as two floats of `dtype`."""
+    if is_traced(value):
+        value = value.astype(jnp.result_type(float))
+        high = jax.lax.optimization_barrier(value.astype(dtype))
+        return Clock(high, jnp.where(jnp.isfinite(high), value - high, 0).astype(dtype))
+    with np.errstate(all="ignore"):
+        high = np.asarray(value, dtype)
+        return Clock(high, np.where(np.isfinite(high), value - high, 0).astype(dtype))
+
+
+def elapsed(time: Any, t0: Any, dtype: Any, margin: float = 0.0) -> Clock:
+    """The clock's reading at `time`, moved later by the fraction `margin`."""
+    if is_traced(time, t0):
+        start = split(t0, dtype)
+        return nudge(add(split(time, dtype), Clock(-start.high, -start.low)), margin)
+    with np.errstate(all="ignore"):
+        # The caller's own rounding grows with the time itself, not with the time elapsed.
+        scale = np.abs(time - t0) + np.abs(time) * 2.0**-10 + _SMALLEST_SCALE
+        return split(time - t0 + np.where(np.isfinite(scale), margin * scale, 0), dtype)
+
+
+def nudge(clock: Clock, margin: float) -> Clock:
+    extra = margin * (jnp.abs(clock.high) + _SMALLEST_SCALE)
+    return Clock(clock.high, jnp.where(jnp.isfinite(clock.high), clock.low + extra, 0))
+
+
+def add(first: Clock, second: Clock) -> Clock:
+    """The sum, to the precision of both floats."""
+    rounded = first.high + second.high
+    part = rounded - first.high
+    lost = (first.high - (rounded - part)) + (second.high - part) + (first.low + second.low)
+    lost = jnp.where(jnp.isfinite(rounded), lost, 0)
+    high = rounded + lost
+    return Clock(high, jnp.where(jnp.isfinite(rounded), lost - (high - rounded), 0))
+
+
+def after(clock: Clock, wait: jax.Array) -> Clock:
+    """Kahan's sum: the error is a rounding of the wait, however late the clock is."""
+    wait = wait + clock.low
+    high = clock.high + wait
+    return Clock(high, wait - (high - clock.high))
+
+
+def between(earlier: Clock, later: Clock) -> jax.Array:
+    return (later.high - earlier.high) + (later.low - earlier.low)
+
+
+def absolute(clock: Clock, t0: Clock) -> jax.Array:
+    return t0.high + (clock.high + (t0.low + clock.low))
+
+
+def to_float(clock: Clock) -> Any:
+    return np.asarray(clock.high, np.float64) + np.asarray(clock.low, np.float64)

@@ -1,0 +1,61 @@
+"""Blocks of steps over a tile of replicates, in the form that suits each kind of device."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.kernels import one_cpu_kernel
+from jaxsim.ensemble.keys import Words
+from jaxsim.ssa.program import Numbers, Program
+from jaxsim.ssa.selection import random_words, uniforms_from
+from jaxsim.ssa.state import State
+from jaxsim.ssa.step import step
+
+
+@dataclass(frozen=True)
+class Form:
+    """The shape of the loop, which changes its speed and never its result.
+
+    `fused` is how many steps an accelerator runs in one kernel; it is 0 for the CPU's form.
+    """
+
+    lanes: int
+    block: int
+    fused: int = 0
+
+
+def run_block(
+    program: Program,
+    form: Form,
+    axes: Any,
+    numbers: Numbers,
+    keys: Words,
+    horizon: Clock,
+    state: State,
+) -> State:
+    """Take `form.block` steps in every lane. A lane that halts idles until the block ends."""
+    step_all = jax.vmap(functools.partial(step, program), (axes, 0, 0, 0))
+    channels = len(program.laws)
+
+    if form.fused:
+
+        def draw_and_step(state: State, _: None) -> tuple[State, None]:
+            words = random_words(keys, state.steps, program.dtype)
+            return step_all(numbers, horizon, state, uniforms_from(words, channels)), None
+
+        return jax.lax.scan(draw_and_step, state, length=form.block, unroll=form.fused)[0]
+
+    @one_cpu_kernel
+    def steps(numbers: Numbers, horizon: Clock, state: State, words: Any) -> State:
+        def take(state: State, row: Any) -> tuple[State, None]:
+            return step_all(numbers, horizon, state, uniforms_from(row, channels)), None
+
+        return jax.lax.scan(take, state, words)[0]
+
+    counters = state.steps[None, :] + jnp.arange(form.block, dtype=jnp.int32)[:, None]
+    words = random_words((keys[0][None, :], keys[1][None, :]), counters, program.dtype)
+    return steps(numbers, horizon, state, words)

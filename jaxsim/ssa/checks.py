@@ -1,0 +1,97 @@
+"""Cheap tests that halt a replicate, and the fuller diagnosis made once it has halted."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.kernels import choose
+from jaxsim.ensemble.status import Status
+from jaxsim.ssa.events import MAX_CASCADE, WHOLE_IN_SINGLE
+from jaxsim.ssa.program import Numbers, Program
+from jaxsim.ssa.state import EVENTS, FAILED, Reader, State
+
+
+class Ending(NamedTuple):
+    """How a replicate ended. An index is -1 where it does not apply."""
+
+    status: jax.Array
+    reaction: jax.Array
+    event: jax.Array
+    species: jax.Array
+    propensity: jax.Array
+    clock: Clock
+    reactions: jax.Array
+    recorded: jax.Array
+
+
+def _largest_total(dtype: Any) -> float:
+    """Leaves room for the scaling in `select`."""
+    return float(np.finfo(dtype).max) * 2.0**-13
+
+
+def _fragile(program: Program) -> tuple[int, ...]:
+    return program.fragile if program.dtype == "float32" else ()
+
+
+def state_is_sound(program: Program, numbers: Numbers, state: State) -> jax.Array:
+    # A count that passes 2^31 wraps, so the sign bits show overflow too.
+    signs = functools.reduce(operator.or_, state.counts, numbers.step_limit - state.steps)
+    sound = signs >= 0
+    for species in _fragile(program):
+        sound = sound & (state.counts[species] < WHOLE_IN_SINGLE)
+    if state.watch is not None:
+        sound = sound & (state.watch.status == 0) & (state.watch.cascade < MAX_CASCADE)
+    return sound
+
+
+def propensities_are_sound(
+    program: Program, propensities: Sequence[jax.Array], total: jax.Array
+) -> jax.Array:
+    sound = total < _largest_total(program.dtype)
+    for propensity in propensities:
+        sound = sound & (propensity >= 0)
+    return sound
+
+
+def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Array) -> Ending:
+    """Say why a replicate halted. Of several faults, the last one listed here is reported."""
+    none = jnp.int32(-1)
+    zero = jnp.zeros((), program.dtype)
+    fine = Ending(jnp.int32(0), none, none, none, zero, state.clock, state.reactions, recorded)
+    ending = fine
+
+    def report(condition: Any, status: Any, **details: Any) -> Ending:
+        indexes = {
+            field: jnp.asarray(value, getattr(fine, field).dtype)
+            for field, value in details.items()
+        }
+        return choose(condition, fine._replace(status=jnp.int32(status), **indexes), ending)
+
+    if program.laws:
+        read = Reader(program, numbers, state)
+        propensities = jnp.stack([read(law.propensity) for law in program.laws])
+        worst = jnp.argmax(jnp.where(propensities >= 0, propensities, jnp.inf))
+        ending = report(True, Status.BAD_PROPENSITY, reaction=worst, propensity=propensities[worst])
+    ending = report(state.steps > numbers.step_limit, Status.EVENT_LIMIT)
+    for species in _fragile(program):
+        too_large = state.counts[species] >= WHOLE_IN_SINGLE
+        ending = report(too_large, Status.NEEDS_DOUBLE_PRECISION, species=species)
+    if state.counts:
+        counts = jnp.stack(state.counts)
+        lowest = counts.min()
+        status = jnp.where(
+            lowest < -(2**30), Status.COUNT_OVERFLOW.value, Status.NEGATIVE_COUNT.value
+        )
+        reaction = jnp.maximum(state.last_reaction, -1)
+        ending = report(lowest < 0, status, species=counts.argmin(), reaction=reaction)
+    if (watch := state.watch) is not None:
+        event = jnp.where(state.last_reaction == EVENTS, watch.last_event, none)
+        ending = report(watch.cascade >= MAX_CASCADE, Status.EVENT_LOOP, event=event)
+        ending = report(watch.status != 0, watch.status, event=event, species=watch.subject)
+    return choose(state.action == FAILED, ending, fine)

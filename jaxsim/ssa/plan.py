@@ -1,0 +1,223 @@
+"""From a network's definition to a program, and the formulas for the numbers lifted out of it."""
+
+import functools
+import math
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from jaxsim.ensemble import clock
+from jaxsim.model import expression as ex
+from jaxsim.model.algebra import factors, linear_in_time
+from jaxsim.model.definition import Channel, Definition, Trigger
+from jaxsim.model.errors import ModelError
+from jaxsim.model.evaluation import whole_exponent
+from jaxsim.model.expression import ZERO, Expression, apply
+from jaxsim.ssa.functions import reads_time
+from jaxsim.ssa.program import Change, Law, Program, Rule
+
+# Their result jumps, so what is inside must be rounded exactly as it was written.
+_JUMPS = ex.COMPARISONS | {"floor", "ceil", "rem", "quotient"}
+_LARGEST_COEFFICIENT = 2**24
+_LARGEST_ORDER = 64
+
+
+@dataclass(frozen=True)
+class Lifted:
+    """A number that is fixed for a replicate, and the part of the model that it came from."""
+
+    formula: Expression
+    source: str
+    margin: float = 0.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    constants: Mapping[str, Lifted]
+    times: Mapping[str, Lifted]
+
+
+_plans: weakref.WeakKeyDictionary[Definition, dict[str, Plan]] = weakref.WeakKeyDictionary()
+
+
+def plan_for(definition: Definition, dtype: str) -> Plan:
+    known = _plans.setdefault(definition, {})
+    if dtype not in known:
+        known[dtype] = _Planner(definition).plan(dtype)
+    return known[dtype]
+
+
+class _Planner:
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.index = {species: index for index, species in enumerate(definition.species)}
+        self.changing = frozenset([*definition.species, *definition.variables])
+        self.constants: dict[str, Lifted] = {}
+        self.times: dict[str, Lifted] = {}
+        self.deadlines: dict[Expression, None] = {}
+        self.fragile: set[str] = set()
+        self.source = ""
+
+    def plan(self, dtype: str) -> Plan:
+        definition = self.definition
+        laws = tuple(self.law(channel) for channel in definition.channels)
+        events = tuple(self.rule(trigger) for trigger in definition.triggers)
+        parameters: tuple[str, ...] = ()
+        if any("function" in law.propensity.operators for law in laws):
+            parameters = definition.parameters
+            for name in parameters:
+                if name not in self.changing:
+                    self.constants[name] = Lifted(ex.name(name), f"parameter {name!r}")
+        if any(deadline.operands for deadline in self.deadlines):
+            # An event time computed in one float32 would land on the wrong side of an output.
+            dtype = "float64"
+        program = Program(
+            species=definition.species,
+            variables=definition.variables,
+            parameters=parameters,
+            laws=laws,
+            events=events,
+            deadlines=tuple(self.deadlines),
+            fragile=tuple(index for name, index in self.index.items() if name in self.fragile),
+            dtype=dtype,
+        )
+        return Plan(program, self.constants, self.times)
+
+    def law(self, channel: Channel) -> Law:
+        self.source = f"reaction {channel.label!r}"
+        change = self.change(channel.change)
+        if "time" in channel.law.operators or reads_time(channel, self.definition):
+            raise ModelError(f"{self.source}: a propensity that depends on time is not supported")
+        above, below = factors(channel.law)
+        falling = []
+        for species, order in channel.reactants.items():
+            powers = above.count(ex.name(species))
+            if channel.mass_action:
+                if order % 1 or not 0 < order <= _LARGEST_ORDER:
+                    raise ModelError(
+                        f"{self.source}: with rate=, a reactant's coefficient must be a whole "
+                        f"number up to {_LARGEST_ORDER}"
+                    )
+                below.append(ex.number(math.factorial(int(order))))
+            elif self.definition.discrete_mass_action and 1 < order == powers:
+                above = [factor for factor in above if factor != ex.name(species)]
+            else:
+                continue
+            falling += [ex.name(species) - ex.number(taken) for taken in range(int(order))]
+        plain = all(map(self.is_fixed, below)) and all(
+            self.is_fixed(factor) or factor.value in self.index for factor in above
+        )
+        return Law(self.product(above, below, *falling), change, plain)
+
+    def change(self, gains: Mapping[str, float]) -> Change:
+        for species, gain in gains.items():
+            if not abs(gain) <= _LARGEST_COEFFICIENT or abs(gain - round(gain)) > 1e-9 * abs(gain):
+                raise ModelError(
+                    f"{self.source} changes {species!r} by {gain:g}; a stochastic run needs "
+                    f"a whole stoichiometry of at most {_LARGEST_COEFFICIENT:,}"
+                )
+        return tuple((self.index[species], round(gain)) for species, gain in gains.items())
+
+    def rule(self, trigger: Trigger) -> Rule:
+        self.source = f"event {trigger.label!r}"
+        for formula in (trigger.condition, *(value for _, value in trigger.assignments)):
+            self.fragile |= formula.names
+        condition = self.lift(ex.rewrite(trigger.condition, self.time_comparison))
+        if "time" in condition.operators:
+            raise ModelError(
+                f"{self.source}: a trigger that is not linear in time is not supported; "
+                "compare the time with a number, a parameter or a formula of the state"
+            )
+        assignments = tuple((target, self.lift(value)) for target, value in trigger.assignments)
+        return Rule(
+            condition,
+            assignments,
+            trigger.fires_at_start,
+            trigger.persistent,
+            trigger.values_from_trigger,
+        )
+
+    def time_comparison(self, node: Expression) -> Expression | None:
+        """Restate a comparison with the time by the moment at which it flips."""
+        if node.operator not in ex.COMPARISONS or "time" not in node.operators:
+            return None
+        line = linear_in_time(node.operands[0] - node.operands[1])
+        if line is None:
+            return None
+        slope, offset = line
+        moment = -offset / slope
+        at = functools.partial(self.reached, moment, 0.0)
+        past = functools.partial(self.reached, moment, clock.JUST_AFTER)
+
+        def flipped(rising: bool) -> Expression:
+            relation = node.operator
+            if relation in ("eq", "neq"):
+                truth = apply("xor", at(), past())
+                return truth if relation == "eq" else apply("not", truth)
+            later_is_true = (relation in ("gt", "geq")) == rising
+            reached = at() if (relation in ("geq", "leq")) == later_is_true else past()
+            return reached if later_is_true else apply("not", reached)
+
+        if slope.operator == "number" and slope.value:
+            return flipped(slope.value > 0)
+        rising, falling = apply("gt", slope, ZERO), apply("lt", slope, ZERO)
+        flat = apply(node.operator, offset, ZERO)
+        return apply("piecewise", flipped(True), rising, flipped(False), falling, flat)
+
+    def reached(self, moment: Expression, margin: float) -> Expression:
+        if self.is_fixed(moment):
+            key = f"#{len(self.times)}"
+            self.times[key] = Lifted(moment, self.source, margin)
+            node = Expression("reached", value=key)
+        else:
+            node = Expression("reached", (self.lift(moment),), margin)
+        self.deadlines[node] = None
+        return node
+
+    def is_fixed(self, node: Expression) -> bool:
+        moving = {"time", "function", "reached"}
+        return node.names.isdisjoint(self.changing) and node.operators.isdisjoint(moving)
+
+    def constant(self, formula: Expression) -> Expression:
+        key = f"#{len(self.constants)}"
+        self.constants[key] = Lifted(formula, self.source)
+        return ex.name(key)
+
+    def product(
+        self, above: list[Expression], below: list[Expression], *ready: Expression
+    ) -> Expression:
+        """Gather the fixed factors, so that their units cancel in double precision."""
+        fixed = [ex.multiply(*filter(self.is_fixed, side)) for side in (above, below)]
+        moving = [
+            ex.multiply(*(self.lift(factor) for factor in side if not self.is_fixed(factor)))
+            for side in (above, below)
+        ]
+        return ex.multiply(self.constant(fixed[0] / fixed[1]), *ready, moving[0]) / moving[1]
+
+    def lift(self, node: Expression, as_written: bool = False) -> Expression:
+        """Replace each part that is fixed for a replicate by the name of a constant."""
+        if self.is_fixed(node):
+            return self.constant(node)
+        if node.operator == "reached":
+            return node
+        if node.operator in ("multiply", "divide") and not as_written:
+            above, below = factors(node)
+            if sum(map(self.is_fixed, above + below)) > 1:
+                return self.product(above, below)
+        if whole_exponent(node) is not None:
+            return apply("power", self.lift(node.operands[0], as_written), node.operands[1])
+        if node.operator in _JUMPS or self.may_cancel(node):
+            self.fragile |= node.names
+        as_written |= node.operator in _JUMPS
+        operands = tuple(self.lift(operand, as_written) for operand in node.operands)
+        return Expression(node.operator, operands, node.value)
+
+    def may_cancel(self, node: Expression) -> bool:
+        """Whether a sum takes away more than the few molecules of a falling factorial."""
+        return node.operator == "add" and any(
+            term.value < -_LARGEST_ORDER
+            if term.operator == "number"
+            else "negate" in term.operators
+            for term in node.operands
+        )

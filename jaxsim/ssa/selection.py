@@ -1,0 +1,74 @@
+"""The uniforms of a step, and the choice of a reaction from them.
+
+A float32 running sum swallows any channel below 1e-7 of the total. Here the threshold is held
+in two parts and the propensities are taken away from the coarse one, so that the remainder is
+small, and so finely resolved, just where the choice is made. That resolves about 3e-11.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble.keys import Words, double_uniform, single_uniform, threefry
+
+COARSE_BITS = 12
+
+
+class Uniforms(NamedTuple):
+    """`coarse + fine` selects the reaction; in float32, `coarse` has only `COARSE_BITS` bits."""
+
+    time: Any
+    coarse: Any
+    fine: Any
+
+
+def random_words(key: Words, step: jax.Array, dtype: Any) -> tuple[jax.Array, ...]:
+    streams = range(np.dtype(dtype).itemsize // 4)
+    counter = step.astype(jnp.uint32)
+    return tuple(word for stream in streams for word in threefry(key, (counter, np.uint32(stream))))
+
+
+def uniforms_from(words: Sequence[jax.Array], channels: int) -> Uniforms:
+    if len(words) == 4:
+        select = double_uniform((words[2], words[3]))
+        return Uniforms(double_uniform((words[0], words[1])), select, jnp.zeros_like(select))
+    spare = (words[0] << np.uint32(3)) & np.uint32(0xFF8) | words[1] & np.uint32(7)
+    coarse = spare.astype(jnp.int32).astype(jnp.float32) * 2.0**-COARSE_BITS
+    fine = single_uniform(words[1]) * 2.0**-COARSE_BITS
+    # A rounded total can fall short of the last channel. So the range reaches a little past 1,
+    # and a draw beyond every channel is drawn again, which favours none of them.
+    reach = 2.0 ** (math.ceil(math.log2(max(channels, 1))) - 23)
+    return Uniforms(single_uniform(words[0]), coarse, fine + (coarse + fine) * reach)
+
+
+def select(propensities: Sequence[jax.Array], total: jax.Array, uniforms: Uniforms) -> jax.Array:
+    """The first channel whose running sum reaches the threshold, or one past the last."""
+    if total.dtype == jnp.float32:
+        leading = jax.lax.bitcast_convert_type(total, jnp.int32) & np.int32(-(1 << COARSE_BITS))
+        leading = jax.lax.bitcast_convert_type(leading, jnp.float32)
+        exact = uniforms.coarse * leading
+        # On a grid of powers of two, neighbouring thresholds meet the same rounding below.
+        grid = total * 2.0 ** (23 - COARSE_BITS)
+        remainder = (exact + grid) - grid
+        excess = (remainder - exact) - uniforms.coarse * (total - leading)
+        excess = excess - unfused(uniforms.fine * total)
+    else:
+        remainder, excess = unfused(uniforms.coarse * total), jnp.zeros_like(total)
+    channel = jnp.zeros((), jnp.int32)
+    for propensity in propensities:
+        remainder = remainder - propensity
+        channel = channel + (remainder > excess)
+    return channel
+
+
+def unfused(product: jax.Array) -> jax.Array:
+    """Keep a product that is not negative from being fused into the next addition.
+
+    Compilers fuse where they like, and the different rounding would make a path depend on the
+    shape of the loop around it.
+    """
+    return jnp.abs(product)

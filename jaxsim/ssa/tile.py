@@ -1,0 +1,166 @@
+"""A tile of lanes that works through a chunk of replicates and records their outputs."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.ensemble.chunks import Chunk, Report
+from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.kernels import choose
+from jaxsim.ensemble.keys import Words, replicate_key
+from jaxsim.ssa.blocks import Form, run_block
+from jaxsim.ssa.checks import Ending, diagnose
+from jaxsim.ssa.program import Numbers, Program
+from jaxsim.ssa.state import AT_HORIZON, FAILED, NOTHING, State, start
+
+
+class Own(NamedTuple):
+    """What may differ by replicate."""
+
+    numbers: Numbers
+    counts: tuple[Any, ...]
+    variables: tuple[Any, ...]
+
+
+class Shared(NamedTuple):
+    key: jax.Array
+    outputs: Clock
+
+
+class Saved(NamedTuple):
+    """A row for each replicate."""
+
+    counts: jax.Array
+    variables: jax.Array
+    ending: Ending
+
+
+class Lanes(NamedTuple):
+    row: jax.Array  # of the chunk; past its end for an empty lane
+    output: jax.Array  # the next one to record
+    state: State
+
+
+class Carry(NamedTuple):
+    lanes: Lanes
+    started: jax.Array
+    saved: Saved
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The job that `ensemble.chunks` runs. A lane that finishes takes the next replicate."""
+
+    program: Program
+    form: Form
+    capacity: int
+
+    def begin(self, chunk: Chunk) -> Carry:
+        program, lanes = self.program, self.form.lanes
+        rows = jnp.zeros(lanes, jnp.int32)
+        state = self._start(*chunk.take(rows))
+        ending = jax.eval_shape(lambda: self._diagnose(*chunk.take(rows), Lanes(rows, rows, state)))
+        shape = (self.capacity, len(chunk.shared.outputs.high))
+        saved = Saved(
+            jnp.full((*shape, len(program.species)), -1, jnp.int32),
+            jnp.full((*shape, len(program.variables)), jnp.nan, program.dtype),
+            jax.tree.map(lambda leaf: jnp.zeros(self.capacity, leaf.dtype), ending),
+        )
+        return Carry(Lanes(rows + self.capacity, rows, state), jnp.int32(0), saved)
+
+    def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
+        """Run until the chunk is done or `budget` blocks are spent."""
+
+        def has_work(carry: Carry) -> jax.Array:
+            return (carry.started < chunk.count) | jnp.any(carry.lanes.row < chunk.count)
+
+        def serve(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+            carry, budget = self._refill(chunk, loop[0]), loop[1]
+            own, axes = chunk.take(carry.lanes.row)
+            keys = replicate_key(chunk.shared.key, chunk.first + carry.lanes.row)
+
+            def advance(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+                return self._advance(chunk, own, axes, keys, loop[0]), loop[1] - chunk.metered
+
+            carry, budget = jax.lax.while_loop(
+                lambda loop: self._keep_going(chunk, loop[0]) & (loop[1] > 0),
+                advance,
+                (carry, budget),
+            )
+            return self._retire(chunk, own, axes, carry), budget
+
+        carry, _ = jax.lax.while_loop(
+            lambda loop: has_work(loop[0]) & (loop[1] > 0), serve, (carry, budget)
+        )
+        lanes, outputs = carry.lanes, len(chunk.shared.outputs.high)
+        # Judged by the clock, since a run may have only one output.
+        part = lanes.state.clock.high / jnp.maximum(chunk.shared.outputs.high[outputs - 1], 1e-30)
+        unfinished = jnp.where(lanes.row < chunk.count, 1 - jnp.clip(part, 0, 1), 0).sum()
+        done = carry.started.astype(unfinished.dtype) - unfinished
+        return carry, Report(has_work(carry), done, carry.saved.ending.status)
+
+    def finish(self, carry: Carry) -> Saved:
+        return carry.saved
+
+    def _start(self, own: Own, axes: Own) -> State:
+        begin = functools.partial(start, self.program)
+        each = jax.vmap(begin, (axes.counts, axes.variables), axis_size=self.form.lanes)
+        return each(own.counts, own.variables)
+
+    def _diagnose(self, own: Own, axes: Own, lanes: Lanes) -> Ending:
+        each = jax.vmap(functools.partial(diagnose, self.program), (axes.numbers, 0, 0))
+        return each(own.numbers, lanes.state, lanes.output)
+
+    def _finished(self, chunk: Chunk, lanes: Lanes) -> jax.Array:
+        return (lanes.output == len(chunk.shared.outputs.high)) | (lanes.state.action == FAILED)
+
+    def _keep_going(self, chunk: Chunk, carry: Carry) -> jax.Array:
+        """Stop to refill once a sixteenth of the lanes could take new replicates."""
+        idle = (self._finished(chunk, carry.lanes) | (carry.lanes.row >= chunk.count)).sum()
+        lanes = self.form.lanes
+        return idle < jnp.where(carry.started < chunk.count, max(lanes // 16, 1), lanes)
+
+    def _refill(self, chunk: Chunk, carry: Carry) -> Carry:
+        empty = carry.lanes.row >= chunk.count
+        row = carry.started + jnp.cumsum(empty, dtype=jnp.int32) - 1
+        row = jnp.where(row < chunk.count, row, self.capacity)
+        fresh = Lanes(row, jnp.zeros_like(row), self._start(*chunk.take(row)))
+        started = jnp.minimum(carry.started + empty.sum(dtype=jnp.int32), chunk.count)
+        return Carry(choose(empty, fresh, carry.lanes), started, carry.saved)
+
+    def _advance(self, chunk: Chunk, own: Own, axes: Own, keys: Words, carry: Carry) -> Carry:
+        (row, output, state), saved, times = carry.lanes, carry.saved, chunk.shared.outputs
+        running = ~self._finished(chunk, carry.lanes) & (row < chunk.count)
+        halted = jnp.minimum(state.action, AT_HORIZON)
+        state = state._replace(action=jnp.where(running, NOTHING, halted))
+        horizon = jax.tree.map(lambda part: part.at[output].get(mode="clip"), times)
+        state = run_block(self.program, self.form, axes.numbers, own.numbers, keys, horizon, state)
+
+        due = running & (state.action == AT_HORIZON)
+
+        def record(table: jax.Array, values: tuple[jax.Array, ...]) -> jax.Array:
+            if not values:
+                return table
+            place = table.at[jnp.where(due, row, self.capacity), output]
+            return place.set(jnp.stack(values, 1), mode="drop", wrap_negative_indices=False)
+
+        saved = saved._replace(
+            counts=record(saved.counts, state.counts),
+            variables=record(saved.variables, state.variables),
+        )
+        return Carry(Lanes(row, output + due, state), carry.started, saved)
+
+    def _retire(self, chunk: Chunk, own: Own, axes: Own, carry: Carry) -> Carry:
+        lanes = carry.lanes
+        finished = self._finished(chunk, lanes)
+        row = jnp.where(finished, lanes.row, self.capacity)
+        ending = jax.tree.map(
+            lambda table, values: table.at[row].set(values, mode="drop"),
+            carry.saved.ending,
+            self._diagnose(own, axes, lanes),
+        )
+        lanes = lanes._replace(row=jnp.where(finished, self.capacity, lanes.row))
+        return Carry(lanes, carry.started, carry.saved._replace(ending=ending))
