@@ -75,7 +75,8 @@ def measure_jaxsim(name, scale, repeats):
         "first_call": first_call,
         "recompilations": recompilations,
         "events": np.asarray(run.events).mean(),
-        "final": sum(np.asarray(run[species][:, -1]).mean() for species in model.species),
+        "species": run.species[-1],
+        "final": np.asarray(run[run.species[-1]][:, -1]).mean(),
     }
 
 
@@ -88,7 +89,7 @@ def measure_peer(name, scale, repeats, peer, events):
         for _ in range(repeats):
             seconds, final = timed(runner, replicates)
             rates.append(replicates * events / seconds)
-            finals.extend(np.sum(final, axis=1))
+            finals.extend(counts[-1] for counts in final)
     return {"replicates": replicates, "rate": max(rates), "final": float(np.mean(finals))}
 
 
@@ -100,7 +101,7 @@ def report(request, peers, pinned):
     ours = measure(__file__, request, cores=1 if pinned else None)
     print(
         f"\n{request['name']}: {ours['replicates']:,} replicates of {ours['events']:,.0f} events, "
-        f"ending with {ours['final']:,.0f} molecules on average"
+        f"mean final {ours['species']} {ours['final']:,.0f}"
     )
     print_row("jaxsim, one core" if pinned else "jaxsim", ours["rate"], f"on {ours['device']}")
     if pinned and len(available_cores()) > 1:
@@ -113,7 +114,7 @@ def report(request, peers, pinned):
             PEERS[peer][0],
             theirs["rate"],
             f"jaxsim is {ours['rate'] / theirs['rate']:.1f} times as fast "
-            f"({theirs['replicates']:,} replicates, {theirs['final']:,.0f} molecules)",
+            f"({theirs['replicates']:,} replicates, mean final {theirs['final']:,.0f})",
         )
     print(
         f"  First call: {ours['first_call']:.2f} s. "

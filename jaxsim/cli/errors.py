@@ -12,6 +12,8 @@ from jaxsim.model.errors import ModelError, SimulationError
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 _FLAGS = {
+    # No option does this, so the sentence goes.
+    r" With throw=False[^.]*\.": "",
     r"\bprecision=[\"'](\w+)[\"']": r"--precision \1",
     r"\bto_molecules=True": "--to-molecules",
     r"\bdiscrete_mass_action=True": "--discrete-mass-action",

@@ -9,12 +9,12 @@ import jax
 import jaxlib
 import numpy as np
 
-import jaxsim
 from jaxsim.ensemble.outputs import Outputs
 from jaxsim.ensemble.status import Status
 from jaxsim.formats.host import host_paths, host_times, stored_names, unused_name
 from jaxsim.model.definition import Definition
 from jaxsim.model.expression import Expression
+from jaxsim.version import __version__
 
 if TYPE_CHECKING:
     import xarray
@@ -78,7 +78,7 @@ def _attributes(run: Outputs) -> dict[str, Any]:
         "t0": float(run.t0),
         "precision": run.precision,
         "device": jax.default_backend(),
-        "jaxsim_version": jaxsim.__version__,
+        "jaxsim_version": __version__,
         "jax_version": jax.__version__,
         "jaxlib_version": jaxlib.__version__,
         "numpy_version": np.__version__,

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_SAMPLE_PATHS = 5
+_SAMPLE_PATHS = 3
 _FAILED_PATHS = 20
 _COLUMNS = 3
 
@@ -70,7 +70,7 @@ def _draw(axes: "Axes", times: np.ndarray, paths: np.ndarray, failed: np.ndarray
     marker = "o" if len(times) == 1 else None
     alone = len(paths) == 1
     for replicate in np.flatnonzero(~failed)[:_SAMPLE_PATHS]:
-        style = {"color": "C0"} if alone else {"color": "0.35", "linewidth": 0.6, "alpha": 0.6}
+        style = {"color": "C0"} if alone else {"color": "0.35", "linewidth": 0.6, "alpha": 0.5}
         axes.step(
             times, paths[replicate], where="post", marker=marker, label="sample path", **style
         )

@@ -90,6 +90,7 @@ def test_a_failed_run_exits_1_names_the_flag_and_keeps_the_old_file(tmp_path):
     outcome = jaxsim("run dimerization --replicates 20 --points 5 --max-events 3 --out run.csv")
     assert outcome.exit_code == 1
     assert "--max-events" in outcome.stderr
+    assert "throw" not in outcome.stderr
     assert (tmp_path / "run.csv").read_text() == "old"
 
 
@@ -103,13 +104,14 @@ def test_an_unexpected_error_is_one_line(monkeypatch):
 
 
 def test_ctrl_c_exits_130_and_writes_nothing(tmp_path):
-    command = [sys.executable, "-m", "jaxsim", "run", "vilar", "--until", "1e5", "--out", "run.csv"]
-    with subprocess.Popen(
-        command,
-        stderr=subprocess.PIPE,
-        # A background job inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    # A background job inherits an ignored SIGINT, so the usual handler is put back.
+    program = (
+        "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "runpy.run_module('jaxsim')"
+    )
+    arguments = ["run", "dimerization", "--until", "1e9", "--out", "run.csv"]
+    command = [sys.executable, "-c", program, *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         try:
             process.stderr.read(1)  # The progress bar has appeared.
             process.send_signal(signal.SIGINT)

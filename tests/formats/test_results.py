@@ -111,7 +111,7 @@ def test_a_plot_has_a_panel_for_each_quantity_with_its_mean_band_and_paths(run):
     assert [axes.get_title() for axes in figure.axes] == list(run.names)
     axes = figure.axes[0]
     np.testing.assert_allclose(lines(axes, "mean")[0], run.mean("X"), rtol=1e-6)
-    np.testing.assert_array_equal(lines(axes, "sample path"), run["X"][:5])
+    np.testing.assert_array_equal(lines(axes, "sample path"), run["X"][:3])
     band = axes.collections[0].get_paths()[0].vertices[:, 1]
     assert set(band) == set(np.percentile(np.asarray(run["X"]), [5, 95], axis=0).ravel())
     assert [axes.get_title() for axes in run.plot("half").axes] == ["half"]
