@@ -1,0 +1,70 @@
+"""The built-in suite: four processes whose moments are known exactly.
+
+Populations are large enough for a rate that is off by 1% to show in 10,000 replicates, except
+in dimerisation, which is small so that `P^2` differs from `P (P - 1)`.
+"""
+
+import numpy as np
+
+from jaxsim.model.network import Network
+from jaxsim.model.reaction import Reaction
+from jaxsim.validation.case import MomentCase
+from jaxsim.validation.checks import Reference
+
+_TIMES = np.linspace(0, 10, 21)
+
+
+def builtin_cases() -> list[MomentCase]:
+    return [
+        birth_death(start=80, birth=0.45, death=0.5),
+        immigration("immigration-death", batch=1, arrival=60, death=0.3),
+        immigration("batch-immigration", batch=4, arrival=30, death=0.5),
+        dimerization(monomers=30, binding=0.04, unbinding=0.3),
+    ]
+
+
+def birth_death(start: int, birth: float, death: float) -> MomentCase:
+    model = Network(
+        {"X": start},
+        [Reaction("X -> 2 X", rate="birth"), Reaction("X ->", rate="death")],
+        {"birth": birth, "death": death},
+    )
+    growth = np.exp((birth - death) * _TIMES)
+    variance = start * (birth + death) / (birth - death) * growth * (growth - 1)
+    reference = Reference("X", _TIMES, start * growth, np.sqrt(np.abs(variance)))
+    return MomentCase("birth-death", model, [reference])
+
+
+def immigration(name: str, batch: int, arrival: float, death: float) -> MomentCase:
+    model = Network(
+        {"X": 0},
+        [Reaction(f"-> {batch} X", rate="arrival"), Reaction("X ->", rate="death")],
+        {"arrival": arrival, "death": death},
+    )
+    survival = np.exp(-death * _TIMES)
+    mean = arrival * batch * (1 - survival) / death
+    variance = mean + arrival * batch * (batch - 1) * (1 - survival**2) / (2 * death)
+    return MomentCase(name, model, [Reference("X", _TIMES, mean, np.sqrt(variance))])
+
+
+def dimerization(monomers: int, binding: float, unbinding: float) -> MomentCase:
+    """The master equation has one state for each number of dimers, and is solved whole."""
+    from scipy.linalg import expm
+
+    model = Network(
+        {"P": monomers, "D": 0},
+        [Reaction("2 P -> D", rate="binding"), Reaction("D -> 2 P", rate="unbinding")],
+        {"binding": binding, "unbinding": unbinding},
+    )
+    dimers = np.arange(monomers // 2 + 1)
+    free = monomers - 2 * dimers
+    generator = np.diag((binding * free * (free - 1) / 2)[:-1], 1)
+    generator += np.diag(unbinding * dimers[1:], -1)
+    generator -= np.diag(generator.sum(1))
+    laws = np.array([expm(generator * time)[0] for time in _TIMES])
+    references = []
+    for name, counts in (("P", free), ("D", dimers)):
+        mean = laws @ counts
+        variance = (laws * (counts - mean[:, None]) ** 2).sum(1)
+        references.append(Reference(name, _TIMES, mean, np.sqrt(variance)))
+    return MomentCase("dimerization", model, references)

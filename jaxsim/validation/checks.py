@@ -1,0 +1,82 @@
+"""Checks, which a report combines, and the checks of a quantity against its true moments."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxsim.validation import tails
+from jaxsim.validation.scores import Moments, y_of, z_of
+
+_ROUNDING_IN_RUN = 1e-6  # relative, for real values computed in single precision
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """One statistic of one quantity, at several times.
+
+    Attributes:
+        statistic: Such as "Z". The report totals `outside` under this name.
+        p_values: Each is at most p with a chance of at most p in a correct run. A comparison
+            that involves no chance gives 0 or 1.
+        outside: Which scores are outside the range that the case itself sets.
+    """
+
+    statistic: str
+    quantity: str
+    times: np.ndarray
+    scores: np.ndarray
+    p_values: np.ndarray
+    outside: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """The true mean and SD of a quantity, each known to within its error."""
+
+    quantity: str
+    times: np.ndarray
+    mean: np.ndarray
+    sd: np.ndarray
+    mean_error: np.ndarray | float = 0.0
+    sd_error: np.ndarray | float = 0.0
+    concentration: bool = False
+    z_range: tuple[float, float] = (-3, 3)
+    y_range: tuple[float, float] = (-5, 5)
+
+    @property
+    def tests(self) -> int:
+        """How many p-values can be small by chance."""
+        return 2 * int(np.count_nonzero(self.sd))
+
+
+def check_moments(
+    found: Moments, replicates: int, reference: Reference, jump: float | None
+) -> list[Check]:
+    """The Z and Y checks. `jump` is the most that a reaction changes a count, or else None."""
+    found = Moments(*(np.asarray(part, np.float64) for part in found))
+    mean, sd = reference.mean, reference.sd
+    error = reference.mean_error + (_ROUNDING_IN_RUN * np.abs(mean) if jump is None else 0)
+    failed = np.isnan(found.first)
+    matches = ~failed & (found.farthest <= (error if jump is None else 0))
+    with np.errstate(all="ignore"):
+        offset = np.maximum(np.abs(found.first) - error / sd, 0)
+        mean_p = tails.mean_p_values(offset, found.second, replicates)
+        variance_p = tails.variance_p_values(
+            found.second,
+            found.fourth,
+            replicates,
+            lowest=np.maximum(1 - reference.sd_error / sd, 0) ** 2,
+            highest=(1 + reference.sd_error / sd) ** 2 + (error / sd) ** 2,
+            reach=tails.tail_reach(found.second, found.fourth, mean, sd, jump),
+        )
+
+    def check(name: str, scores: np.ndarray, p: np.ndarray, limits: tuple[float, float]) -> Check:
+        scores = np.where(failed | (sd == 0), np.where(matches & (sd == 0), 0, np.inf), scores)
+        p = np.where(sd == 0, matches, np.nan_to_num(p, nan=0))
+        inside = np.where(sd == 0, matches, (limits[0] < scores) & (scores < limits[1]))
+        return Check(name, reference.quantity, reference.times, scores, p, ~inside)
+
+    return [
+        check("Z", z_of(found, replicates), mean_p, reference.z_range),
+        check("Y", y_of(found, replicates), variance_p, reference.y_range),
+    ]

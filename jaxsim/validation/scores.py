@@ -1,0 +1,126 @@
+"""Moments of samples about a reference mean, and the Z and Y scores, computed on the device."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.model.errors import ModelError
+from jaxsim.model.values import is_traced
+
+_BLOCK = 512
+
+
+class Moments(NamedTuple):
+    """Averages over replicates of powers of `(x - mean) / sd`, and the largest `|x - mean|`.
+
+    Where `sd` is 0, 1 takes its place. Where a replicate failed, the averages are NaN.
+    """
+
+    first: Any
+    second: Any
+    fourth: Any
+    farthest: Any
+
+
+def z_scores(samples: Any, mean: Any, sd: Any) -> jax.Array:
+    """`sqrt(n) (sample mean - mean) / sd`, for `n` replicates on axis 0 of `samples`.
+
+    Where `sd` is 0 the score is 0 if every replicate equals `mean`, and otherwise infinite.
+    It is also infinite where a replicate failed: a negative integer, or NaN.
+    """
+    found = moments(samples, mean, sd)
+    return _settle(z_of(found, len(samples)), found, jnp.asarray(sd))
+
+
+def y_scores(samples: Any, mean: Any, sd: Any) -> jax.Array:
+    """`sqrt(n / 2) (S2 / sd^2 - 1)`, where `S2` is the average of `(samples - mean)^2`.
+
+    Shapes, an `sd` of 0 and failed replicates are treated as in `z_scores`.
+    """
+    found = moments(samples, mean, sd)
+    return _settle(y_of(found, len(samples)), found, jnp.asarray(sd))
+
+
+def z_of(found: Moments, replicates: int) -> Any:
+    return math.sqrt(replicates) * found.first
+
+
+def y_of(found: Moments, replicates: int) -> Any:
+    return math.sqrt(replicates / 2) * (found.second - 1)
+
+
+def moments(samples: Any, mean: Any, sd: Any) -> Moments:
+    samples, mean, sd = (_as_array(value) for value in (samples, mean, sd))
+    _check(samples, mean, sd)
+    counts = samples.dtype.kind in "biu"
+    if isinstance(samples, np.ndarray) and isinstance(mean, np.ndarray) and samples.itemsize == 8:
+        # Without x64 the transfer to the device would round these, so they are centred first.
+        samples = np.where(counts & (samples < 0), np.nan, samples - mean)
+        mean, counts = np.zeros(()), False
+    dtype = jnp.result_type(float)
+    # The mean travels in two parts, so that single precision does not round a large one.
+    if counts:
+        whole = mean.astype(jnp.result_type(int))
+        rest = mean - whole.astype(mean.dtype)
+    else:
+        whole = mean.astype(dtype)
+        # A certain value matches when it is the nearest that the samples' type can hold.
+        rest = (mean - whole.astype(mean.dtype)) * (sd != 0).astype(mean.dtype)
+    return _moments(samples, whole, rest.astype(dtype), sd.astype(dtype))
+
+
+def _as_array(value: Any) -> Any:
+    return (
+        jnp.asarray(value)
+        if is_traced(value) or isinstance(value, jax.Array)
+        else np.asarray(value)
+    )
+
+
+def _check(samples: Any, mean: Any, sd: Any) -> None:
+    if not samples.ndim or not len(samples):
+        raise ModelError(f"samples has shape {samples.shape}; it needs replicates on axis 0")
+    points = samples.shape[1:]
+    for name, value in (("samples", samples), ("mean", mean), ("sd", sd)):
+        if value.dtype.kind not in "biuf":
+            raise ModelError(f"{name} must be an array of numbers, not of {value.dtype}")
+    for name, value in (("mean", mean), ("sd", sd)):
+        sizes = zip(value.shape[::-1], points[::-1], strict=False)
+        if value.ndim > len(points) or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ModelError(
+                f"{name} has shape {value.shape}; expected {points}, "
+                f"since samples has shape {samples.shape} with replicates on axis 0"
+            )
+        if not is_traced(value) and not np.isfinite(np.asarray(value)).all():
+            raise ModelError(f"{name} must be finite")
+    if not is_traced(sd) and (np.asarray(sd) < 0).any():
+        raise ModelError("sd must not be negative")
+
+
+@jax.jit
+def _moments(samples: jax.Array, whole: jax.Array, rest: jax.Array, sd: jax.Array) -> Moments:
+    whole, rest, sd = (jnp.broadcast_to(x, samples.shape[1:])[None] for x in (whole, rest, sd))
+    deviations = (samples.astype(whole.dtype) - whole).astype(rest.dtype) - rest
+    if jnp.issubdtype(samples.dtype, jnp.signedinteger):
+        deviations = jnp.where(samples < 0, jnp.nan, deviations)
+    scaled = deviations / jnp.where(sd == 0, 1, sd)
+    first, second, fourth = (_average(scaled**power) for power in (1, 2, 4))
+    return Moments(first, second, fourth, jnp.abs(deviations).max(0))
+
+
+def _average(values: jax.Array) -> jax.Array:
+    """Summed in blocks: one running sum of a million terms would lose digits."""
+    blocks = len(values) // _BLOCK
+    body = values[: blocks * _BLOCK].reshape(blocks, _BLOCK, *values.shape[1:])
+    return (body.sum(1).sum(0) + values[blocks * _BLOCK :].sum(0)) / len(values)
+
+
+@jax.jit
+def _settle(scores: jax.Array, found: Moments, sd: jax.Array) -> jax.Array:
+    sd = jnp.broadcast_to(sd, scores.shape)
+    certain = jnp.where(found.farthest == 0, 0, jnp.where(found.first < 0, -jnp.inf, jnp.inf))
+    usable = (sd >= 0) & ~jnp.isnan(scores)
+    return jnp.where(usable, jnp.where(sd == 0, certain, scores), jnp.inf)
