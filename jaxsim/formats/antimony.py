@@ -13,7 +13,7 @@ from jaxsim.model.network import Network
 from jaxsim.model.parsing import MAX_FORMULA_DEPTH
 
 MAX_FILE_BYTES = 5_000_000
-MAX_OPERATORS = 5_000
+MAX_OPERATORS = 1_000
 
 _TOP_LEVEL = "__main"  # the library's module for statements outside `model ... end`
 _PROSE = re.compile(r'```.*?```|"[^"\n]*"|/\*.*?\*/|(?://|#)[^\n]*', re.DOTALL)
@@ -79,7 +79,7 @@ def _refuse_stray_statements() -> None:
     """The library would take either the model or the lines around it, and drop the rest."""
     import antimony
 
-    all_symbols, submodels = 0, 9  # values of the library's `return_type`
+    all_symbols, submodels = 0, 19  # values of the library's `return_type`
     if antimony.getNumModules() > 1 and not antimony.getNumSymbolsOfType(_TOP_LEVEL, submodels):
         for stray in antimony.getSymbolNamesOfType(_TOP_LEVEL, all_symbols):
             raise ModelError(f"{stray!r} is used outside 'model ... end'; move that line inside")

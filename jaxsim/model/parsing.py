@@ -21,9 +21,10 @@ MAX_FORMULA_SIZE = 100_000
 AVOGADRO = 6.02214179e23  # SBML's value, which is not today's SI value
 
 _PLAIN_FUNCTIONS = (
-    "abs floor exp ln factorial sin cos tan sinh cosh tanh arcsin arccos arctan "
-    "arcsinh arccosh arctanh piecewise min max rem quotient power"
-).split()
+    "abs", "floor", "exp", "ln", "factorial", "sin", "cos", "tan", "sinh", "cosh", "tanh",
+    "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh",
+    "piecewise", "min", "max", "rem", "quotient", "power",
+)  # fmt: skip
 _RECIPROCALS = {
     "sec": "cos", "csc": "sin", "cot": "tan", "sech": "cosh", "csch": "sinh", "coth": "tanh",
 }  # fmt: skip

@@ -14,7 +14,7 @@ MAX_OPERANDS = 10_000
 _PACKAGE_FLAG = re.compile(r".*/level3/version\d+/(\w+)/version\d+ required")
 # Faults in parts of a file that carry no mathematics.
 _HARMLESS = re.compile(
-    r"NotUTF8|MissingXML(Decl|Encoding)|Invalid(Metaid|SBOTerm)Syntax|Empty(List|Event).*"
+    r"NotUTF8|BadXMLDecl|MissingXML(Decl|Encoding)|Invalid(Metaid|SBOTerm)Syntax|Empty(List|Event).*"
     r"|.*(Annotation|Notes|RDF).*"
 )
 

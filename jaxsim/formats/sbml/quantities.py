@@ -113,7 +113,8 @@ class Quantities:
     def _complete(self, formula: Expression, where: str) -> Expression:
         for identifier in sorted(formula.names):
             if not self.has_value(identifier):
-                raise ModelError(f"{where} needs {identifier!r}, which has no value or size")
+                lack = "initial amount" if identifier in self.species else "value or size"
+                raise ModelError(f"{where} needs {identifier!r}, which has no {lack}")
         return formula
 
     def _scale(self, species: Any, compartment: Any) -> Expression:
