@@ -11,16 +11,17 @@ from peers import stochastic_roadrunner
 from processes import available_cores, measure, processor, run_python
 
 
-def measure_roadrunner(folder, runs):
+def measure_roadrunner(folder, sbml_version, runs):
     """Seconds to load every case, and seconds for one replicate of every case."""
     loading = running = 0.0
-    cases = sorted(Path(folder).rglob("*-settings.txt"))
+    cases = sorted(Path(folder).rglob(f"*-sbml-{sbml_version or '*'}.xml"))
     for case in cases:
-        lines = (line.partition(":") for line in case.read_text().splitlines())
+        text = case.with_name(case.name.rpartition("-sbml-")[0] + "-settings.txt").read_text()
+        lines = (line.partition(":") for line in text.splitlines())
         settings = {name.strip(): value.strip() for name, _, value in lines}
         start, duration = float(settings["start"]), float(settings["duration"])
         began = time.perf_counter()
-        simulator = stochastic_roadrunner(str(max(case.parent.glob("*-sbml-*.xml"))))
+        simulator = stochastic_roadrunner(str(case))
         loaded = time.perf_counter()
         for _ in range(runs):
             simulator.reset()
@@ -30,9 +31,11 @@ def measure_roadrunner(folder, runs):
     return {"cases": len(cases), "loading": loading, "running": running}
 
 
-def time_jaxsim(folder, replicates, cores):
+def time_jaxsim(folder, sbml_version, replicates, cores):
     began = time.perf_counter()
     command = ["-m", "jaxsim", "validate", folder, "--replicates", str(replicates)]
+    if sbml_version:
+        command += ["--sbml-version", sbml_version]
     finished = run_python(command, cores)
     seconds = time.perf_counter() - began
     if finished.returncode:
@@ -44,8 +47,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", help="cases in the SBML Test Suite's layout")
     parser.add_argument("--replicates", type=int, default=10_000)
+    parser.add_argument("--sbml-version", help="such as l3v1; by default both run every version")
     parser.add_argument(
-        "--peer-runs", type=int, default=200, help="libRoadRunner's runs a case, then scaled up"
+        "--peer-runs", type=int, default=100, help="libRoadRunner's runs a case, then scaled up"
     )
     parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -55,10 +59,11 @@ def main():
     if arguments.folder is None:
         parser.error("name the folder of cases")
     print(f"{arguments.replicates:,} replicates a case, {processor()}", flush=True)
+    cases = {"folder": arguments.folder, "sbml_version": arguments.sbml_version}
     theirs = None
     if importlib.util.find_spec("roadrunner"):
         runs = min(arguments.peer_runs, arguments.replicates)
-        peer = measure(__file__, {"folder": arguments.folder, "runs": runs}, cores=1)
+        peer = measure(__file__, {**cases, "runs": runs}, cores=1)
         theirs = peer["loading"] + arguments.replicates * peer["running"]
         scaled = f", scaled from {runs} runs a case" if runs < arguments.replicates else ""
         print(
@@ -67,7 +72,7 @@ def main():
     else:
         print("Skipping libRoadRunner: it is not installed (pip install '.[benchmark]').")
     for cores in sorted({1, len(available_cores())}, reverse=True):
-        ours = time_jaxsim(arguments.folder, arguments.replicates, cores)
+        ours = time_jaxsim(**cases, replicates=arguments.replicates, cores=cores)
         ratio = f", {ours / theirs:.2f} of libRoadRunner's time" if theirs else ""
         print(f"jaxsim, {cores} core{'s' * (cores > 1)}: {ours:.1f} s, cold{ratio}", flush=True)
 
