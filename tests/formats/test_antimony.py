@@ -169,3 +169,8 @@ def test_events_on_time_and_state(load):
         "at time >= 1: Y = Y + 1\nat time >= 2: Y = Y + 10\nat time >= 3: Y = Y + 100"
     )
     assert (set(final(network, "X", 4.0)), set(final(network, "Y", 4.0))) == ({6}, {111})
+
+
+def test_an_event_may_set_a_boundary_species_to_a_fraction(load):
+    network = load("$L -> X; 100*L; L = 0; X = 0; at time >= 1: L = 0.5")
+    assert_moments(final(network, "X", 2.0), 50, 50)

@@ -267,6 +267,12 @@ REFUSED = {
     ),
     "10,000 operands": document().replace("<ci> k </ci>", "<ci> k </ci>" * 50_000),
     "line 2.*value": document(Parameters=K.replace("0.1", "0,1")),
+    "'0,1' is not a number": document().replace("<ci> k </ci>", "<cn> 0,1 </cn>"),
+    "type 'integer'": document().replace("<ci> k </ci>", '<cn type="integer">1.5</cn>'),
+    "base 10": document().replace("<ci> k </ci>", '<cn type="integer" base="16">10</cn>'),
+    "<degree> must come": document().replace(
+        "<ci> k </ci>", "<apply><root/><cn>8</cn><degree><cn>3</cn></degree></apply>"
+    ),
     "file is empty": "\n",
     "model is empty": document(Compartments="", Species="", Parameters="", Reactions=""),
     "not well-formed": document()[:-30],

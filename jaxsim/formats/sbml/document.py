@@ -11,6 +11,10 @@ MAX_FILE_BYTES = 100_000_000
 MAX_NESTING = 200
 MAX_OPERANDS = 10_000
 
+_MATHML = "http://www.w3.org/1998/Math/MathML "
+_WHOLE = r"[-+]?\d+(\.0*)?"
+_REAL = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|nan)"
+_NUMBERS = {"integer": _WHOLE, "rational": f"{_WHOLE} {_WHOLE}", "e-notation": f"{_REAL} {_WHOLE}"}
 _PACKAGE_FLAG = re.compile(r".*/level3/version\d+/(\w+)/version\d+ required")
 # Faults in parts of a file that carry no mathematics.
 _HARMLESS = re.compile(
@@ -23,7 +27,7 @@ def parse_document(content: bytes, path: Path | None = None) -> Any:
     """Parse `content`, which is in the file `path` if it has one, or else in UTF-8."""
     import libsbml
 
-    _screen(content)
+    _Screen().check(content)
     if path is None:
         document = libsbml.readSBMLFromString(content.decode())
     else:
@@ -47,35 +51,60 @@ def _is_harmless(code: str) -> bool:
     return bool(_HARMLESS.fullmatch(code)) and isinstance(getattr(libsbml, code), int)
 
 
-def _screen(content: bytes) -> None:
-    """Refuse what is not SBML, and what would overflow libsbml's stack."""
-    children = [0]  # how many each open element has so far
+class _Screen:
+    """Refuses what is not SBML, and what libsbml would crash on or misread without a word."""
 
-    def start(tag: str, attributes: dict[str, str]) -> None:
+    def __init__(self) -> None:
+        self._children = [0]  # how many each open element has so far
+        self._number: tuple[str, list[str]] | None = None  # the open <cn>'s type and text
+        self._parser = expat.ParserCreate(namespace_separator=" ")
+        self._parser.StartElementHandler = self._start
+        self._parser.EndElementHandler = self._end
+        self._parser.EntityDeclHandler = self._entity
+
+    def check(self, content: bytes) -> None:
+        try:
+            self._parser.Parse(content, True)
+        except ModelError:
+            raise
+        except (expat.ExpatError, LookupError, ValueError) as error:
+            raise ModelError(f"not SBML, since it is not well-formed XML ({error})") from None
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        children, tag = self._children, tag.removeprefix(_MATHML)
         if len(children) == 1:
             _check_root(tag.rpartition(" ")[2], attributes)
         children[-1] += 1
-        children.append(0)
-        if len(children) > MAX_NESTING + 1:
+        if len(children) > MAX_NESTING:
             raise ModelError(f"XML elements may be nested {MAX_NESTING} levels deep")
+        if tag in ("degree", "logbase") and children[-1] != 2:
+            self._refuse(f"<{tag}> must come straight after its operator")
+        children.append(0)
+        if tag == "cn":
+            if attributes.get("base", "10") != "10":
+                self._refuse("a number must be in base 10")
+            self._number = attributes.get("type", "real"), []
+            self._parser.CharacterDataHandler = self._number[1].append
+        elif tag == "sep" and self._number:
+            self._number[1].append(" ")
 
-    def end(tag: str) -> None:
+    def _end(self, tag: str) -> None:
+        tag = tag.removeprefix(_MATHML)
         # libsbml stores a sum as nested pairs, so its length counts as depth.
-        if children.pop() > MAX_OPERANDS + 1 and tag.endswith(" apply"):
+        if self._children.pop() > MAX_OPERANDS + 1 and tag == "apply":
             raise ModelError(f"an operator may have {MAX_OPERANDS:,} operands")
+        if tag == "cn" and self._number:
+            kind, text = self._number[0], " ".join("".join(self._number[1]).split())
+            # libsbml stops at the first character that it does not expect: 0,1 would be 0.
+            if not re.fullmatch(_NUMBERS.get(kind, _REAL), text, re.IGNORECASE):
+                self._refuse(f"{text!r} is not a number of type {kind!r}")
+            self._number = self._parser.CharacterDataHandler = None
 
-    def entity(*_: Any) -> None:
+    def _entity(self, *_: Any) -> None:
         raise ModelError("XML entity declarations are not supported")
 
-    parser = expat.ParserCreate(namespace_separator=" ")
-    parser.StartElementHandler, parser.EndElementHandler = start, end
-    parser.EntityDeclHandler = entity
-    try:
-        parser.Parse(content, True)
-    except ModelError:
-        raise
-    except (expat.ExpatError, LookupError, ValueError) as error:
-        raise ModelError(f"not SBML, since it is not well-formed XML ({error})") from None
+    def _refuse(self, reason: str) -> None:
+        raise ModelError(f"not valid SBML at line {self._parser.CurrentLineNumber}: {reason}")
 
 
 def _check_root(tag: str, attributes: dict[str, str]) -> None:

@@ -1,7 +1,7 @@
 """SBML reactions as channels: their stoichiometry, their units and their two directions."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxsim.formats.sbml import units
@@ -94,7 +94,9 @@ def _whole_if_close(count: float) -> float:
     return float(round(count)) if math.isclose(count, round(count), rel_tol=1e-12) else count
 
 
-def _written_out(law: Expression, rules: Mapping[str, Expression], sides: list[Side]) -> Expression:
+def _written_out(
+    law: Expression, rules: Mapping[str, Expression], sides: Sequence[Side]
+) -> Expression:
     """The law without rules, which may hide its difference. Its own species stay as they are."""
     while hidden := {
         identifier: rules[identifier]

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from jaxsim.formats.sbml.checks import event_title, has_math, refuse_unsupported
 from jaxsim.formats.sbml.quantities import Quantities
@@ -77,6 +77,7 @@ class _State:
 
     def __init__(self, quantities: Quantities, events: list[Event], start_empty: bool) -> None:
         self._quantities = quantities
+        self._events = events
         self._assigned = {target for event in events for target in event.assign}
         rates = {key: law for key, law in quantities.laws.items() if key in quantities.names_read}
         self.rules = {
@@ -137,11 +138,7 @@ class _State:
             for species in reactants | products
             if reactants.get(species) != products.get(species)
         }
-        levels = [
-            species
-            for species in self.species
-            if species not in changed and not _is_count(float(self._start[species]))
-        ]
+        levels = [each for each in self.species if each not in changed and not self._counts(each)]
         if not levels:
             return reactions
         self.params |= {species: self.species.pop(species) for species in levels}
@@ -153,6 +150,12 @@ class _State:
             dataclasses.replace(reaction, equation=(counted(reactants), counted(products)))
             for reaction, (reactants, products) in zip(reactions, equations, strict=True)
         ]
+
+    def _counts(self, species: str) -> bool:
+        """Whether its start, and what events would set it to at the start, are counts."""
+        formulas = [event.assign[species] for event in self._events if species in event.assign]
+        amounts = [compute(cast(Expression, formula), self._start, 0.0) for formula in formulas]
+        return all(_is_count(float(amount)) for amount in (self._start[species], *amounts))
 
 
 def _is_count(amount: float) -> bool:
