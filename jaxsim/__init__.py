@@ -1,5 +1,6 @@
 """Thousands of exact stochastic replicates at once, with JAX."""
 
+from jaxsim import validation
 from jaxsim.api import load, simulate
 from jaxsim.ensemble.status import Status
 from jaxsim.model.errors import ModelError, SimulationError
@@ -8,7 +9,6 @@ from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.result import Result
 from jaxsim.version import __version__
-
 
 __all__ = [
     "Event",
@@ -21,4 +21,5 @@ __all__ = [
     "__version__",
     "load",
     "simulate",
+    "validation",
 ]

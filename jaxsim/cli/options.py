@@ -1,5 +1,6 @@
 """The options that commands share, and what they mean to the library."""
 
+import enum
 import math
 from collections.abc import Sequence
 from decimal import Decimal
@@ -19,6 +20,12 @@ from jaxsim.result import WRITERS
 
 DEFAULT_DURATION = 100
 MOST_POINTS = 1_000_000
+
+
+class Precision(enum.StrEnum):
+    single = "single"
+    double = "double"
+
 
 Model = Annotated[
     str,

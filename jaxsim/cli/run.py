@@ -1,6 +1,5 @@
 """`jaxsim run`."""
 
-import enum
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,15 +10,11 @@ import typer
 
 from jaxsim.api import load, simulate
 from jaxsim.cli import options
+from jaxsim.cli.options import Precision
 from jaxsim.cli.progress import progress_bar
 from jaxsim.formats.host import host_paths, shown_names
 from jaxsim.formats.plots import save_figure
 from jaxsim.result import Result
-
-
-class Precision(enum.StrEnum):
-    single = "single"
-    double = "double"
 
 
 def run(

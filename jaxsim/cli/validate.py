@@ -9,9 +9,8 @@ import jax
 import typer
 from tqdm import tqdm
 
-from jaxsim.cli.options import Seed
+from jaxsim.cli.options import Precision, Seed
 from jaxsim.cli.progress import progress_bar
-from jaxsim.cli.run import Precision
 from jaxsim.validation.case import Options
 from jaxsim.validation.suite import find_cases, run_cases
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.ensemble.driver import default_device, tracing
@@ -33,6 +34,12 @@ def output_times(times: Any, t0: Any) -> tuple[Any, Any]:
     if not is_traced(t0) and times[0] < t0:
         raise ModelError(f"times start at {times[0]:g}, before t0 = {t0:g}; pass an earlier t0=")
     return times, t0
+
+
+def in_order(times: Any, t0: Any) -> Any:
+    """What `output_times` checks, for when it could not."""
+    moments = jnp.append(t0, times)
+    return jnp.isfinite(moments).all() & (jnp.diff(moments) >= 0).all()
 
 
 def positive_count(value: Any, name: str, largest: int = LARGEST_COUNT) -> int:

@@ -39,11 +39,15 @@ class Chunk:
     def map_rows(self, function: Callable[[Any], Any]) -> Any:
         leaves, structure = jax.tree.flatten(self.own)
         pairs = zip(leaves, self.batched, strict=True)
-        return structure.unflatten([function(leaf) if rows else leaf for leaf, rows in pairs])
+        return jax.tree.unflatten(
+            structure, [function(leaf) if rows else leaf for leaf, rows in pairs]
+        )
 
     def take(self, rows: jax.Array) -> tuple[Any, Any]:
         """The inputs of some rows, and their axes for `vmap`."""
-        axes = jax.tree.structure(self.own).unflatten([0 if has else None for has in self.batched])
+        axes = jax.tree.unflatten(
+            jax.tree.structure(self.own), [0 if has else None for has in self.batched]
+        )
         return self.map_rows(lambda leaf: jnp.asarray(leaf).at[rows].get(mode="clip")), axes
 
 
@@ -58,6 +62,7 @@ class Job(Protocol):
 
     @property
     def capacity(self) -> int: ...
+    def __hash__(self) -> int: ...
     def begin(self, chunk: Chunk) -> Any: ...
     def resume(self, chunk: Chunk, carry: Any, budget: Any) -> tuple[Any, Report]: ...
     def finish(self, carry: Any) -> Any: ...
@@ -74,7 +79,7 @@ def run_traced(job: Job, everything: Chunk) -> Any:
 
 @functools.lru_cache(maxsize=128)
 def _compiled(job: Job, device: Any, structure: Any, shapes: Any, x64: bool) -> tuple[Any, Any]:
-    placement = jax.sharding.SingleDeviceSharding(device)
+    placement = jax.device_put(np.int32(0), device).sharding
     place = functools.partial(jax.ShapeDtypeStruct, sharding=placement)
     chunk = structure.unflatten([place(*shape) for shape in shapes])
     options = CPU_OPTIONS if device.platform == "cpu" else None

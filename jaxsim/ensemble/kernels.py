@@ -1,6 +1,5 @@
 """What XLA has to be told to make a loop fast, kept in one place."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,25 +8,28 @@ import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
 Tree = TypeVar("Tree")
+Stage = Callable[[Callable[[], Any]], Any]
 
 # Accepted only by an outermost `jit`. A CPU without such vectors uses the widest that it has.
-CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
 
 
-def one_cpu_kernel(function: Callable[..., Tree]) -> Callable[..., Tree]:
-    """Have XLA:CPU compile `function`, loops included, as one piece of machine code.
+def one_cpu_kernel(compute: Callable[[], Tree]) -> Tree:
+    """Have XLA:CPU compile `compute`, loops included, as one piece of machine code.
 
-    Without the hint each operation of a loop body is dispatched alone. The attribute is internal
+    Without the hint each operation of a loop body is dispatched alone. Nested, it has a costly
+    value stored once where XLA would compute it again for each reader. The attribute is internal
     to XLA: results never depend on it, and a test notices if it stops working. Keep scatter,
-    sort and callbacks out of `function`.
+    sort and callbacks out of `compute`.
     """
+    # Tagging the result marks this call alone; as a context, the hint would also stop every
+    # `jnp.where` inside from being fused.
+    return set_xla_metadata(jax.jit(compute)(), xla_cpu_small_call="true", inlineable="false")
 
-    @functools.wraps(function)
-    def hinted(*arguments: Any) -> Tree:
-        with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
-            return jax.jit(function)(*arguments)
 
-    return hinted
+def inline(compute: Callable[[], Tree]) -> Tree:
+    """What stands for `one_cpu_kernel` on an accelerator, which fuses best when left alone."""
+    return compute()
 
 
 def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:

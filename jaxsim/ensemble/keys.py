@@ -49,6 +49,17 @@ def replicate_key(words: jax.Array, replicate: jax.Array) -> Words:
     return threefry((words[0], words[1]), (np.uint32(0), replicate.astype(jnp.uint32)))
 
 
+def pack(words: Words) -> jax.Array:
+    """Two words as one. A CPU loop has one output, so this saves running Threefry for each."""
+    with jax.enable_x64(True):
+        return words[0].astype(jnp.uint64) | (words[1].astype(jnp.uint64) << jnp.uint64(32))
+
+
+def unpack(packed: jax.Array) -> Words:
+    with jax.enable_x64(True):
+        return packed.astype(jnp.uint32), (packed >> jnp.uint64(32)).astype(jnp.uint32)
+
+
 def _as_float(bits: jax.Array, dtype: Any) -> jax.Array:
     # Signed conversion is one instruction on every CPU; unsigned is not.
     return bits.astype(jnp.int32).astype(dtype)

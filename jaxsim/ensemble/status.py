@@ -14,3 +14,4 @@ class Status(enum.IntEnum):
     BAD_COUNT = 5
     EVENT_LOOP = 6
     NEEDS_DOUBLE_PRECISION = 7
+    BAD_ARGUMENT = 8  # a traced one, which could not be refused before the run

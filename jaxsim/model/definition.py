@@ -48,7 +48,7 @@ class Definition:
     species: tuple[str, ...]
     parameters: tuple[str, ...]
     variables: tuple[str, ...]
-    start: Mapping[str, Expression | np.ndarray]
+    start: Mapping[str, Any]
     rules: Mapping[str, Expression]
     channels: tuple[Channel, ...]
     triggers: tuple[Trigger, ...]
@@ -69,11 +69,11 @@ def define(
 ) -> Definition:
     reader = _Reader(species, params, rules)
     channels = tuple(reader.channel(reaction) for reaction in reactions)
-    _refuse_repeats([reaction.name for reaction in reactions if reaction.name], "reaction name")
+    refuse_repeats([reaction.name for reaction in reactions if reaction.name], "reaction name")
     triggers = tuple(reader.trigger(event) for event in events)
     assigned = {target for trigger in triggers for target, _ in trigger.assignments}
     for inside, compartment in compartments.items():
-        _require_known([inside, compartment], reader.declared, "name", "compartments")
+        require_known([inside, compartment], reader.declared, "name", "compartments")
     return Definition(
         name=name,
         species=tuple(species),
@@ -103,10 +103,10 @@ class _Reader:
                     f"{identifier!r} is not a valid name: use letters, digits and underscores, "
                     "and do not start with a digit"
                 )
-        _refuse_repeats([*species, *params, *rules], "name")
+        refuse_repeats([*species, *params, *rules], "name")
         self.species = species
         self.declared = {**species, **params, **rules}
-        values = {
+        values: dict[str, Any] = {
             identifier: self._parsed(value, f"the value of {identifier!r}")
             if isinstance(value, str | Expression) or identifier in rules
             else as_numbers(value, f"the value of {identifier!r}")
@@ -126,7 +126,7 @@ class _Reader:
 
     def _parsed(self, formula: Formula, where: str) -> Expression:
         expression = parse(formula, self.declared, where)
-        _require_known(sorted(expression.names), self.declared, "name", where)
+        require_known(sorted(expression.names), self.declared, "name", where)
         return expression
 
     def formula(self, formula: Formula, where: str) -> Expression:
@@ -138,7 +138,7 @@ class _Reader:
     def channel(self, reaction: Reaction) -> Channel:
         where = f"reaction {label(reaction)!r}"
         reactants, products = sides(reaction.equation)
-        _require_known([*reactants, *products], self.species, "species", where)
+        require_known([*reactants, *products], self.species, "species", where)
         if callable(reaction.propensity):
             law = Expression("function", value=reaction.propensity)
         elif reaction.propensity is not None:
@@ -157,7 +157,7 @@ class _Reader:
     def trigger(self, event: Event) -> Trigger:
         title = event.name or str(event.trigger)
         where = f"event {title!r}"
-        _require_known(event.assign, self.declared, "name", where)
+        require_known(event.assign, self.declared, "name", where)
         for target in event.assign:
             if target in self.rules or target in self.arrays:
                 raise ModelError(f"{where} assigns to {target!r}, which is a rule or an array")
@@ -176,14 +176,14 @@ def _difference(gains: Mapping[str, float], losses: Mapping[str, float]) -> dict
     return {species: change for species, change in net.items() if change}
 
 
-def _require_known(names: Collection[str], known: Collection[str], kind: str, where: str) -> None:
+def require_known(names: Collection[str], known: Collection[str], kind: str, where: str) -> None:
     for identifier in names:
         if identifier not in known:
             hint = " (the time is called 'time')" if identifier == "t" else ""
             raise ModelError(f"{where}: {describe_unknown(kind, identifier, known)}{hint}")
 
 
-def _refuse_repeats(names: Sequence[str], kind: str) -> None:
+def refuse_repeats(names: Sequence[str], kind: str) -> None:
     seen: set[str] = set()
     for identifier in names:
         if identifier in seen:

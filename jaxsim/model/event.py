@@ -34,5 +34,5 @@ class Event:
     def __post_init__(self) -> None:
         if not isinstance(self.assign, Mapping):
             raise ModelError(
-                f"an event's assign must map names to values, as in {{'X': 50}}, not {self.assign!r}"
+                f"assign must map names to values, as in {{'X': 50}}, not {self.assign!r}"
             )

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.kernels import one_cpu_kernel
-from jaxsim.ensemble.keys import Words
+from jaxsim.ensemble.kernels import inline, one_cpu_kernel
+from jaxsim.ensemble.keys import Words, pack, unpack
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.selection import random_words, uniforms_from
 from jaxsim.ssa.state import State
@@ -38,24 +38,23 @@ def run_block(
     state: State,
 ) -> State:
     """Take `form.block` steps in every lane. A lane that halts idles until the block ends."""
-    step_all = jax.vmap(functools.partial(step, program), (axes, 0, 0, 0))
-    channels = len(program.laws)
+    stage = inline if form.fused else one_cpu_kernel
+    step_all = jax.vmap(functools.partial(step, program, stage=stage), (axes, 0, 0, 0))
+
+    def take(state: State, draws: list[Words]) -> tuple[State, None]:
+        return step_all(numbers, horizon, state, uniforms_from(draws, len(program.laws))), None
 
     if form.fused:
-
-        def draw_and_step(state: State, _: None) -> tuple[State, None]:
-            words = random_words(keys, state.steps, program.dtype)
-            return step_all(numbers, horizon, state, uniforms_from(words, channels)), None
-
-        return jax.lax.scan(draw_and_step, state, length=form.block, unroll=form.fused)[0]
-
-    @one_cpu_kernel
-    def steps(numbers: Numbers, horizon: Clock, state: State, words: Any) -> State:
-        def take(state: State, row: Any) -> tuple[State, None]:
-            return step_all(numbers, horizon, state, uniforms_from(row, channels)), None
-
-        return jax.lax.scan(take, state, words)[0]
+        return jax.lax.scan(
+            lambda state, _: take(state, random_words(keys, state.steps, program.dtype)),
+            state,
+            length=form.block,
+            unroll=form.fused,
+        )[0]
 
     counters = state.steps[None, :] + jnp.arange(form.block, dtype=jnp.int32)[:, None]
-    words = random_words((keys[0][None, :], keys[1][None, :]), counters, program.dtype)
-    return steps(numbers, horizon, state, words)
+    draws = random_words((keys[0][None, :], keys[1][None, :]), counters, program.dtype)
+    packed = [pack(words) for words in draws]
+    return one_cpu_kernel(
+        lambda: jax.lax.scan(lambda state, row: take(state, [*map(unpack, row)]), state, packed)[0]
+    )

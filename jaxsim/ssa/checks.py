@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +29,7 @@ class Ending(NamedTuple):
     recorded: jax.Array
 
 
-def _largest_total(dtype: Any) -> float:
+def largest_total(dtype: Any) -> float:
     """Leaves room for the scaling in `select`."""
     return float(np.finfo(dtype).max) * 2.0**-13
 
@@ -50,13 +49,10 @@ def state_is_sound(program: Program, numbers: Numbers, state: State) -> jax.Arra
     return sound
 
 
-def propensities_are_sound(
-    program: Program, propensities: Sequence[jax.Array], total: jax.Array
-) -> jax.Array:
-    sound = total < _largest_total(program.dtype)
-    for propensity in propensities:
-        sound = sound & (propensity >= 0)
-    return sound
+def _first_largest(values: jax.Array) -> jax.Array:
+    # `argmax` cannot be lowered in double precision under a caller's single-precision `jit`.
+    index = jnp.arange(len(values), dtype=jnp.int32)
+    return jnp.where(values == values.max(), index, len(values) - 1).min()
 
 
 def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Array) -> Ending:
@@ -67,7 +63,7 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
     ending = fine
 
     def report(condition: Any, status: Any, **details: Any) -> Ending:
-        indexes = {
+        indexes: dict[str, Any] = {
             field: jnp.asarray(value, getattr(fine, field).dtype)
             for field, value in details.items()
         }
@@ -75,8 +71,10 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
 
     if program.laws:
         read = Reader(program, numbers, state)
-        propensities = jnp.stack([read(law.propensity) for law in program.laws])
-        worst = jnp.argmax(jnp.where(propensities >= 0, propensities, jnp.inf))
+        propensities = jnp.stack(read.propensities())
+        signs = jnp.stack([read(law.sign) for law in program.laws])
+        propensities = jnp.where((signs < 0) & (propensities == 0), signs, propensities)
+        worst = _first_largest(jnp.where(propensities >= 0, propensities, jnp.inf))
         ending = report(True, Status.BAD_PROPENSITY, reaction=worst, propensity=propensities[worst])
     ending = report(state.steps > numbers.step_limit, Status.EVENT_LIMIT)
     for species in _fragile(program):
@@ -89,9 +87,10 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
             lowest < -(2**30), Status.COUNT_OVERFLOW.value, Status.NEGATIVE_COUNT.value
         )
         reaction = jnp.maximum(state.last_reaction, -1)
-        ending = report(lowest < 0, status, species=counts.argmin(), reaction=reaction)
+        ending = report(lowest < 0, status, species=_first_largest(~counts), reaction=reaction)
     if (watch := state.watch) is not None:
         event = jnp.where(state.last_reaction == EVENTS, watch.last_event, none)
         ending = report(watch.cascade >= MAX_CASCADE, Status.EVENT_LOOP, event=event)
         ending = report(watch.status != 0, watch.status, event=event, species=watch.subject)
+    ending = report(numbers.step_limit < 0, Status.BAD_ARGUMENT)
     return choose(state.action == FAILED, ending, fine)

@@ -54,7 +54,9 @@ def _assign(read: Reader, state: State, target: str, value: jax.Array) -> State:
         Status.NEEDS_DOUBLE_PRECISION: single
         & ((whole >= WHOLE_IN_SINGLE) | (whole >= 2**20) & (value != whole)),
     }
-    status = jnp.select(list(faults.values()), [jnp.int32(fault) for fault in faults], 0)
+    status = jnp.int32(0)
+    for fault, found in reversed(faults.items()):
+        status = jnp.where(found, fault.value, status)
     watch: Watch | None = state.watch
     assert watch is not None
     watch = choose(status != 0, watch._replace(status=status, subject=jnp.int32(index)), watch)

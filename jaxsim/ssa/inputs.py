@@ -15,7 +15,7 @@ from jaxsim.ssa.program import Numbers
 from jaxsim.ssa.tile import Own
 
 
-def gather(plan: Plan, values: Values, t0: Any, step_limit: int) -> tuple[Own, tuple[bool, ...]]:
+def gather(plan: Plan, values: Values, t0: Any, step_limit: Any) -> tuple[Own, tuple[bool, ...]]:
     """Every replicate's inputs, and which leaves of them have a row for each."""
     program, dtype = plan.program, plan.program.dtype
 
@@ -31,7 +31,7 @@ def gather(plan: Plan, values: Values, t0: Any, step_limit: int) -> tuple[Own, t
     constants = {key: _real(value_of(c), dtype, c.source) for key, c in plan.constants.items()}
     times = {key: clock.elapsed(value_of(t), t0, dtype, t.margin) for key, t in plan.times.items()}
     own = Own(
-        Numbers(constants, times, clock.split(t0, dtype), np.int32(step_limit)),
+        Numbers(constants, times, clock.split(t0, dtype), step_limit),
         tuple(whole_count(values.by_name[name], name) for name in program.species),
         tuple(_real(values.by_name[name], dtype, repr(name)) for name in program.variables),
     )

@@ -108,7 +108,8 @@ class _Planner:
         plain = all(map(self.is_fixed, below)) and all(
             self.is_fixed(factor) or factor.value in self.index for factor in above
         )
-        return Law(self.product(above, below, *falling), change, plain)
+        propensity = self.product(above, below, *falling)
+        return Law(propensity, change, factors(propensity)[0][0] if plain else propensity)
 
     def change(self, gains: Mapping[str, float]) -> Change:
         for species, gain in gains.items():

@@ -14,11 +14,11 @@ Change = tuple[tuple[int, int], ...]  # (species index, molecules gained)
 
 @dataclass(frozen=True)
 class Law:
-    """A reaction. `plain` promises a constant that is not negative times falling factorials."""
+    """A reaction. `sign` is the propensity, or the only factor of it that could be negative."""
 
     propensity: Expression
     change: Change
-    plain: bool
+    sign: Expression
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ class Numbers(NamedTuple):
     constants: dict[str, Any]
     times: dict[str, Clock]
     t0: Clock
-    step_limit: Any
+    step_limit: Any  # -1 where a traced argument is not valid, which fails the first step

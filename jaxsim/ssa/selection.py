@@ -6,7 +6,7 @@ small, and so finely resolved, just where the choice is made. That resolves abou
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,16 +26,17 @@ class Uniforms(NamedTuple):
     fine: Any
 
 
-def random_words(key: Words, step: jax.Array, dtype: Any) -> tuple[jax.Array, ...]:
+def random_words(key: Words, step: jax.Array, dtype: Any) -> list[Words]:
+    """The bits of one step: one pair of words in single precision, and two in double."""
     streams = range(np.dtype(dtype).itemsize // 4)
-    counter = step.astype(jnp.uint32)
-    return tuple(word for stream in streams for word in threefry(key, (counter, np.uint32(stream))))
+    return [threefry(key, (step.astype(jnp.uint32), np.uint32(stream))) for stream in streams]
 
 
-def uniforms_from(words: Sequence[jax.Array], channels: int) -> Uniforms:
-    if len(words) == 4:
-        select = double_uniform((words[2], words[3]))
-        return Uniforms(double_uniform((words[0], words[1])), select, jnp.zeros_like(select))
+def uniforms_from(draws: Sequence[Words], channels: int) -> Uniforms:
+    if len(draws) == 2:
+        time, select = map(double_uniform, draws)
+        return Uniforms(time, select, jnp.zeros_like(select))
+    (words,) = draws
     spare = (words[0] << np.uint32(3)) & np.uint32(0xFF8) | words[1] & np.uint32(7)
     coarse = spare.astype(jnp.int32).astype(jnp.float32) * 2.0**-COARSE_BITS
     fine = single_uniform(words[1]) * 2.0**-COARSE_BITS
@@ -45,7 +46,7 @@ def uniforms_from(words: Sequence[jax.Array], channels: int) -> Uniforms:
     return Uniforms(single_uniform(words[0]), coarse, fine + (coarse + fine) * reach)
 
 
-def select(propensities: Sequence[jax.Array], total: jax.Array, uniforms: Uniforms) -> jax.Array:
+def select(propensities: Iterable[jax.Array], total: jax.Array, uniforms: Uniforms) -> jax.Array:
     """The first channel whose running sum reaches the threshold, or one past the last."""
     if total.dtype == jnp.float32:
         leading = jax.lax.bitcast_convert_type(total, jnp.int32) & np.int32(-(1 << COARSE_BITS))

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.ensemble import clock
-from jaxsim.ensemble.arguments import require_memory
+from jaxsim.ensemble.arguments import in_order, require_memory
 from jaxsim.ensemble.chunks import Chunk, Progress
 from jaxsim.ensemble.driver import run_job
 from jaxsim.ensemble.outputs import Outputs
 from jaxsim.model.definition import Definition
-from jaxsim.model.errors import SimulationError
+from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.values import Values, is_traced
 from jaxsim.ssa.blocks import Form
 from jaxsim.ssa.inputs import gather
@@ -50,9 +50,14 @@ def simulate_network(
     row_bytes = 64 + len(times) * (4 * len(program.species) + itemsize * len(program.variables))
     require_memory(replicates * row_bytes, "ask for fewer replicates or fewer times")
     words = jax.random.key_data(key)
+    step_limit: Any = np.int32(max_events)
+    if is_traced(times, t0):
+        step_limit = jnp.where(in_order(times, t0), step_limit, -1)
     double = program.dtype == "float64"
     with jax.enable_x64(True) if double else contextlib.nullcontext():
-        own, batched = gather(plan, values, t0, max_events)
+        if not double and not is_traced(times, t0) and times[-1] - t0 > 1e35:
+            raise ModelError('the run is too long for single precision; pass precision="double"')
+        own, batched = gather(plan, values, t0, step_limit)
         shared = Shared(words, clock.elapsed(times, t0, program.dtype, clock.AFTER_EVERYTHING))
         everything = Chunk(shared, own, np.int32(0), np.int32(replicates), batched)
         saved = run_job(

@@ -61,6 +61,9 @@ class Reader:
     def __call__(self, formula: Expression) -> jax.Array:
         return evaluate(formula, self.values, self.time, jnp, self.program.dtype, self._special)
 
+    def propensities(self) -> list[jax.Array]:
+        return [self(law.propensity) for law in self.program.laws]
+
     def _special(self, node: Expression) -> Any:
         if node.operator == "reached":
             return clock.between(self.state.clock, self.moment(node)) <= 0

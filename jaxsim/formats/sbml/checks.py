@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from jaxsim.model.definition import _refuse_repeats, _require_known
+from jaxsim.model.definition import refuse_repeats, require_known
 from jaxsim.model.errors import ModelError
 
 
@@ -65,12 +65,12 @@ def check_identifiers(model: Any) -> set[str]:
     identifiers = variables + _ids(
         *model.getListOfReactions(), *model.getListOfFunctionDefinitions()
     )
-    _refuse_repeats(identifiers, "id")
+    refuse_repeats(identifiers, "id")
     if not variables:
         raise ModelError("the model is empty: it has no species and no parameters")
 
     for identifier, each in species.items():
-        _require_known(
+        require_known(
             [each.getCompartment()], compartments, "compartment", f"species {identifier!r}"
         )
         if each.isSetInitialAmount() and each.isSetInitialConcentration():
@@ -81,16 +81,16 @@ def check_identifiers(model: Any) -> set[str]:
     ruled = [rule.getVariable() for rule in model.getListOfRules() if has_math(rule)]
     assigned = [each.getSymbol() for each in model.getListOfInitialAssignments() if has_math(each)]
     known = set(variables)
-    _require_known(ruled, known, "variable", "a rule")
-    _require_known(assigned, known, "variable", "an initial assignment")
-    _refuse_repeats(ruled + assigned, "target of a rule or initial assignment")
+    require_known(ruled, known, "variable", "a rule")
+    require_known(assigned, known, "variable", "an initial assignment")
+    refuse_repeats(ruled + assigned, "target of a rule or initial assignment")
     for event in model.getListOfEvents():
         targets = [each.getVariable() for each in event.getListOfEventAssignments()]
-        _require_known(targets, known, "variable", event_title(event))
-        _refuse_repeats(targets, f"target of {event_title(event)}")
+        require_known(targets, known, "variable", event_title(event))
+        refuse_repeats(targets, f"target of {event_title(event)}")
 
     in_reactions = dict.fromkeys(reference.getSpecies() for reference in reacting)
-    _require_known(in_reactions, species, "species", "a reaction")
+    require_known(in_reactions, species, "species", "a reaction")
     for identifier in ruled:
         if identifier in in_reactions and not species[identifier].getBoundaryCondition():
             raise ModelError(

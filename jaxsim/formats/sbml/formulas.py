@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxsim.model.definition import _refuse_repeats
+from jaxsim.model.definition import refuse_repeats
 from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.expression import Expression, substitute
 from jaxsim.model.parsing import from_libsbml
@@ -51,7 +51,7 @@ class Formulas:
         names = [
             definition.getArgument(index).getName() for index in range(definition.getNumArguments())
         ]
-        _refuse_repeats(names, f"argument of {function!r}")
+        refuse_repeats(names, f"argument of {function!r}")
         self._expanding.add(function)
         body = from_libsbml(definition.getBody(), self._call)
         self._expanding.remove(function)

@@ -1,0 +1,159 @@
+"""A replicate depends on the key and its number alone, whatever runs it."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsim as js
+from jaxsim.ensemble import chunks, driver
+from jaxsim.ssa import blocks, simulation
+from jaxsim.ssa.tile import Tile
+
+KEY = jax.random.key(3)
+TIMES = np.linspace(0, 9, 10)
+MODELS = {
+    "mass action": js.Network(
+        {"A": 30, "B": 0},
+        [
+            js.Reaction("-> A", rate="k"),
+            js.Reaction("2 A -> B", rate=0.013),
+            js.Reaction("B -> A", rate=0.7),
+        ],
+        {"k": 31.7},
+    ),
+    "laws and events": js.Network(
+        {"A": 30, "B": 0},
+        [
+            js.Reaction("-> A", propensity="k / (1 + (B / 9)^2)"),
+            js.Reaction(
+                "A -> B", propensity=lambda t, x, p: p["speed"] * jnp.where(x["A"] > 1, x["A"], 0)
+            ),
+        ],
+        {"k": 31.7, "speed": 0.3},
+        events=[js.Event("B > 20", {"B": 0}), js.Event("time >= 4.5", {"speed": 0.6})],
+    ),
+}
+every_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+
+
+def paths(model, times=TIMES, replicates=7, key=KEY, **options):
+    run = js.simulate(model, times, key=key, replicates=replicates, **options)
+    return jnp.stack([run[name] for name in run.species], -1)
+
+
+def use_form(monkeypatch, **form):
+    def make_tile(program, on_cpu, capacity):
+        return Tile(program, blocks.Form(**form), capacity)
+
+    monkeypatch.setattr(simulation, "make_tile", make_tile)
+
+
+@every_model
+def test_outputs_and_replicates_do_not_change_a_path(model):
+    few = paths(model)
+    assert len(np.unique(few.reshape(7, -1), axis=0)) == 7
+    np.testing.assert_array_equal(few, paths(model, replicates=700)[:7])
+    np.testing.assert_array_equal(few, paths(model, np.linspace(0, 9, 1000))[:, ::111])
+    assert (few != paths(model, key=jax.random.key(4))).any()
+
+
+@every_model
+def test_the_accelerator_form_gives_the_same_paths(model, monkeypatch):
+    expected = paths(model, replicates=50)
+    monkeypatch.setattr(
+        simulation,
+        "make_tile",
+        lambda program, _, capacity, make=simulation.make_tile: make(program, False, capacity),
+    )
+    np.testing.assert_array_equal(paths(model, replicates=50), expected)
+
+
+@every_model
+def test_tiles_blocks_chunks_and_threads_do_not_change_a_path(model, monkeypatch):
+    expected = paths(model, replicates=50)
+    use_form(monkeypatch, lanes=3, block=5)
+    monkeypatch.setattr(driver, "cores", lambda: 3)
+    monkeypatch.setattr(driver, "_CPU_CHUNK_REPLICATES", 7)
+    monkeypatch.setattr(chunks, "_FIRST_BUDGET", 1)
+    np.testing.assert_array_equal(paths(model, replicates=50), expected)
+
+
+def test_paths_do_not_depend_on_the_kernel_hint(monkeypatch):
+    expected = paths(MODELS["mass action"])
+    use_form(monkeypatch, lanes=8, block=31)
+    monkeypatch.setattr(blocks, "one_cpu_kernel", lambda compute: compute())
+    np.testing.assert_array_equal(paths(MODELS["mass action"]), expected)
+
+
+def test_the_kernel_hint_takes_effect():
+    compiled = jax.jit(lambda key: paths(MODELS["mass action"], key=key)).lower(KEY).compile()
+    calls = re.findall(
+        r' call\(.*to_apply=(%[\w.]+).*xla_cpu_small_call="true"', compiled.as_text()
+    )
+    bodies = [compiled.as_text().split(f"\n{name} (")[1].split("\n}")[0] for name in calls]
+    assert any(" while(" in body for body in bodies)
+
+
+@every_model
+@pytest.mark.parametrize("precision", ["single", "double"])
+def test_the_kernel_lowers_for_accelerators(model, precision):
+    run = jax.jit(lambda key: paths(model, key=key, precision=precision))
+    for platform in ("cuda", "tpu"):
+        module = jax.export.export(run, platforms=[platform])(KEY).mlir_module()
+        assert "stablehlo.while" in module
+        assert "xla_cpu_small_call" not in module
+        assert precision == "double" or not re.search(
+            r"x(f64|u?i64)>|tensor<f64>",
+            re.sub(r"array<i64.*?>|dense<.*?> : tensor<\w*i64>", "", module),
+        )
+
+
+@every_model
+@pytest.mark.parametrize("precision", ["single", "double"])
+def test_jit_and_vmap_give_the_same_paths(model, precision):
+    def run(key, k):
+        return js.simulate(
+            model, TIMES, key=key, replicates=7, params={"k": k}, precision=precision
+        )
+
+    keys, rates = jax.random.split(KEY, 2), jnp.array([8.0, 31.5])
+    together = jax.jit(jax.vmap(run))(keys, rates)
+    alone = run(keys[1], rates[1])
+    np.testing.assert_array_equal(together["A"][1], alone["A"])
+    np.testing.assert_allclose(together.mean("A")[1], alone.mean("A"), rtol=1e-6)
+    np.testing.assert_array_equal(together["k"][1], alone["k"])
+
+
+@every_model
+def test_values_by_replicate_match_separate_runs(model):
+    rates, starts = np.linspace(5, 40, 7), np.arange(7) * 3
+    together = paths(model, params={"k": rates}, initial={"B": starts})
+    for index in (0, 6):
+        alone = paths(model, params={"k": rates[index]}, initial={"B": starts[index]})
+        np.testing.assert_array_equal(together[index], alone[index])
+
+
+def test_new_numbers_do_not_compile_again():
+    def network(rate):
+        return js.Network({"X": 5}, [js.Reaction("X -> 2 X", propensity=f"{rate} * k")], {"k": 1})
+
+    paths(network(2))
+    misses = chunks._compiled.cache_info().misses
+    paths(network(3), TIMES + 5, 8, jax.random.key(9), params={"k": 4}, initial={"X": 0}, t0=2)
+    assert chunks._compiled.cache_info().misses == misses
+
+
+def test_the_callers_x64_setting_does_not_change_a_path():
+    run = functools.partial(paths, MODELS["laws and events"])
+    expected = np.asarray(run())
+    with jax.enable_x64(True):
+        np.testing.assert_array_equal(run(), expected)
+
+
+def test_old_style_keys_are_the_same_keys():
+    model = MODELS["mass action"]
+    np.testing.assert_array_equal(paths(model, key=jax.random.PRNGKey(3)), paths(model))
