@@ -28,7 +28,9 @@ DTYPES = {"single": "float32", "double": "float64"}
 
 def make_tile(program: Program, on_cpu: bool, capacity: int) -> Tile:
     if on_cpu:
-        return Tile(program, Form(lanes=min(max(capacity, 8), 128), block=32), capacity)
+        # One lane is scalar code, which beats a vector that is mostly idle.
+        lanes = 1 if capacity <= 2 else min(max(capacity, 8), 128)
+        return Tile(program, Form(lanes=lanes, block=32), capacity)
     return Tile(program, Form(lanes=capacity, block=32, fused=8), capacity)
 
 

@@ -157,3 +157,14 @@ def test_the_callers_x64_setting_does_not_change_a_path():
 def test_old_style_keys_are_the_same_keys():
     model = MODELS["mass action"]
     np.testing.assert_array_equal(paths(model, key=jax.random.PRNGKey(3)), paths(model))
+
+
+@pytest.mark.parametrize("precision", ["single", "double"])
+def test_a_replicate_alone_takes_the_path_that_it_takes_in_a_tile(precision):
+    model, times = js.load("vilar"), np.linspace(0, 20, 5)
+    alone, among = (
+        js.simulate(model, times, key=jax.random.key(3), replicates=count, precision=precision)
+        for count in (2, 128)
+    )
+    np.testing.assert_array_equal(alone.events, among.events[:2])
+    np.testing.assert_array_equal(alone["C"], among["C"][:2])
