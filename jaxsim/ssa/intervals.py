@@ -1,0 +1,293 @@
+"""Bounds of a JAX function over a window of time, by interval arithmetic on its jaxpr."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxsim.model.errors import ModelError
+from jaxsim.ssa import interval_rules as rules
+from jaxsim.ssa.interval_rules import Function, Interval
+
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+_MOVES = {
+    "broadcast_in_dim", "concatenate", "copy", "pad", "reshape", "rev", "slice", "split", "squeeze",
+    "stack", "stop_gradient", "tile", "transpose", "unstack",
+}  # fmt: skip
+_EXTREMES = {"reduce_max", "reduce_min", "reduce_and", "reduce_or"}
+_BITWISE = {"and", "or", "xor", "not", "reduce_and", "reduce_or"}
+
+# These rules take the primitive itself, as a function, before its operands.
+_BY_SHAPE: dict[str, Function] = {
+    **dict.fromkeys(
+        (
+            "asinh", "atan", "cbrt", "ceil", "erf", "exp", "exp2", "expm1", "floor", "logistic",
+            "round", "sign", "sinh", "tanh", "max", "min", "clamp", "and", "or",
+        ),
+        rules.rising,
+    ),
+    **dict.fromkeys(("neg", "erfc", "not"), rules.falling),
+    **dict.fromkeys(("abs", "cosh", "square"), rules.even),
+    **dict.fromkeys(("reduce_sum", "cumsum"), rules.total),
+    **{
+        name: functools.partial(rules.within, *domain_and_direction)
+        for name, domain_and_direction in {
+            "sqrt": (0, np.inf, rules.rising), "rsqrt": (0, np.inf, rules.falling),
+            "log": (0, np.inf, rules.rising), "log2": (0, np.inf, rules.rising),
+            "log1p": (-1, np.inf, rules.rising), "acosh": (1, np.inf, rules.rising),
+            "asin": (-1, 1, rules.rising), "acos": (-1, 1, rules.falling),
+            "atanh": (-1, 1, rules.rising),
+        }.items()
+    },
+    "sin": functools.partial(rules.wave, np.pi / 2),
+    "cos": functools.partial(rules.wave, 0.0),
+}  # fmt: skip
+_BY_NAME: dict[str, Function] = {
+    "add": rules.add, "add_any": rules.add, "sub": rules.subtract, "mul": rules.multiply,
+    "div": rules.divide, "rem": rules.truncated_remainder, "pow": rules.power, "tan": rules.tangent,
+    "jnp.remainder": rules.floored_remainder, "jnp.floor_divide": rules.floor_divide,
+    "polynomial": lambda x, *terms: rules.polynomial(x, reversed(terms)),
+    "jnp.polyval": lambda terms, x: rules.polynomial(x, map(Interval, *terms)),
+}  # fmt: skip
+_TESTS: dict[str, Function] = {
+    "lt": lambda x, y: rules.below(lax.lt, x, y), "le": lambda x, y: rules.below(lax.le, x, y),
+    "gt": lambda x, y: rules.below(lax.lt, y, x), "ge": lambda x, y: rules.below(lax.le, y, x),
+    "eq": rules.equal, "ne": rules.unequal, "xor": rules.unequal, "is_finite": rules.finite,
+}  # fmt: skip
+
+
+def enclose(
+    function: Callable[[jax.Array], jax.Array], earliest: jax.Array, latest: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Bound `function` wherever it is not NaN in [earliest, latest]. Infinite means unknown."""
+    window = Interval(jnp.asarray(earliest), jnp.asarray(latest), jnp.asarray(False))
+    # A new function each time, or JAX would reuse a trace that closed over other values.
+    traced = jax.make_jaxpr(lambda time: function(time))(window.lower)
+    bounds = _lift(_interpret(traced, [window])[0])
+    if not jnp.issubdtype(bounds.lower.dtype, jnp.floating):
+        bounds = rules.convert(bounds, window.lower.dtype)
+    return rules.widen(bounds, jnp.isnan(bounds.lower) | jnp.isnan(bounds.upper))[:2]
+
+
+def _varies(*values: Any) -> bool:
+    return any(isinstance(value, Interval) for value in values)
+
+
+def _lift(value: Any) -> Interval:
+    return value if _varies(value) else rules.point(value)
+
+
+def _interpret(closed: Any, arguments: Sequence[Any]) -> list[Any]:
+    """Evaluate a jaxpr. Values that depend on time are intervals, and the rest are arrays."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    given = [*getattr(closed, "consts", ()), *arguments]
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        operands = [read(atom) for atom in equation.invars]
+        results = _bound(equation, operands) if _varies(*operands) else _bind(equation, *operands)
+        if _varies(results) or not equation.primitive.multiple_results:
+            results = [results]
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _bind(equation: JaxprEqn, *operands: Any, **changes: Any) -> Any:
+    params = equation.primitive.get_bind_params({**equation.params, **changes})
+    with equation.ctx.manager:
+        return equation.primitive.bind(*operands, **params)
+
+
+def _name(equation: JaxprEqn) -> str:
+    """The primitive's name, or that of the function of JAX's own that it calls."""
+    if equation.primitive.name == "jit":
+        source = equation.params["jaxpr"].jaxpr.debug_info.func_filename
+        if source and Path(source).is_relative_to(Path(jax.__file__).parent):
+            return "jnp." + equation.params["name"].lstrip("_")
+    return equation.primitive.name
+
+
+def _refusal(name: str) -> ModelError:
+    return ModelError(f"it passes the time through {name!r}, for which no bound is known")
+
+
+def _bound(equation: JaxprEqn, operands: list[Any]) -> Any:
+    name, params = _name(equation), equation.params
+    bind = functools.partial(_bind, equation)
+    if name == "jnp.interp" and not _varies(*operands[1:]):
+        periodic = any(_name(inner) == "jnp.remainder" for inner in params["jaxpr"].eqns)
+        return _interpolate(bind, periodic, *operands)
+    if name == "jnp.searchsorted" and not _varies(operands[0], *operands[2:]):
+        knots, x, *rest = operands
+        found = rules.rising(lambda end: bind(knots, end, *rest)[0], x)
+        found = rules.widen(found, x.undefined, 0, len(knots))
+        return found._replace(undefined=jnp.zeros_like(x.undefined))
+    if equation.primitive.name in _CALLS and name not in _BY_NAME:
+        try:
+            return _interpret(params.get("jaxpr", params.get("call_jaxpr")), operands)
+        except ModelError:
+            if name.startswith("jnp."):
+                raise _refusal(name.removeprefix("jnp.")) from None
+            raise
+    if name == "cond":
+        branches = [_interpret(branch, operands[1:]) for branch in params["branches"]]
+        return [_select(operands[0], cases) for cases in zip(*branches, strict=True)]
+    if name == "select_n":
+        return _select(operands[0], operands[1:])
+    if name == "dynamic_slice":
+        return _slice(params["slice_sizes"], *operands)
+    if name == "gather":
+        return _gather(bind, params, *operands)
+    return _apply(equation, name, [_lift(operand) for operand in operands])
+
+
+def _apply(equation: JaxprEqn, name: str, operands: list[Interval]) -> Any:
+    bind, params, x = functools.partial(_bind, equation), equation.params, operands[0]
+    if name in _MOVES or name in _EXTREMES and (name not in _BITWISE or x.lower.dtype == bool):
+        lower, upper, undefined = zip(*operands, strict=True)
+        if name in _EXTREMES:
+            return Interval(bind(*lower), bind(*upper), x.undefined.any(params["axes"]))
+        moved = bind(*lower), bind(*upper), bind(*undefined)
+        return (
+            list(map(Interval, *moved)) if equation.primitive.multiple_results else Interval(*moved)
+        )
+    dtype = getattr(equation.outvars[0].aval, "dtype", None)
+    if dtype is None or jnp.issubdtype(dtype, jnp.complexfloating):
+        raise _refusal(name)
+    if name in _BITWISE and dtype != jnp.bool_:
+        raise _refusal(f"bitwise {name}")
+    if name == "convert_element_type":
+        return rules.convert(x, dtype)
+    if name == "argmax" and x.lower.dtype == bool:
+        return _first_true(bind, params["axes"][0], x)
+    if name in _TESTS:
+        return _TESTS[name](*operands)
+    if _BY_SHAPE.get(name) is rules.rising or name == "not":
+        return _BY_SHAPE[name](bind, *operands)
+    # Integer arithmetic is done in floats, where an overflow can be seen.
+    exact = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.dtype(jnp.float64)
+    operands = [rules.convert(operand, exact) for operand in operands]
+    if name in _BY_SHAPE:
+        result = _BY_SHAPE[name](bind, *operands)
+    elif name in _BY_NAME:
+        result = _BY_NAME[name](*operands)
+    elif name == "integer_pow":
+        result = rules.whole_power(operands[0], params["y"])
+    elif name == "dot_general":
+        result = _dot(params["dimension_numbers"], *operands)
+    else:
+        raise _refusal(name)
+    return rules.convert(result, dtype)
+
+
+def _select(which: Any, cases: Sequence[Any]) -> Interval:
+    index = rules.convert(_lift(which), jnp.int64)
+    last = len(cases) - 1
+    index = rules.rising(lambda end: jnp.clip(end, 0, last), index)
+    return rules.union((index.holds(number), _lift(case)) for number, case in enumerate(cases))
+
+
+def _first_true(argmax: Function, axis: int, x: Interval) -> Interval:
+    """`jnp.select` finds its case with argmax, which gives 0 if nothing is true."""
+    last = x.upper.shape[axis] - 1 - argmax(jnp.flip(x.upper, axis))
+    found = Interval(argmax(x.upper), argmax(x.lower), x.undefined.any(axis))
+    return rules.widen(found, ~x.lower.any(axis), 0, jnp.where(x.upper.any(axis), last, 0))
+
+
+def _dot(dimensions: Any, x: Interval, y: Interval) -> Interval:
+    def arrange(side: int, part: jax.Array) -> jax.Array:
+        summed, batch = (tuple(axes[side]) for axes in dimensions)
+        free = [axis for axis in range(part.ndim) if axis not in summed + batch]
+        added = (y, x)[side].lower.ndim - len(summed + batch)
+        first = len(batch) + (0 if side else len(free))
+        return jnp.expand_dims(part.transpose(*batch, *free, *summed), range(first, first + added))
+
+    x, y = (Interval(*(arrange(side, part) for part in z)) for side, z in enumerate((x, y)))
+    axes = tuple(range(-len(dimensions[0][0]), 0))
+    return rules.total(lambda terms: terms.sum(axes), rules.multiply(x, y))
+
+
+def _cover(entries: Interval, possible: jax.Array) -> Interval:
+    """The union of the possible entries along the first axis."""
+    dtype = entries.lower.dtype
+    lower, upper, undefined = entries
+    if not jnp.issubdtype(dtype, jnp.floating):
+        lower, upper = (
+            jnp.where(possible, lower, upper.max(0)),
+            jnp.where(possible, upper, lower.min(0)),
+        )
+        return Interval(lower.min(0), upper.max(0), undefined.any(0))
+    lower, upper = jnp.where(possible, lower, jnp.nan), jnp.where(possible, upper, jnp.nan)
+    return Interval(jnp.nanmin(lower, 0), jnp.nanmax(upper, 0), (possible & undefined).any(0))
+
+
+def _slice(sizes: Sequence[int], table: Any, *starts: Any) -> Interval:
+    """Try every start along one axis after another."""
+    table = _lift(table)
+    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+        last = table.lower.shape[axis] - size
+        index = rules.rising(
+            lambda end, last=last: jnp.clip(end.astype(jnp.float64), 0, last), _lift(start)
+        )
+        rows = np.arange(last + 1)[:, None] + np.arange(size)
+        entries = Interval(*(jnp.moveaxis(part.take(rows, axis), axis, 0) for part in table))
+        tried = np.arange(last + 1.0).reshape(-1, *[1] * len(sizes))
+        table = _cover(entries, index.holds(tried))
+    return table
+
+
+def _gather(bind: Function, params: Any, table: Any, indices: Any) -> Interval:
+    """Try every index, and one beyond each end for whatever fills the gaps."""
+    table, numbers = _lift(table), params["dimension_numbers"]
+
+    def pick(chosen: jax.Array) -> Interval:
+        lower = bind(table.lower, chosen)
+        undefined = bind(table.undefined, chosen, fill_value=False) | jnp.isnan(lower)
+        return Interval(lower, bind(table.upper, chosen), undefined)
+
+    if not _varies(indices):
+        return pick(indices)
+    sizes = [table.lower.shape[axis] for axis in numbers.start_index_map]
+    tried = np.array(list(itertools.product(*(range(-1, size + 1) for size in sizes))), np.int32)
+    tried = np.expand_dims(tried, tuple(range(1, indices.lower.ndim)))
+    limits = np.broadcast_to(np.array(sizes, float), indices.lower.shape)
+    index = rules.rising(lambda end: jnp.clip(end.astype(jnp.float64), -1, limits)[None], indices)
+    possible = index.holds(tried.astype(float)).all(-1)
+    entries = jax.vmap(pick)(jnp.broadcast_to(tried, (len(tried), *indices.lower.shape)))
+    return _cover(entries, jnp.expand_dims(possible, [axis + 1 for axis in numbers.offset_dims]))
+
+
+def _interpolate(
+    bind: Function, periodic: bool, x: Interval, knots: Any, heights: Any, *options: Any
+) -> Interval:
+    """A broken line has its extremes at the ends of the window or at knots inside it."""
+    ends = [bind(end, knots, heights, *options)[0] for end in (x.lower, x.upper)]
+    places = jnp.asarray(knots, jnp.float64).reshape(-1, *[1] * x.lower.ndim)
+    lower, upper = x.lower.astype(jnp.float64)[None], x.upper.astype(jnp.float64)[None]
+    if periodic:
+        period = jnp.abs(jnp.asarray(options[-1], jnp.float64))
+        places, start, stop = places % period, lower % period, upper % period
+        after, before = start <= places, places <= stop
+        inside = jnp.where(start <= stop, after & before, after | before) | (
+            upper - lower >= period
+        )
+        ordered = jnp.asarray(True)
+    else:
+        inside = (lower <= places) & (places <= upper)
+        ordered = (places[:-1] <= places[1:]).all()
+    heights = jnp.asarray(heights, ends[0].dtype).reshape(places.shape)
+    corners = _cover(rules.point(heights), inside | x.undefined[None])
+    result = rules.union((True, part) for part in (corners, *map(rules.point, ends)))
+    # An end that is NaN says nothing about the line that leads to it.
+    unknown = ~ordered | jnp.isnan(ends[0]) | jnp.isnan(ends[1])
+    return rules.widen(result._replace(undefined=result.undefined | x.undefined | unknown), unknown)
