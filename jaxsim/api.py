@@ -7,18 +7,15 @@ from typing import Any
 
 import jax
 
-from jaxsim.ensemble.arguments import one_of, output_times, positive_count
+from jaxsim.ensemble.arguments import one_of
 from jaxsim.ensemble.chunks import Progress
-from jaxsim.ensemble.keys import typed_key
 from jaxsim.formats.bundled import bundled_models
 from jaxsim.formats.python_file import read_python
 from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.network import Network, replace
-from jaxsim.model.values import check_overrides, resolve
 from jaxsim.result import Result
-from jaxsim.ssa.simulation import DTYPES, simulate_network
-
-MAX_EVENTS = 2_000_000_000
+from jaxsim.ssa.request import MAX_EVENTS, read_request
+from jaxsim.ssa.simulation import simulate_network
 
 
 def load(
@@ -86,11 +83,13 @@ def simulate(
     replicates: int | None = None,
     params: Mapping[str, Any] | None = None,
     initial: Mapping[str, Any] | None = None,
+    pending: Mapping[str, Any] | None = None,
     t0: Any = 0,
     save: str = "paths",
     precision: str = "single",
     throw: bool = True,
     max_events: int = MAX_EVENTS,
+    capacity: int | None = None,
     progress: Progress | None = None,
 ) -> Result:
     """Run independent exact replicates of a model.
@@ -102,32 +101,30 @@ def simulate(
         replicates: How many; by default one, or as many as `params` or `initial` give values for.
         params: Parameter values, each in its declared shape or with a leading replicate axis.
         initial: Initial counts, likewise.
+        pending: For each delayed reaction, the times of completions already under way at `t0`.
+            With a leading replicate axis, fill short rows with `inf`.
         t0: The start time.
         save: "paths" keeps every replicate at every output time.
         precision: "single" or "double", for the arithmetic. Counts are always integers.
         throw: Whether a failed replicate raises `SimulationError`. If not, and under `jit`,
             it has a nonzero `status`, and counts of -1 from the failure on.
         max_events: A replicate that needs more steps than this fails.
+        capacity: The most completions that each delayed reaction may have pending. By default
+            it grows as needed, except under `jit`, where it is 1,024.
         progress: Called now and then with the fraction done.
     """
-    if not isinstance(model, Network):
-        hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
-        raise ModelError(f"simulate takes a model, not {type(model).__name__}{hint}")
-    definition = model._definition
     one_of(save, "save", ["paths"])
-    times, t0 = output_times(times, t0)
-    overrides = check_overrides(params, "params", definition.parameters, definition.species)
-    overrides |= check_overrides(initial, "initial", definition.species, definition.parameters)
-    size = None if replicates is None else positive_count(replicates, "replicates")
-    outputs = simulate_network(
-        definition,
+    request = read_request(
+        model,
         times,
+        key=key,
+        replicates=replicates,
+        params=params,
+        initial=initial,
+        pending=pending,
         t0=t0,
-        key=typed_key(key),
-        values=resolve(definition.start, overrides, t0, size),
-        precision=one_of(precision, "precision", DTYPES),
-        max_events=positive_count(max_events, "max_events", MAX_EVENTS),
-        throw=throw,
-        progress=progress,
+        precision=precision,
+        max_events=max_events,
+        capacity=capacity,
     )
-    return Result(**vars(outputs))
+    return Result(**vars(simulate_network(request, throw, progress)))

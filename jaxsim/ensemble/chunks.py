@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -92,13 +92,15 @@ def _compiled(job: Job, device: Any, structure: Any, shapes: Any, x64: bool) -> 
 class Runner:
     """One run outside tracing. Every worker takes the next chunk until none is left."""
 
-    def __init__(self, job: Job, everything: Chunk, device: Any, size: int, throw: bool) -> None:
-        self.job, self.everything, self.device, self.throw = job, everything, device, throw
+    def __init__(
+        self, job: Job, everything: Chunk, device: Any, size: int, fatal: Sequence[int]
+    ) -> None:
+        self.job, self.everything, self.device, self.fatal = job, everything, device, fatal
         self.size = size
         self.total = int(everything.count)
         self.starts = range(0, self.total, size)
         self.done = dict.fromkeys(self.starts, 0.0)
-        # When a failure will be raised, only an earlier replicate's could change the message.
+        # After a fatal status, only an earlier replicate's could change what happens next.
         self.needed = self.total
         self.lock = threading.Lock()
         self.x64 = bool(jax.config.read("jax_enable_x64"))
@@ -148,9 +150,9 @@ class Runner:
                 carry, report = self.resume(chunk, carry, np.int32(budget))
                 unfinished, done, status = jax.device_get(report)
                 self.done[start] = float(done)
-                if self.throw and status.any():
+                for row in np.flatnonzero(np.isin(status, self.fatal))[:1]:
                     with self.lock:
-                        self.needed = min(self.needed, start + int(status.nonzero()[0][0]) + 1)
+                        self.needed = min(self.needed, start + int(row) + 1)
                 if not unfinished:
                     break
                 growth = min(_SLICE_SECONDS / (time.perf_counter() - began), 8)

@@ -12,6 +12,7 @@ from jaxsim.model.values import is_traced
 # after its time and an output lies just after that, so an output sees all that happens at it.
 JUST_AFTER = 2.0**-42
 AFTER_EVERYTHING = 2.0**-40
+TIE = 2.0**-44
 _SMALLEST_SCALE = 1e-18
 
 
@@ -40,6 +41,10 @@ def elapsed(time: Any, t0: Any, dtype: Any, margin: float = 0.0) -> Clock:
         # The caller's own rounding grows with the time itself, not with the time elapsed.
         scale = np.abs(time - t0) + np.abs(time) * 2.0**-10 + _SMALLEST_SCALE
         return split(time - t0 + np.where(np.isfinite(scale), margin * scale, 0), dtype)
+
+
+def never(like: Clock) -> Clock:
+    return Clock(jnp.full_like(like.high, jnp.inf), jnp.zeros_like(like.high))
 
 
 def nudge(clock: Clock, margin: float) -> Clock:

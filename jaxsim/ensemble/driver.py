@@ -1,7 +1,7 @@
 """Chooses how a job is run, and puts its chunks together."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -29,11 +29,15 @@ def default_device() -> Any:
 
 
 def run_job(
-    make_job: JobFactory, everything: Chunk, row_bytes: int, throw: bool, progress: Progress | None
+    make_job: JobFactory,
+    everything: Chunk,
+    row_bytes: int,
+    fatal: Sequence[int],
+    progress: Progress | None,
 ) -> Any:
     """The job's saved rows for every replicate: on the host for a CPU, else on the device.
 
-    With `throw`, rows after the first failure may be missing or unfinished.
+    Rows after the first with a `fatal` status may be missing or unfinished.
     """
     replicates = int(everything.count)
     if tracing() or is_traced(everything):
@@ -44,7 +48,7 @@ def run_job(
     size = _chunk_size(replicates, row_bytes, workers, on_cpu)
     # Rounded up, so that similar numbers of replicates share compiled code.
     job = make_job(on_cpu, 1 << (size - 1).bit_length())
-    chunks = Runner(job, everything, device, size, throw).run(workers, progress)
+    chunks = Runner(job, everything, device, size, fatal).run(workers, progress)
 
     def join(*parts: Any) -> Any:
         used = [min(size, replicates - index * size) for index in range(len(parts))]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsim.model.definition import Definition
+from jaxsim.model.definition import Definition, find_channel
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.evaluation import evaluate
 
@@ -22,7 +22,7 @@ class Outputs:
 
     Attributes:
         times: The output times.
-        events: How many reactions each replicate carried out.
+        events: How many reactions, initiations and completions each replicate carried out.
         status: A `Status` for each replicate; 0 is success.
         key: The key of the run.
         t0: The start time.
@@ -38,7 +38,8 @@ class Outputs:
     t0: Any
     params: Mapping[str, Any]
     initial: Mapping[str, Any]
-    _counts: jax.Array  # (replicates, times, species)
+    _pending: Mapping[str, Any]  # completion times at `t0`, as they were given
+    _counts: jax.Array  # (replicates, times, species and then delayed reactions)
     _variables: jax.Array  # (replicates, times, variables)
     _recorded: jax.Array  # (replicates,): how many outputs came before a failure
     precision: str = static()
@@ -72,6 +73,11 @@ class Outputs:
         else:
             return self._constant(name, dtype)
         return jnp.where(self._valid(), values, jnp.nan)
+
+    def pending(self, name: str) -> jax.Array:
+        """How many completions of a delayed reaction are still to come: `(replicates, times)`."""
+        index = find_channel(self._definition.delayed, name, "delayed reaction")
+        return self._counts[..., len(self.species) + index]
 
     def _valid(self) -> jax.Array:
         outputs = jnp.arange(self._counts.shape[-2], dtype=jnp.int32)

@@ -15,3 +15,5 @@ class Status(enum.IntEnum):
     EVENT_LOOP = 6
     NEEDS_DOUBLE_PRECISION = 7
     BAD_ARGUMENT = 8  # a traced one, which could not be refused before the run
+    BUFFER_FULL = 9
+    NOTHING_TO_CANCEL = 10

@@ -7,23 +7,29 @@ from typing import Any
 
 import numpy as np
 
-from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.event import Event
 from jaxsim.model.expression import Expression, substitute
 from jaxsim.model.parsing import IDENTIFIER, Formula, check_size, parse
-from jaxsim.model.reaction import Reaction, label, sides
+from jaxsim.model.reaction import Reaction, label, sides, updates
 from jaxsim.model.values import as_numbers
 
 
 @dataclass(frozen=True)
 class Channel:
-    """A reaction. `law` is its rate constant if `mass_action`, and otherwise its propensity."""
+    """A reaction. `law` is its rate constant if `mass_action`, and otherwise its propensity.
+
+    `change` happens at initiation, and `completion` after `delay`.
+    """
 
     label: str
     reactants: Mapping[str, float]
     change: Mapping[str, float]
     law: Expression
     mass_action: bool
+    delay: Expression | None
+    completion: Mapping[str, float]
+    cancels: str | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,20 @@ class Definition:
     compartments: Mapping[str, str]
     discrete_mass_action: bool
 
+    @property
+    def delayed(self) -> tuple[Channel, ...]:
+        return tuple(channel for channel in self.channels if channel.delay is not None)
+
+
+def find_channel(channels: Sequence[Channel], name: str, kind: str = "reaction") -> int:
+    """The position of the one reaction with that name or, if it has none, that equation."""
+    labels = [channel.label for channel in channels]
+    if name not in labels:
+        raise UnknownNameError(describe_unknown(kind, name, labels))
+    if labels.count(name) > 1:
+        raise ModelError(f"more than one {kind} is written {name!r}; give each a name")
+    return labels.index(name)
+
 
 def define(
     *,
@@ -74,7 +94,7 @@ def define(
     assigned = {target for trigger in triggers for target, _ in trigger.assignments}
     for inside, compartment in compartments.items():
         require_known([inside, compartment], reader.declared, "name", "compartments")
-    return Definition(
+    definition = Definition(
         name=name,
         species=tuple(species),
         parameters=tuple(params),
@@ -86,6 +106,28 @@ def define(
         compartments=dict(compartments),
         discrete_mass_action=discrete_mass_action,
     )
+    _check_delays(definition)
+    return definition
+
+
+def _check_delays(definition: Definition) -> None:
+    changing, delayed = {*definition.species, *definition.variables}, definition.delayed
+    for channel in definition.channels:
+        where = f"reaction {channel.label!r}"
+        if channel.delay is not None:
+            moving = channel.delay.names & changing | channel.delay.operators & {"time"}
+            for identifier in sorted(moving):
+                raise ModelError(
+                    f"the delay of {where} reads {identifier!r}, which changes during a run; "
+                    "a reaction's delay must be fixed"
+                )
+        if channel.cancels == channel.label:
+            raise ModelError(f"{where} cancels itself")
+        if channel.cancels is not None:
+            try:
+                find_channel(delayed, channel.cancels, "delayed reaction")
+            except ModelError as error:
+                raise ModelError(f"{where}: cancels names no delayed reaction: {error}") from None
 
 
 class _Reader:
@@ -138,7 +180,8 @@ class _Reader:
     def channel(self, reaction: Reaction) -> Channel:
         where = f"reaction {label(reaction)!r}"
         reactants, products = sides(reaction.equation)
-        require_known([*reactants, *products], self.species, "species", where)
+        later = [name for side in sides(reaction.then or "->") for name in side]
+        require_known([*reactants, *products, *later], self.species, "species", where)
         if callable(reaction.propensity):
             law = Expression("function", value=reaction.propensity)
         elif reaction.propensity is not None:
@@ -151,8 +194,21 @@ class _Reader:
                     f"the rate of {where} reads the species {identifier!r}. A rate is multiplied "
                     "by the reactants' counts; to give the whole law, pass it as propensity="
                 )
-        change = _difference(products, reactants)
-        return Channel(label(reaction), reactants, change, law, reaction.rate is not None)
+        delay = None
+        if reaction.delay is not None:
+            delay = self.formula(reaction.delay, f"the delay of {where}")
+        change, completion = updates(reaction)
+        mass_action = reaction.rate is not None
+        return Channel(
+            label(reaction),
+            reactants,
+            change,
+            law,
+            mass_action,
+            delay,
+            completion,
+            reaction.cancels,
+        )
 
     def trigger(self, event: Event) -> Trigger:
         title = event.name or str(event.trigger)
@@ -169,11 +225,6 @@ class _Reader:
             event.persistent,
             event.values_from_trigger,
         )
-
-
-def _difference(gains: Mapping[str, float], losses: Mapping[str, float]) -> dict[str, float]:
-    net = {species: gains.get(species, 0) - losses.get(species, 0) for species in (*losses, *gains)}
-    return {species: change for species, change in net.items() if change}
 
 
 def require_known(names: Collection[str], known: Collection[str], kind: str, where: str) -> None:

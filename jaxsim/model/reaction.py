@@ -1,5 +1,6 @@
 """Reactions, and the equations that they are written in."""
 
+import numbers
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -28,6 +29,14 @@ class Reaction:
             `2 A ->` fires at `rate * A * (A - 1) / 2`.
         propensity: The whole law instead: a number, a formula, or a JAX function `(t, x, p)` of
             the time and of mappings from names to counts and to parameters.
+        delay: The time from initiation to completion: a number, or a formula of parameters.
+            Alone, it has the reactants leave at initiation and the products appear at completion.
+        then: An equation for what happens at completion. `equation` then happens whole at
+            initiation.
+        hold: Whether a species on both sides, such as a gene, is away for the delay or stays
+            available. With a delay and such a species, either this or `then` is required.
+        cancels: The name of a delayed reaction. Each firing removes one of its pending
+            completions, chosen uniformly.
         name: Used in messages and to refer to the reaction; the equation by default.
     """
 
@@ -35,6 +44,10 @@ class Reaction:
     _: KW_ONLY
     rate: Formula | None = None
     propensity: Formula | Callable[..., Any] | None = None
+    delay: Formula | None = None
+    then: Equation | None = None
+    hold: bool | None = None
+    cancels: str | None = None
     name: str | None = None
 
     def __post_init__(self) -> None:
@@ -45,6 +58,44 @@ class Reaction:
             raise ModelError(
                 f"the rate of {label(self)!r} is a function; pass it as propensity=, the whole law"
             )
+        updates(self)
+
+
+def updates(reaction: Reaction) -> tuple[dict[str, float], dict[str, float]]:
+    """The molecules gained at initiation, and at completion."""
+    where = f"reaction {label(reaction)!r}"
+    reactants, products = sides(reaction.equation)
+    if reaction.hold not in (None, True, False):
+        raise ModelError(f"{where}: hold must be True or False, not {reaction.hold!r}")
+    if reaction.delay is None:
+        if reaction.then is not None or reaction.hold:
+            raise ModelError(f"{where} has {'hold' if reaction.hold else 'then'}= but no delay=")
+        return _difference(products, reactants), {}
+    if isinstance(reaction.delay, numbers.Real) and not float(reaction.delay) >= 0:
+        raise ModelError(describe_bad_delay(where, float(reaction.delay)))
+    if reaction.then is not None:
+        if reaction.hold:
+            raise ModelError(f"{where} has both then= and hold=True; give one")
+        return _difference(products, reactants), _difference(*reversed(sides(reaction.then)))
+    shared = {name: min(reactants[name], products[name]) for name in reactants if name in products}
+    if shared and reaction.hold is None:
+        raise ModelError(
+            f"{where} is delayed and has {next(iter(shared))!r} on both sides. Pass hold=True if "
+            "it is away for the delay, or hold=False if it stays available; or write the "
+            "initiation as the equation and the completion as then="
+        )
+    staying = {} if reaction.hold else shared
+    return _difference(staying, reactants), _difference(products, staying)
+
+
+def describe_bad_delay(where: str, delay: float) -> str:
+    fault = f"negative ({delay:g})" if delay < 0 else "NaN"
+    return f"the delay of {where} is {fault}; it must be zero or more"
+
+
+def _difference(gains: Side, losses: Side) -> dict[str, float]:
+    net = {species: gains.get(species, 0) - losses.get(species, 0) for species in (*losses, *gains)}
+    return {species: change for species, change in net.items() if change}
 
 
 def label(reaction: Reaction) -> str:

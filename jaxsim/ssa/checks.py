@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.kernels import choose
 from jaxsim.ensemble.status import Status
+from jaxsim.ssa import thinning
 from jaxsim.ssa.events import MAX_CASCADE, WHOLE_IN_SINGLE
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.state import EVENTS, FAILED, Reader, State
@@ -29,19 +29,25 @@ class Ending(NamedTuple):
     recorded: jax.Array
 
 
-def largest_total(dtype: Any) -> float:
-    """Leaves room for the scaling in `select`."""
-    return float(np.finfo(dtype).max) * 2.0**-13
-
-
 def _fragile(program: Program) -> tuple[int, ...]:
     return program.fragile if program.dtype == "float32" else ()
 
 
-def state_is_sound(program: Program, numbers: Numbers, state: State) -> jax.Array:
+def _room(program: Program, numbers: Numbers, state: State) -> list[jax.Array]:
+    """One of these is negative if too many completions are pending."""
+    room = [numbers.capacity - count for count in state.counts[len(program.species) :]]
+    shared = (queue for queue, held in zip(state.queues, program.queues, strict=True) if held[1:])
+    return room + [numbers.slots - (queue.tail - queue.head) for queue in shared]
+
+
+def within_limits(program: Program, numbers: Numbers, state: State) -> jax.Array:
+    room = _room(program, numbers, state)
+    return functools.reduce(operator.or_, room, numbers.step_limit - state.steps) >= 0
+
+
+def state_is_sound(program: Program, state: State) -> jax.Array:
     # A count that passes 2^31 wraps, so the sign bits show overflow too.
-    signs = functools.reduce(operator.or_, state.counts, numbers.step_limit - state.steps)
-    sound = signs >= 0
+    sound = functools.reduce(operator.or_, state.counts, jnp.int32(0)) >= 0
     for species in _fragile(program):
         sound = sound & (state.counts[species] < WHOLE_IN_SINGLE)
     if state.watch is not None:
@@ -74,20 +80,29 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
         propensities = jnp.stack(read.propensities())
         signs = jnp.stack([read(law.sign) for law in program.laws])
         propensities = jnp.where((signs < 0) & (propensities == 0), signs, propensities)
+        if program.timed:
+            sound = (propensities >= 0).all()
+            bounds = jnp.stack(thinning.upper_bounds(program, numbers, state))
+            propensities = jnp.where(sound, bounds, propensities)
         worst = _first_largest(jnp.where(propensities >= 0, propensities, jnp.inf))
         ending = report(True, Status.BAD_PROPENSITY, reaction=worst, propensity=propensities[worst])
     ending = report(state.steps > numbers.step_limit, Status.EVENT_LIMIT)
     for species in _fragile(program):
         too_large = state.counts[species] >= WHOLE_IN_SINGLE
         ending = report(too_large, Status.NEEDS_DOUBLE_PRECISION, species=species)
+    reaction = jnp.maximum(state.last_reaction, -1)
     if state.counts:
         counts = jnp.stack(state.counts)
-        lowest = counts.min()
+        lowest, species = counts.min(), _first_largest(~counts)
         status = jnp.where(
             lowest < -(2**30), Status.COUNT_OVERFLOW.value, Status.NEGATIVE_COUNT.value
         )
-        reaction = jnp.maximum(state.last_reaction, -1)
-        ending = report(lowest < 0, status, species=_first_largest(~counts), reaction=reaction)
+        ending = report(lowest < 0, status, species=species, reaction=reaction)
+    if program.completions:
+        pending = counts[len(program.species) :]
+        ending = report((pending < 0).any(), Status.NOTHING_TO_CANCEL, reaction=reaction)
+        full = jnp.stack(_room(program, numbers, state)).min() < 0
+        ending = report(full, Status.BUFFER_FULL, reaction=reaction)
     if (watch := state.watch) is not None:
         event = jnp.where(state.last_reaction == EVENTS, watch.last_event, none)
         ending = report(watch.cascade >= MAX_CASCADE, Status.EVENT_LOOP, event=event)

@@ -71,7 +71,7 @@ def _replaced(values: tuple[jax.Array, ...], index: int, value: jax.Array) -> tu
 def next_deadline(read: Reader) -> Clock:
     """The next moment at which time alone can flip a trigger; infinite if there is none."""
     now = read.state.clock
-    nearest = Clock(jnp.full_like(now.high, jnp.inf), jnp.zeros_like(now.high))
+    nearest = clock.never(now)
     for deadline in read.program.deadlines:
         moment = read.moment(deadline)
         is_nearer = (clock.between(now, moment) > 0) & (clock.between(moment, nearest) > 0)

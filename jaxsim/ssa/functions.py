@@ -1,4 +1,4 @@
-"""Propensities that users give as JAX functions."""
+"""Propensities as JAX functions: those that users give, and those that read the time."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +10,10 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.errors import ModelError
+from jaxsim.model.evaluation import evaluate
+from jaxsim.model.expression import Expression
 from jaxsim.model.values import Named
+from jaxsim.ssa.intervals import enclose
 
 
 def call(
@@ -20,22 +23,40 @@ def call(
 
 
 def reads_time(channel: Channel, definition: Definition) -> bool:
-    """Trace a reaction's function, if it has one, and refuse it unless it gives one number."""
-    if channel.law.operator != "function":
+    """Trace a law that needs it. Refuse it unless it gives one number that can be bounded."""
+    if channel.law.operators.isdisjoint({"function", "time"}):
         return False
-    where = f"the propensity function of reaction {channel.label!r}"
+    where = f"the propensity of reaction {channel.label!r}"
 
-    def placeholders(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: np.zeros(np.shape(definition.start[name]), np.float32) for name in names}
+    def law(time: Any, counts: dict[str, Any], params: dict[str, Any]) -> jax.Array:
+        def special(node: Expression) -> Any:
+            return call(node.value, time, counts, params)
+
+        return evaluate(channel.law, counts | params, time, jnp, time.dtype, special)
+
+    def bounds(time: Any, *given: dict[str, Any]) -> Any:
+        return enclose(lambda moment: law(moment, *given), time, time)
+
+    def trace(function: Callable[..., Any], dtype: Any) -> Any:
+        counts, params = (
+            {name: np.zeros(np.shape(definition.start[name]), dtype) for name in names}
+            for names in (definition.species, definition.parameters)
+        )
+        return jax.make_jaxpr(function)(dtype(0), counts, params)
 
     try:
-        traced = jax.make_jaxpr(lambda *given: jnp.asarray(call(channel.law.value, *given)))(
-            np.float32(0), placeholders(definition.species), placeholders(definition.parameters)
-        )
+        traced = trace(law, np.float32)
     except (ModelError, TypeError, ValueError, jax.errors.JAXIndexError) as error:
         traceable = isinstance(error, jax.errors.JAXTypeError)
         hint = " Use jax.numpy, and jnp.where in place of if." if traceable else ""
         raise ModelError(f"{where} failed: {str(error).splitlines()[0]}{hint}") from error
     if traced.out_avals[0].shape != ():
         raise ModelError(f"{where} returns the shape {traced.out_avals[0].shape}, not one number")
-    return dce_jaxpr(traced.jaxpr, [True])[1][0]
+    if not dce_jaxpr(traced.jaxpr, [True])[1][0]:
+        return False
+    try:
+        with jax.enable_x64(True):
+            trace(bounds, np.float64)
+    except ModelError as error:
+        raise ModelError(f"{where} cannot be simulated exactly: {error}") from None
+    return True

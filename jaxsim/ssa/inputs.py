@@ -7,17 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.ensemble import clock
-from jaxsim.ensemble.arguments import LARGEST_COUNT
+from jaxsim.ensemble.arguments import LARGEST_COUNT, in_order
 from jaxsim.model.errors import ModelError
-from jaxsim.model.values import Values, compute, is_traced
+from jaxsim.model.reaction import describe_bad_delay
+from jaxsim.model.values import compute, is_traced
+from jaxsim.ssa.pending import starting_queues
 from jaxsim.ssa.plan import Lifted, Plan
 from jaxsim.ssa.program import Numbers
+from jaxsim.ssa.request import Request
 from jaxsim.ssa.tile import Own
 
 
-def gather(plan: Plan, values: Values, t0: Any, step_limit: Any) -> tuple[Own, tuple[bool, ...]]:
+def gather(plan: Plan, request: Request, slots: int) -> tuple[Own, tuple[bool, ...]]:
     """Every replicate's inputs, and which leaves of them have a row for each."""
     program, dtype = plan.program, plan.program.dtype
+    values, t0 = request.values, request.t0
 
     def value_of(lifted: Lifted) -> Any:
         return compute(lifted.formula, values.by_name, t0)
@@ -25,27 +29,55 @@ def gather(plan: Plan, values: Values, t0: Any, step_limit: Any) -> tuple[Own, t
     def varies(lifted: Lifted) -> bool:
         return not lifted.formula.names.isdisjoint(values.batched)
 
+    def has_rows(tree: Any, rank: int = 0) -> Any:
+        return jax.tree.map(lambda leaf: np.ndim(leaf) > rank, tree)
+
+    delays = [value_of(delay) for delay in plan.delays]
+    valid = [_check_delay(*pair, dtype) for pair in zip(delays, plan.delays, strict=True)]
     for name, value in values.by_name.items():
         if name in values.overridden and not is_traced(value) and np.isnan(value).any():
             raise ModelError(f"{name!r} is NaN{_where(np.isnan(value), name in values.batched)}")
+    pending = starting_queues(program, request, delays)
+    valid += pending.valid
+    if is_traced(request.times, t0):
+        valid.append(in_order(request.times, t0))
+    step_limit: Any = np.int32(request.max_events)
+    for condition in filter(is_traced, valid):
+        step_limit = jnp.where(condition, step_limit, -1)
     constants = {key: _real(value_of(c), dtype, c.source) for key, c in plan.constants.items()}
     times = {key: clock.elapsed(value_of(t), t0, dtype, t.margin) for key, t in plan.times.items()}
-    own = Own(
-        Numbers(constants, times, clock.split(t0, dtype), step_limit),
-        tuple(whole_count(values.by_name[name], name) for name in program.species),
-        tuple(_real(values.by_name[name], dtype, repr(name)) for name in program.variables),
+    numbers = Numbers(
+        constants,
+        times,
+        tuple(clock.split(delay, dtype) for delay in delays),
+        clock.split(t0, dtype),
+        step_limit,
+        capacity=np.int32(request.capacity or slots),
+        slots=np.int32(slots),
     )
-    batched = Own(
-        Numbers(
-            {key: varies(lifted) for key, lifted in plan.constants.items()},
-            {key: clock.Clock(*[varies(lifted)] * 2) for key, lifted in plan.times.items()},
-            clock.Clock(False, False),
-            False,
-        ),
-        tuple(name in values.batched for name in program.species),
-        tuple(name in values.batched for name in program.variables),
+    own = Own(
+        numbers,
+        (*(whole_count(values.by_name[name], name) for name in program.species), *pending.counts),
+        tuple(_real(values.by_name[name], dtype, repr(name)) for name in program.variables),
+        pending.queues,
+    )
+    batched = has_rows(own)
+    # A parameter that is an array has axes of its own.
+    by_formula = {key: varies(lifted) for key, lifted in plan.constants.items()}
+    batched = batched._replace(
+        numbers=batched.numbers._replace(constants=by_formula), pending=has_rows(own.pending, 1)
     )
     return own, tuple(jax.tree.leaves(batched))
+
+
+def _check_delay(delay: Any, lifted: Lifted, dtype: str) -> Any:
+    if not is_traced(delay):
+        faulty = ~(delay >= 0)
+        if faulty.any():
+            where = lifted.source + _where(faulty, delay.ndim > 0)
+            raise ModelError(describe_bad_delay(where, delay[faulty].flat[0]))
+        _real(delay, dtype, f"the delay of {lifted.source}")
+    return delay >= 0
 
 
 def _where(faulty: np.ndarray, batched: bool) -> str:

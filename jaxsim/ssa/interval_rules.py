@@ -162,18 +162,23 @@ def divide(x: Interval, y: Interval) -> Interval:
     return widen(_product(lax.div, x, Interval(lower, upper, y.undefined), clash), pole)
 
 
-def floor_divide(x: Interval, y: Interval) -> Interval:
+def _quotient(remainder: Function, x: Interval, y: Interval) -> Interval:
+    # Not floor(a / b), which rounding can put on the wrong side of a whole number.
+    corners = _corners(lambda a, b: jnp.round((a - remainder(a, b)) / b), x, y)
     wild = y.holds(0) | x.unbounded
-    return widen(span(_corners(jnp.floor_divide, x, y), any_undefined(x, y) | wild), wild)
+    return widen(span(corners, any_undefined(x, y) | wild), wild | y.unbounded)
+
+
+truncated_quotient = functools.partial(_quotient, lax.rem)
+floored_quotient = functools.partial(_quotient, jnp.remainder)
 
 
 def _remainder(function: Function, x: Interval, y: Interval, lower: Any, upper: Any) -> Interval:
     """A remainder is linear until the quotient changes, and within [lower, upper] regardless."""
-    undefined = any_undefined(x, y) | y.holds(0) | x.unbounded
-    turns = span(_corners(lambda a, b: jnp.round((a - function(a, b)) / b), x, y), undefined)
+    turns = _quotient(function, x, y)
     countable = jnp.abs(turns.lower) < 0.125 / float(jnp.finfo(x.lower.dtype).eps)
-    linear = (turns.lower == turns.upper) & countable & ~y.holds(0)
-    return widen(span(_corners(function, x, y), undefined), ~linear, lower, upper)
+    linear = (turns.lower == turns.upper) & countable
+    return widen(span(_corners(function, x, y), turns.undefined), ~linear, lower, upper)
 
 
 def truncated_remainder(x: Interval, y: Interval) -> Interval:
@@ -205,8 +210,9 @@ def power(x: Interval, y: Interval) -> Interval:
     mirrored = above_zero(falling(lax.neg, x))
     odd = fixed & (jnp.abs(y.lower) % 2 == 1)
     infinite = point(jnp.where(y.lower > 0, jnp.inf, 0).astype(x.lower.dtype))
+    nothing = jnp.full_like(mirrored.lower, jnp.nan)
     return union([
-        (True, point(jnp.full(undefined.shape, jnp.nan, x.lower.dtype))._replace(undefined=undefined)),
+        (True, Interval(nothing, nothing, undefined)),
         (x.upper >= 0, above_zero(x)),
         ((x.lower < 0) & whole & ~odd, mirrored),
         ((x.lower < 0) & whole & (odd | ~fixed), falling(lax.neg, mirrored)),

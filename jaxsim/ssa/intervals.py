@@ -52,7 +52,7 @@ _BY_SHAPE: dict[str, Function] = {
 _BY_NAME: dict[str, Function] = {
     "add": rules.add, "add_any": rules.add, "sub": rules.subtract, "mul": rules.multiply,
     "div": rules.divide, "rem": rules.truncated_remainder, "pow": rules.power, "tan": rules.tangent,
-    "jnp.remainder": rules.floored_remainder, "jnp.floor_divide": rules.floor_divide,
+    "jnp.remainder": rules.floored_remainder, "jnp.floor_divide": rules.floored_quotient,
     "polynomial": lambda x, *terms: rules.polynomial(x, reversed(terms)),
     "jnp.polyval": lambda terms, x: rules.polynomial(x, map(Interval, *terms)),
 }  # fmt: skip
@@ -67,12 +67,13 @@ def enclose(
     function: Callable[[jax.Array], jax.Array], earliest: jax.Array, latest: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Bound `function` wherever it is not NaN in [earliest, latest]. Infinite means unknown."""
-    window = Interval(jnp.asarray(earliest), jnp.asarray(latest), jnp.asarray(False))
+    earliest, latest = jnp.asarray(earliest, jnp.float64), jnp.asarray(latest, jnp.float64)
+    window = Interval(earliest, latest, jnp.asarray(False))
     # A new function each time, or JAX would reuse a trace that closed over other values.
-    traced = jax.make_jaxpr(lambda time: function(time))(window.lower)
+    traced = jax.make_jaxpr(lambda time: function(time))(earliest)
     bounds = _lift(_interpret(traced, [window])[0])
     if not jnp.issubdtype(bounds.lower.dtype, jnp.floating):
-        bounds = rules.convert(bounds, window.lower.dtype)
+        bounds = rules.convert(bounds, jnp.float64)
     return rules.widen(bounds, jnp.isnan(bounds.lower) | jnp.isnan(bounds.upper))[:2]
 
 
@@ -161,9 +162,11 @@ def _apply(equation: JaxprEqn, name: str, operands: list[Interval]) -> Any:
         return (
             list(map(Interval, *moved)) if equation.primitive.multiple_results else Interval(*moved)
         )
-    dtype = getattr(equation.outvars[0].aval, "dtype", None)
-    if dtype is None or jnp.issubdtype(dtype, jnp.complexfloating):
-        raise _refusal(name)
+    if not equation.outvars:  # Such as a print, which no value depends on.
+        return []
+    dtype = equation.outvars[0].aval.dtype
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise _refusal("complex numbers")
     if name in _BITWISE and dtype != jnp.bool_:
         raise _refusal(f"bitwise {name}")
     if name == "convert_element_type":
@@ -179,6 +182,8 @@ def _apply(equation: JaxprEqn, name: str, operands: list[Interval]) -> Any:
     operands = [rules.convert(operand, exact) for operand in operands]
     if name in _BY_SHAPE:
         result = _BY_SHAPE[name](bind, *operands)
+    elif name == "div" and dtype != exact:
+        result = rules.truncated_quotient(*operands)
     elif name in _BY_NAME:
         result = _BY_NAME[name](*operands)
     elif name == "integer_pow":

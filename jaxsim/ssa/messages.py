@@ -2,32 +2,57 @@
 
 import math
 
+import jax
+
 from jaxsim.ensemble.clock import to_float
 from jaxsim.ensemble.status import Status
 from jaxsim.model.definition import Definition
 from jaxsim.ssa.checks import Ending
 from jaxsim.ssa.events import MAX_CASCADE
+from jaxsim.ssa.request import LARGEST_CAPACITY, Request
 
 
-def describe_failure(definition: Definition, replicate: int, t0: float, ending: Ending) -> str:
-    time = t0 + float(to_float(ending.clock))
+def describe_failure(request: Request, replicate: int, ending: Ending) -> str:
     return (
-        f"replicate {replicate} failed at t = {time:.9g}: {_cause(definition, ending)} "
+        f"replicate {replicate} failed {describe_fault(request, ending)} "
+        f"To see its last steps, call {_replay(request, replicate)}. "
         "With throw=False the other replicates are kept, and `status` marks the failed ones."
     )
 
 
-def _cause(definition: Definition, ending: Ending) -> str:
+def describe_fault(request: Request, ending: Ending) -> str:
+    time = float(request.t0) + float(to_float(ending.clock))
+    return f"at t = {time:.9g}: {_cause(request.definition, ending, request.capacity)}"
+
+
+def _replay(request: Request, replicate: int) -> str:
+    """The call, with the run's own variables standing for what is too long to print."""
+    high, low = map(int, jax.random.key_data(request.key))
+    key = f"jax.random.key({low})" if high == 0 and low < 2**31 else "key"
+    given = [f"{name}={value}" for name, value in request.given.items()]
+    arguments = ["model", "times", f"key={key}", f"replicate={replicate}", *given, "last=20"]
+    return f"jaxsim.trace({', '.join(arguments)})"
+
+
+def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
     status = Status(int(ending.status))
-    species = definition.species[ending.species] if ending.species >= 0 else ""
-    channel = definition.channels[ending.reaction] if ending.reaction >= 0 else None
+    species = (*definition.species, "")[min(int(ending.species), len(definition.species))]
+    actions = (*definition.channels, *definition.delayed)
+    channel = actions[ending.reaction] if ending.reaction >= 0 else None
     culprit = f"reaction {channel.label!r}" if channel else "the start"
+    completing = channel is not None and ending.reaction >= len(definition.channels)
+    if channel is not None and completing:
+        # Counts are checked after a whole batch, whose last completion may be blameless.
+        blameless = species and species not in channel.completion
+        culprit = "a batch of completions" if blameless else f"the completion of {culprit}"
     if ending.event >= 0:
         culprit = f"event {definition.triggers[ending.event].label!r}"
 
     if status == Status.NEGATIVE_COUNT:
         advice = ""
-        if channel is not None:
+        if completing:
+            advice = " If another reaction removes what a completion needs, give that one cancels=."
+        elif channel is not None:
             advice = " Its propensity must be zero whenever it lacks what it takes away."
             if channel.reactants.get(species, 0) > 1 and not definition.discrete_mass_action:
                 advice += (
@@ -47,7 +72,20 @@ def _cause(definition: Definition, ending: Ending) -> str:
             ending.propensity.itemsize == 4
         )
         return f"the propensity of {culprit} is {size}. Check its law and parameters.{advice}"
+    if status == Status.BUFFER_FULL and capacity is not None:
+        return (
+            f"{culprit} has more pending completions than capacity={capacity} allows. Pass a "
+            f"larger one, such as capacity={4 * capacity}, or leave it out to have it chosen."
+        )
     return {
+        Status.BUFFER_FULL: (
+            f"{culprit} has more pending completions than the largest capacity, "
+            f"{LARGEST_CAPACITY:,}. Check its rate and its delay."
+        ),
+        Status.NOTHING_TO_CANCEL: (
+            f"{culprit} cancels a completion, but none is pending. Its propensity must be zero "
+            "then; if what it removes is there at the start, give those completions in pending=."
+        ),
         Status.COUNT_OVERFLOW: (
             f"{culprit} makes the count of {species!r} overflow the largest, 2^31 - 1. "
             "End the run earlier, or check the rates."

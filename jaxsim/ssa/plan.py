@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from jaxsim.ensemble import clock
 from jaxsim.model import expression as ex
 from jaxsim.model.algebra import factors, linear_in_time
-from jaxsim.model.definition import Channel, Definition, Trigger
+from jaxsim.model.definition import Channel, Definition, Trigger, find_channel
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import whole_exponent
 from jaxsim.model.expression import ZERO, Expression, apply
 from jaxsim.ssa.functions import reads_time
-from jaxsim.ssa.program import Change, Law, Program, Rule
+from jaxsim.ssa.program import Change, Completion, Law, Program, Rule
 
 # Their result jumps, so what is inside must be rounded exactly as it was written.
 _JUMPS = ex.COMPARISONS | {"floor", "ceil", "rem", "quotient"}
@@ -36,6 +36,7 @@ class Plan:
     program: Program
     constants: Mapping[str, Lifted]
     times: Mapping[str, Lifted]
+    delays: tuple[Lifted, ...]  # by queue
 
 
 _plans: weakref.WeakKeyDictionary[Definition, dict[str, Plan]] = weakref.WeakKeyDictionary()
@@ -58,10 +59,16 @@ class _Planner:
         self.deadlines: dict[Expression, None] = {}
         self.fragile: set[str] = set()
         self.source = ""
+        self.completions: list[Completion] = []
+        self.delays: list[Lifted] = []
+        self.queues: dict[Expression | str, int] = {}
 
     def plan(self, dtype: str) -> Plan:
         definition = self.definition
-        laws = tuple(self.law(channel) for channel in definition.channels)
+        for index, channel in enumerate(definition.channels):
+            if channel.delay is not None:
+                self.add_completion(index, channel, channel.delay)
+        laws = tuple(self.law(*numbered) for numbered in enumerate(definition.channels))
         events = tuple(self.rule(trigger) for trigger in definition.triggers)
         parameters: tuple[str, ...] = ()
         if any("function" in law.propensity.operators for law in laws):
@@ -69,26 +76,44 @@ class _Planner:
             for name in parameters:
                 if name not in self.changing:
                     self.constants[name] = Lifted(ex.name(name), f"parameter {name!r}")
-        if any(deadline.operands for deadline in self.deadlines):
-            # An event time computed in one float32 would land on the wrong side of an output.
+        if any(each.operands for each in self.deadlines) or any(law.timed for law in laws):
+            # One float32 cannot hold a late time: an event would land on the wrong side of an
+            # output, and a short pulse would have the wrong width.
             dtype = "float64"
         program = Program(
             species=definition.species,
             variables=definition.variables,
             parameters=parameters,
             laws=laws,
+            completions=tuple(self.completions),
             events=events,
             deadlines=tuple(self.deadlines),
             fragile=tuple(index for name, index in self.index.items() if name in self.fragile),
             dtype=dtype,
         )
-        return Plan(program, self.constants, self.times)
+        return Plan(program, self.constants, self.times, tuple(self.delays))
 
-    def law(self, channel: Channel) -> Law:
+    def add_completion(self, law: int, channel: Channel, delay: Expression) -> None:
         self.source = f"reaction {channel.label!r}"
-        change = self.change(channel.change)
-        if "time" in channel.law.operators or reads_time(channel, self.definition):
-            raise ModelError(f"{self.source}: a propensity that depends on time is not supported")
+        # A cancellation picks among one reaction's completions, so those queue on their own.
+        cancelled = any(other.cancels == channel.label for other in self.definition.channels)
+        queue = self.queues.setdefault(channel.label if cancelled else delay, len(self.queues))
+        if queue == len(self.delays):
+            self.delays.append(Lifted(delay, self.source))
+        change = (*self.change(channel.completion), (len(self.index) + len(self.completions), -1))
+        self.completions.append(Completion(law, change, queue))
+
+    def law(self, index: int, channel: Channel) -> Law:
+        self.source = f"reaction {channel.label!r}"
+        change, cancels = self.change(channel.change), None
+        for position, completion in enumerate(self.completions):
+            if completion.law == index:
+                change += ((len(self.index) + position, 1),)
+        if channel.cancels is not None:
+            position = find_channel(self.definition.delayed, channel.cancels)
+            change += ((len(self.index) + position, -1),)
+            cancels = self.completions[position].queue
+        timed = reads_time(channel, self.definition)
         above, below = factors(channel.law)
         falling = []
         for species, order in channel.reactants.items():
@@ -109,7 +134,8 @@ class _Planner:
             self.is_fixed(factor) or factor.value in self.index for factor in above
         )
         propensity = self.product(above, below, *falling)
-        return Law(propensity, change, factors(propensity)[0][0] if plain else propensity)
+        sign = factors(propensity)[0][0] if plain else propensity
+        return Law(propensity, change, sign, timed, cancels)
 
     def change(self, gains: Mapping[str, float]) -> Change:
         for species, gain in gains.items():

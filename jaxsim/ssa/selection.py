@@ -32,6 +32,11 @@ def random_words(key: Words, step: jax.Array, dtype: Any) -> list[Words]:
     return [threefry(key, (step.astype(jnp.uint32), np.uint32(stream))) for stream in streams]
 
 
+def cancellation_word(key: Words, step: jax.Array) -> jax.Array:
+    """The bits that choose which pending completion a step cancels."""
+    return threefry(key, (step.astype(jnp.uint32), np.uint32(2)))[0]
+
+
 def uniforms_from(draws: Sequence[Words], channels: int) -> Uniforms:
     if len(draws) == 2:
         time, select = map(double_uniform, draws)
@@ -44,6 +49,11 @@ def uniforms_from(draws: Sequence[Words], channels: int) -> Uniforms:
     # and a draw beyond every channel is drawn again, which favours none of them.
     reach = 2.0 ** (math.ceil(math.log2(max(channels, 1))) - 23)
     return Uniforms(single_uniform(words[0]), coarse, fine + (coarse + fine) * reach)
+
+
+def largest_total(dtype: Any) -> float:
+    """Leaves room for the scaling in `select`."""
+    return float(np.finfo(dtype).max) * 2.0**-13
 
 
 def select(propensities: Iterable[jax.Array], total: jax.Array, uniforms: Uniforms) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from typing import Any
 
 import jax
@@ -9,80 +10,113 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.ensemble import clock
-from jaxsim.ensemble.arguments import in_order, require_memory
+from jaxsim.ensemble.arguments import require_memory
 from jaxsim.ensemble.chunks import Chunk, Progress
-from jaxsim.ensemble.driver import run_job
+from jaxsim.ensemble.driver import run_job, tracing
 from jaxsim.ensemble.outputs import Outputs
+from jaxsim.ensemble.status import Status
 from jaxsim.model.definition import Definition
 from jaxsim.model.errors import ModelError, SimulationError
-from jaxsim.model.values import Values, is_traced
+from jaxsim.model.values import is_traced
 from jaxsim.ssa.blocks import Form
 from jaxsim.ssa.inputs import gather
 from jaxsim.ssa.messages import describe_failure
-from jaxsim.ssa.plan import plan_for
+from jaxsim.ssa.pending import first_slots, more_slots
+from jaxsim.ssa.plan import Plan, plan_for
 from jaxsim.ssa.program import Program
-from jaxsim.ssa.tile import Shared, Tile
+from jaxsim.ssa.request import Request
+from jaxsim.ssa.ring import entry_bytes
+from jaxsim.ssa.tile import Saved, Shared, Tile
 
-DTYPES = {"single": "float32", "double": "float64"}
+_CPU_RING_BYTES, _ACCELERATOR_RING_BYTES = 2**28, 2**31
+
+# So that a model's next run does not overflow, and start again, all over.
+_slots_needed: weakref.WeakKeyDictionary[Definition, int] = weakref.WeakKeyDictionary()
 
 
-def make_tile(program: Program, on_cpu: bool, capacity: int) -> Tile:
+def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile:
+    # A lane stops for the rest of its block at each cancellation.
+    block = 8 if program.cancels else 32
+    lane_bytes = max(len(program.queues) * slots * entry_bytes(program), 1)
+    most = max((_CPU_RING_BYTES if on_cpu else _ACCELERATOR_RING_BYTES) // lane_bytes, 1)
     if on_cpu:
         # One lane is scalar code, which beats a vector that is mostly idle.
         lanes = 1 if capacity <= 2 else min(max(capacity, 8), 128)
-        return Tile(program, Form(lanes=lanes, block=32), capacity)
-    return Tile(program, Form(lanes=capacity, block=32, fused=8), capacity)
+        return Tile(program, Form(min(lanes, most), block), capacity, slots)
+    return Tile(program, Form(min(capacity, most), block, fused=8), capacity, slots)
 
 
-def simulate_network(
-    definition: Definition,
-    times: Any,
-    *,
-    t0: Any,
-    key: jax.Array,
-    values: Values,
-    precision: str,
-    max_events: int,
-    throw: bool,
-    progress: Progress | None,
-) -> Outputs:
-    plan = plan_for(definition, DTYPES[precision])
-    program, replicates = plan.program, values.size or 1
-    itemsize = np.dtype(program.dtype).itemsize
-    row_bytes = 64 + len(times) * (4 * len(program.species) + itemsize * len(program.variables))
-    require_memory(replicates * row_bytes, "ask for fewer replicates or fewer times")
-    words = jax.random.key_data(key)
-    step_limit: Any = np.int32(max_events)
-    if is_traced(times, t0):
-        step_limit = jnp.where(in_order(times, t0), step_limit, -1)
-    double = program.dtype == "float64"
-    with jax.enable_x64(True) if double else contextlib.nullcontext():
-        if not double and not is_traced(times, t0) and times[-1] - t0 > 1e35:
-            raise ModelError('the run is too long for single precision; pass precision="double"')
-        own, batched = gather(plan, values, t0, step_limit)
-        shared = Shared(words, clock.elapsed(times, t0, program.dtype, clock.AFTER_EVERYTHING))
-        everything = Chunk(shared, own, np.int32(0), np.int32(replicates), batched)
-        saved = run_job(
-            functools.partial(make_tile, program), everything, row_bytes, throw, progress
-        )
+def arithmetic(program: Program) -> contextlib.AbstractContextManager[Any]:
+    """Allows double precision if the program has it, whatever the caller's setting."""
+    return jax.enable_x64(True) if program.dtype == "float64" else contextlib.nullcontext()
+
+
+def whole_ensemble(plan: Plan, request: Request, slots: int) -> Chunk:
+    times, t0, dtype = request.times, request.t0, plan.program.dtype
+    if dtype == "float32" and not is_traced(times, t0) and times[-1] - t0 > 1e35:
+        raise ModelError('the run is too long for single precision; pass precision="double"')
+    own, batched = gather(plan, request, slots)
+    outputs = clock.elapsed(times, t0, dtype, clock.AFTER_EVERYTHING)
+    shared = Shared(jax.random.key_data(request.key), outputs)
+    return Chunk(shared, own, np.int32(0), np.int32(request.values.size or 1), batched)
+
+
+def simulate_network(request: Request, throw: bool, progress: Progress | None) -> Outputs:
+    definition, values = request.definition, request.values
+    plan = plan_for(definition, request.dtype)
+    with arithmetic(plan.program):
+        saved, counts = _run(plan, request, throw, progress)
     if throw and not is_traced(saved):
         for replicate in np.flatnonzero(saved.ending.status)[:1]:
             ending = jax.tree.map(
                 lambda column, row=replicate: np.asarray(column)[row], saved.ending
             )
-            raise SimulationError(describe_failure(definition, replicate, float(t0), ending))
+            raise SimulationError(describe_failure(request, replicate, ending))
     return Outputs(
-        times=times,
+        times=request.times,
         events=jax.device_put(saved.ending.reactions),
         status=jax.device_put(saved.ending.status),
-        key=key,
-        t0=t0,
+        key=request.key,
+        t0=request.t0,
         params={name: values.by_name[name] for name in definition.parameters},
-        initial=dict(zip(definition.species, own.counts, strict=True)),
+        initial=dict(zip(definition.species, counts, strict=False)),
+        _pending=request.pending,
         _counts=jax.device_put(saved.counts),
         _variables=jax.device_put(saved.variables.astype(jnp.result_type(float))),
         _recorded=jax.device_put(saved.ending.recorded),
-        precision="double" if double else "single",
+        precision="double" if plan.program.dtype == "float64" else "single",
         _definition=definition,
         _batched=values.batched,
     )
+
+
+def _run(
+    plan: Plan, request: Request, throw: bool, progress: Progress | None
+) -> tuple[Saved, tuple[Any, ...]]:
+    """The saved rows and the initial counts. It starts again if the queues have to grow."""
+    program, definition = plan.program, request.definition
+    counts = len(program.species) + len(program.completions)
+    reals = np.dtype(program.dtype).itemsize * len(program.variables)
+    row_bytes = 64 + len(request.times) * (4 * counts + reals)
+    replicates = request.values.size or 1
+    require_memory(replicates * row_bytes, "ask for fewer replicates or fewer times")
+    slots = first_slots(program, request)
+    traced = tracing() or is_traced(
+        request.times, request.t0, request.key, request.values.by_name, request.pending
+    )
+    if request.capacity is None and not traced:
+        slots = max(slots, _slots_needed.get(definition, 0))
+    while True:
+        everything = whole_ensemble(plan, request, slots)
+        larger = None if traced else more_slots(request, slots)
+        fatal = list(Status)[1:] if throw else [Status.BUFFER_FULL] * (larger is not None)
+        job = functools.partial(make_tile, program, slots)
+        saved = run_job(job, everything, row_bytes, fatal, progress)
+        if larger is not None:
+            status = np.asarray(saved.ending.status)
+            if Status.BUFFER_FULL in status[np.isin(status, fatal)][:1]:
+                slots = larger
+                continue
+            if not status.any():
+                _slots_needed[definition] = slots
+        return saved, everything.own.counts

@@ -1,5 +1,7 @@
 """The state of one replicate, and how formulas read it."""
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +13,14 @@ from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.ssa.functions import call
 from jaxsim.ssa.program import Numbers, Program
+from jaxsim.ssa.selection import unfused
 
-# What a step did, where it was not the reaction of that index. The last two halt the replicate.
-NOTHING, EVENTS, AT_HORIZON, FAILED = -1, -2, -3, -4
+# What a step did, where it was not the reaction of that index or, counting on from the reactions,
+# that completion. The last three halt the replicate; PAUSED is until its queues are stored.
+NOTHING, EVENTS, AT_HORIZON, FAILED, PAUSED = -1, -2, -3, -4, -5
+
+# Not a round number, or windows would end just where a law such as `3 - time` reaches zero.
+_FIRST_WINDOW = 0.6180339887
 
 
 class State(NamedTuple):
@@ -27,6 +34,30 @@ class State(NamedTuple):
     action: jax.Array
     last_reaction: jax.Array
     watch: "Watch | None"
+    queues: tuple["Queue", ...]
+    cancelling: jax.Array | None  # the queue that has still to lose an entry, or -1
+    window: jax.Array | None  # how far ahead propensities that read the time are bounded
+
+
+class Entry(NamedTuple):
+    due: Clock
+    completion: Any  # None unless reactions share a queue
+
+
+class Queue(NamedTuple):
+    """Entries from `head` up to `tail` are pending. Those before `stored` are in the ring."""
+
+    head: jax.Array
+    tail: jax.Array
+    stored: jax.Array
+    latest: Entry
+
+
+class Stop(NamedTuple):
+    """A moment that voids any later proposal, and what is done there."""
+
+    moment: Clock
+    action: Any
 
 
 class Watch(NamedTuple):
@@ -44,16 +75,31 @@ def start(program: Program, counts: tuple[Any, ...], variables: tuple[Any, ...])
     was_true = tuple(jnp.asarray(not rule.fires_at_start) for rule in program.events)
     watch = Watch(was_true, zero, nothing, zero, zero) if program.events else None
     time = jnp.zeros((), program.dtype)
-    return State(counts, variables, Clock(time, time), zero, zero, nothing, nothing, watch)
+    pending = counts[len(program.species) :]
+    entry = Entry(Clock(time, time), zero if program.shares_queues else None)
+    lengths = [sum((pending[index] for index in members), zero) for members in program.queues]
+    return State(
+        counts=counts,
+        variables=variables,
+        clock=Clock(time, time),
+        steps=zero,
+        reactions=zero,
+        action=nothing,
+        last_reaction=nothing,
+        watch=watch,
+        queues=tuple(Queue(zero, length, length, entry) for length in lengths),
+        cancelling=nothing if program.cancels else None,
+        window=time + _FIRST_WINDOW if program.timed else None,
+    )
 
 
 class Reader:
     """Evaluates a program's formulas in one state."""
 
-    def __init__(self, program: Program, numbers: Numbers, state: State) -> None:
+    def __init__(self, program: Program, numbers: Numbers, state: State, time: Any = None) -> None:
         self.program, self.numbers, self.state = program, numbers, state
-        self.time = clock.absolute(state.clock, numbers.t0)
-        counts = [count.astype(program.dtype) for count in state.counts]
+        self.time = clock.absolute(state.clock, numbers.t0) if time is None else time
+        counts = [count.astype(program.dtype) for count in state.counts[: len(program.species)]]
         self.counts = dict(zip(program.species, counts, strict=True))
         variables = dict(zip(program.variables, state.variables, strict=True))
         self.values = numbers.constants | variables | self.counts
@@ -63,6 +109,15 @@ class Reader:
 
     def propensities(self) -> list[jax.Array]:
         return [self(law.propensity) for law in self.program.laws]
+
+    def total(self) -> jax.Array:
+        """The sum of the propensities, or NaN if one is negative."""
+        laws = self.program.laws
+        if not laws:
+            return jnp.zeros((), self.program.dtype)
+        total = functools.reduce(operator.add, map(unfused, self.propensities()))
+        negative = functools.reduce(operator.or_, [self(law.sign) < 0 for law in laws])
+        return jnp.where(negative, jnp.nan, total)
 
     def _special(self, node: Expression) -> Any:
         if node.operator == "reached":

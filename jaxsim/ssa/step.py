@@ -1,7 +1,6 @@
 """Gillespie's direct method: one step of one replicate, as a pure function of its uniforms."""
 
-import functools
-import operator
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,11 @@ import numpy as np
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.kernels import Stage, choose, inline
-from jaxsim.ssa import events
-from jaxsim.ssa.checks import largest_total, state_is_sound
+from jaxsim.ssa import events, queues, thinning
+from jaxsim.ssa.checks import state_is_sound, within_limits
 from jaxsim.ssa.program import Numbers, Program
-from jaxsim.ssa.selection import Uniforms, select, unfused
-from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, Reader, State
+from jaxsim.ssa.selection import Uniforms, largest_total, select, unfused
+from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, PAUSED, Entry, Reader, State, Stop
 
 
 def step(
@@ -22,72 +21,98 @@ def step(
     numbers: Numbers,
     horizon: Clock,
     state: State,
+    fronts: Sequence[Entry],
     uniforms: Uniforms,
     stage: Stage = inline,
 ) -> State:
-    """Do the next thing that happens: fire events, reach a deadline, or react.
+    """Do the next thing that happens: complete, fire events, reach a deadline, or react.
 
     If that lies past `horizon`, the replicate halts with its uniforms unspent and makes the same
     proposal when it resumes. So the path depends on neither the outputs nor the block length.
-    `stage` only groups the arithmetic for the compiler.
+    `fronts` has the first entry of each queue. `stage` only groups arithmetic for the compiler.
     """
     read = Reader(program, numbers, state)
-    total = stage(lambda: total_propensity(Reader(program, numbers, state)))
-    wait = -jnp.log(uniforms.time) / total
+    rate = total = stage(lambda: Reader(program, numbers, state).total())
+    stops = []
+    if program.completions:
+        stops.append(completion := queues.next_completion(program, fronts))
+        completing = queues.is_due(state.clock, completion.moment)
     if program.deadlines:
-        deadline = events.next_deadline(read)
-        interrupted = clock.between(state.clock, deadline) <= wait
+        stops.append(Stop(events.next_deadline(read), NOTHING))
+    if program.timed:
+        rate = stage(lambda: thinning.total_bound(program, numbers, state))
+        stops.append(Stop(thinning.window_end(state), NOTHING))
+    wait = -jnp.log(uniforms.time) / rate
+    lapse = wait
+    if stops:
+        stop = queues.earliest(stops)
+        interrupted = clock.between(state.clock, stop.moment) <= wait
     if program.events:
         triggered, after_events = events.fire(read)
+    seen = state
+    if program.timed:
+        limit = queues.earliest([stop, Stop(horizon, NOTHING)]).moment
+        lapse, faulty = thinning.probe(program, numbers, state, wait, rate, limit)
+        seen = state._replace(clock=clock.after(state.clock, lapse))
+        interrupted = interrupted & ~faulty
 
     def decide() -> jax.Array:
-        sizes = map(unfused, Reader(program, numbers, state).propensities())
-        channel = select(sizes, total, uniforms)
+        sizes = map(unfused, Reader(program, numbers, seen).propensities())
+        channel = select(sizes, rate, uniforms)
         action = jnp.where(channel < len(program.laws), channel, NOTHING)
         action = jnp.where(wait <= clock.between(state.clock, horizon), action, AT_HORIZON)
-        if program.deadlines:
-            in_reach = clock.between(deadline, horizon) >= 0
-            action = jnp.where(interrupted, jnp.where(in_reach, NOTHING, AT_HORIZON), action)
+        if stops:
+            in_reach = clock.between(stop.moment, horizon) >= 0
+            action = jnp.where(interrupted, jnp.where(in_reach, stop.action, AT_HORIZON), action)
+        if program.timed:
+            action = jnp.where(faulty, NOTHING, action)
+            action = jnp.where(thinning.cannot_bound(numbers, state, rate), FAILED, action)
         action = jnp.where(total < largest_total(program.dtype), action, FAILED)
         if program.events:
             action = jnp.where(triggered, EVENTS, action)
-        action = jnp.where(state_is_sound(program, numbers, state), action, FAILED)
+        action = jnp.where(state_is_sound(program, state), action, FAILED)
+        if program.completions:
+            # Completions at one time are a batch: nothing looks at the state between them.
+            action = jnp.where(completing, completion.action, action)
+        action = jnp.where(within_limits(program, numbers, state), action, FAILED)
+        if program.completions:
+            action = jnp.where(queues.must_pause(state), PAUSED, action)
         return jnp.where(state.action <= AT_HORIZON, state.action, action)
 
     action = stage(decide)
-    moved, reacted = action > AT_HORIZON, action >= 0
-    now = choose(reacted, clock.after(state.clock, wait), state.clock)
-    if program.deadlines:
-        now = choose(interrupted & (action == NOTHING), deadline, now)
+    # Of the steps that change nothing, only a thinned proposal lets time pass.
+    waited = (action >= 0) | (action == NOTHING) if program.timed else action >= 0
+    now = choose(waited, clock.after(state.clock, lapse), state.clock)
+    if stops:
+        now = choose(interrupted & (action >= NOTHING), stop.moment, now)
+    if program.completions:
+        now = choose(completing, state.clock, now)
     if program.events:
-        state = choose(moved, after_events, state)
-    return state._replace(
-        counts=_react(program, state.counts, action),
-        clock=now,
+        looked = (action > AT_HORIZON) & ~completing if program.completions else action > AT_HORIZON
+        state = choose(looked, after_events, state)
+    if program.timed:
+        expired = interrupted & (clock.between(stop.moment, stops[-1].moment) <= 0)
+        state = thinning.adapt(numbers, state, action == NOTHING, interrupted, expired)
+    return carry_out(program, numbers, state._replace(clock=now), action)
+
+
+def carry_out(program: Program, numbers: Numbers, state: State, action: jax.Array) -> State:
+    """Apply a reaction or a completion, at the time that the clock shows."""
+    happens = [action == index for index in range(len(program.laws))]
+    for index, completion in enumerate(program.completions):
+        at_once = happens[completion.law] & (numbers.delays[completion.queue].high == 0)
+        happens.append(at_once | (action == len(program.laws) + index))
+    # Stoichiometry as comparisons, since a table lookup does not vectorise.
+    counts = list(state.counts)
+    changes = [law.change for law in program.laws] + [each.change for each in program.completions]
+    for happened, change in zip(happens, changes, strict=True):
+        for index, gain in change:
+            counts[index] = jnp.where(happened, counts[index] + np.int32(gain), counts[index])
+    moved = action > AT_HORIZON
+    return queues.update(program, numbers, state, action)._replace(
+        counts=tuple(counts),
         steps=state.steps + moved,
-        reactions=state.reactions + reacted,
+        reactions=state.reactions + (action >= 0),
         action=action,
         last_reaction=jnp.where(moved, action, state.last_reaction),
     )
-
-
-def total_propensity(read: Reader) -> jax.Array:
-    """The sum of the propensities, or NaN if one is negative."""
-    laws = read.program.laws
-    if not laws:
-        return jnp.zeros((), read.program.dtype)
-    total = functools.reduce(operator.add, map(unfused, read.propensities()))
-    negative = functools.reduce(operator.or_, [read(law.sign) < 0 for law in laws])
-    return jnp.where(negative, jnp.nan, total)
-
-
-def _react(
-    program: Program, counts: tuple[jax.Array, ...], action: jax.Array
-) -> tuple[jax.Array, ...]:
-    """Stoichiometry as comparisons, since a table lookup does not vectorise."""
-    updated = list(counts)
-    for channel, law in enumerate(program.laws):
-        for species, gain in law.change:
-            count = updated[species]
-            updated[species] = jnp.where(action == channel, count + np.int32(gain), count)
-    return tuple(updated)

@@ -14,7 +14,8 @@ from jaxsim.ensemble.keys import Words, replicate_key
 from jaxsim.ssa.blocks import Form, run_block
 from jaxsim.ssa.checks import Ending, diagnose
 from jaxsim.ssa.program import Numbers, Program
-from jaxsim.ssa.state import AT_HORIZON, FAILED, NOTHING, State, start
+from jaxsim.ssa.ring import Ring, empty_ring
+from jaxsim.ssa.state import AT_HORIZON, FAILED, NOTHING, Entry, State, start
 
 
 class Own(NamedTuple):
@@ -23,6 +24,7 @@ class Own(NamedTuple):
     numbers: Numbers
     counts: tuple[Any, ...]
     variables: tuple[Any, ...]
+    pending: tuple[Entry, ...]  # by queue, in order of time
 
 
 class Shared(NamedTuple):
@@ -48,6 +50,7 @@ class Carry(NamedTuple):
     lanes: Lanes
     started: jax.Array
     saved: Saved
+    ring: Ring | None
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Tile:
     program: Program
     form: Form
     capacity: int
+    slots: int = 0  # of each queue
 
     def begin(self, chunk: Chunk) -> Carry:
         program, lanes = self.program, self.form.lanes
@@ -65,11 +69,12 @@ class Tile:
         ending = jax.eval_shape(lambda: self._diagnose(*chunk.take(rows), Lanes(rows, rows, state)))
         shape = (self.capacity, len(chunk.shared.outputs.high))
         saved = Saved(
-            jnp.full((*shape, len(program.species)), -1, jnp.int32),
+            jnp.full((*shape, len(state.counts)), -1, jnp.int32),
             jnp.full((*shape, len(program.variables)), jnp.nan, program.dtype),
             jax.tree.map(lambda leaf: jnp.zeros(self.capacity, leaf.dtype), ending),
         )
-        return Carry(Lanes(rows + self.capacity, rows, state), jnp.int32(0), saved)
+        ring = empty_ring(program, lanes, self.slots)
+        return Carry(Lanes(rows + self.capacity, rows, state), jnp.int32(0), saved, ring)
 
     def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
         """Run until the chunk is done or `budget` blocks are spent."""
@@ -127,9 +132,11 @@ class Tile:
         empty = carry.lanes.row >= chunk.count
         row = carry.started + jnp.cumsum(empty, dtype=jnp.int32) - 1
         row = jnp.where(row < chunk.count, row, self.capacity)
-        fresh = Lanes(row, jnp.zeros_like(row), self._start(*chunk.take(row)))
+        own, axes = chunk.take(row)
+        fresh = Lanes(row, jnp.zeros_like(row), self._start(own, axes))
         started = jnp.minimum(carry.started + empty.sum(dtype=jnp.int32), chunk.count)
-        return Carry(choose(empty, fresh, carry.lanes), started, carry.saved)
+        ring = carry.ring and carry.ring.begin(own.pending, empty)
+        return Carry(choose(empty, fresh, carry.lanes), started, carry.saved, ring)
 
     def _advance(self, chunk: Chunk, own: Own, axes: Own, keys: Words, carry: Carry) -> Carry:
         (row, output, state), saved, times = carry.lanes, carry.saved, chunk.shared.outputs
@@ -137,7 +144,9 @@ class Tile:
         halted = jnp.minimum(state.action, AT_HORIZON)
         state = state._replace(action=jnp.where(running, NOTHING, halted))
         horizon = jax.tree.map(lambda part: part.at[output].get(mode="clip"), times)
-        state = run_block(self.program, self.form, axes.numbers, own.numbers, keys, horizon, state)
+        state, ring = run_block(
+            self.program, self.form, axes.numbers, own.numbers, keys, horizon, state, carry.ring
+        )
 
         due = running & (state.action == AT_HORIZON)
 
@@ -151,7 +160,7 @@ class Tile:
             counts=record(saved.counts, state.counts),
             variables=record(saved.variables, state.variables),
         )
-        return Carry(Lanes(row, output + due, state), carry.started, saved)
+        return Carry(Lanes(row, output + due, state), carry.started, saved, ring)
 
     def _retire(self, chunk: Chunk, own: Own, axes: Own, carry: Carry) -> Carry:
         lanes = carry.lanes
@@ -163,4 +172,4 @@ class Tile:
             self._diagnose(own, axes, lanes),
         )
         lanes = lanes._replace(row=jnp.where(finished, self.capacity, lanes.row))
-        return Carry(lanes, carry.started, carry.saved._replace(ending=ending))
+        return carry._replace(lanes=lanes, saved=carry.saved._replace(ending=ending))

@@ -46,8 +46,8 @@ def paths(model, times=TIMES, replicates=7, key=KEY, **options):
 
 
 def use_form(monkeypatch, **form):
-    def make_tile(program, on_cpu, capacity):
-        return Tile(program, blocks.Form(**form), capacity)
+    def make_tile(program, slots, on_cpu, capacity):
+        return Tile(program, blocks.Form(**form), capacity, slots)
 
     monkeypatch.setattr(simulation, "make_tile", make_tile)
 
@@ -67,7 +67,9 @@ def test_the_accelerator_form_gives_the_same_paths(model, monkeypatch):
     monkeypatch.setattr(
         simulation,
         "make_tile",
-        lambda program, _, capacity, make=simulation.make_tile: make(program, False, capacity),
+        lambda program, slots, _, rows, make=simulation.make_tile: make(
+            program, slots, False, rows
+        ),
     )
     np.testing.assert_array_equal(paths(model, replicates=50), expected)
 

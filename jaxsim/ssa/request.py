@@ -1,0 +1,103 @@
+"""The arguments of a stochastic run of a network, checked."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxsim.ensemble.arguments import one_of, output_times, positive_count
+from jaxsim.ensemble.keys import typed_key
+from jaxsim.model.definition import Definition, find_channel
+from jaxsim.model.errors import ModelError
+from jaxsim.model.network import Network
+from jaxsim.model.values import Values, as_numbers, check_overrides, is_traced, resolve
+
+DTYPES = {"single": "float32", "double": "float64"}
+MAX_EVENTS = 2_000_000_000
+LARGEST_CAPACITY = 2**25
+
+
+@dataclass(frozen=True)
+class Request:
+    """`given` spells each argument that a replay needs, for error messages."""
+
+    definition: Definition
+    times: Any
+    t0: Any
+    key: jax.Array
+    values: Values
+    pending: Mapping[str, Any]
+    dtype: str
+    max_events: int
+    capacity: int | None
+    given: Mapping[str, str]
+
+
+def read_request(
+    model: Network,
+    times: Any,
+    *,
+    key: jax.Array,
+    replicates: int | None,
+    params: Mapping[str, Any] | None,
+    initial: Mapping[str, Any] | None,
+    pending: Mapping[str, Any] | None,
+    t0: Any,
+    precision: str,
+    max_events: int,
+    capacity: int | None,
+) -> Request:
+    if not isinstance(model, Network):
+        hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
+        raise ModelError(f"a model is needed, not {type(model).__name__}{hint}")
+    definition = model._definition
+    times, t0 = output_times(times, t0)
+    overrides = check_overrides(params, "params", definition.parameters, definition.species)
+    overrides |= check_overrides(initial, "initial", definition.species, definition.parameters)
+    size = None if replicates is None else positive_count(replicates, "replicates")
+    completions, size = _read_pending(definition, pending, size)
+    if capacity is not None:
+        capacity = positive_count(capacity, "capacity", LARGEST_CAPACITY)
+    spelled = {
+        "params": params and "params",
+        "initial": initial and "initial",
+        "pending": pending and "pending",
+        "t0": not is_traced(t0) and t0 != 0 and repr(float(t0)),
+        "precision": precision == "double" and '"double"',
+        "max_events": max_events != MAX_EVENTS and str(max_events),
+        "capacity": capacity and str(capacity),
+    }
+    return Request(
+        definition=definition,
+        times=times,
+        t0=t0,
+        key=typed_key(key),
+        values=resolve(definition.start, overrides, t0, size),
+        pending=completions,
+        dtype=DTYPES[one_of(precision, "precision", DTYPES)],
+        max_events=positive_count(max_events, "max_events", MAX_EVENTS),
+        capacity=capacity,
+        given={name: str(text) for name, text in spelled.items() if text},
+    )
+
+
+def _read_pending(
+    definition: Definition, pending: Mapping[str, Any] | None, size: int | None
+) -> tuple[dict[str, Any], int | None]:
+    """The completion times by reaction, and the number of replicates if they settle it."""
+    if not isinstance(pending, Mapping | None):
+        raise ModelError("pending must map the names of delayed reactions to completion times")
+    found = {}
+    for name, given in (pending or {}).items():
+        find_channel(definition.delayed, name, "delayed reaction")
+        times = as_numbers(given, f"pending[{name!r}]")
+        found[name] = times = times if times.ndim else times[None]
+        if times.ndim > 2 or times.ndim == 2 and (size not in (None, len(times)) or not len(times)):
+            raise ModelError(
+                f"pending[{name!r}] has shape {times.shape}; expected a list of times, "
+                "or one row of times per replicate"
+            )
+        size = len(times) if times.ndim == 2 else size
+    return found, size

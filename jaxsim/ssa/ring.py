@@ -1,0 +1,137 @@
+"""Where a tile keeps its pending completions: a ring buffer for each lane and queue.
+
+Steps only read it, since a write inside the loop would stop that from being one kernel. What a
+block adds is stored after the block.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble import clock
+from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.kernels import Stage, choose
+from jaxsim.ssa.program import Program
+from jaxsim.ssa.state import Entry, State
+
+# More than a block can add, so that one block never writes a slot twice.
+FEWEST_SLOTS = 64
+_SHIFTED_AT_ONCE = 8
+_UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+class Addition(NamedTuple):
+    place: jax.Array
+    entry: Entry
+
+
+def entry_bytes(program: Program) -> int:
+    return 2 * np.dtype(program.dtype).itemsize + 4 * program.shares_queues
+
+
+def empty_ring(program: Program, lanes: int, slots: int) -> "Ring | None":
+    if not program.queues:
+        return None
+    # The one extra place takes the writes of lanes that have nothing to store.
+    size = lanes * len(program.queues) * slots + 1
+    times = jnp.zeros(size, program.dtype)
+    which = jnp.zeros(size, jnp.int32) if program.shares_queues else None
+    return Ring(Entry(Clock(times, times), which), lanes, len(program.queues), slots)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Ring:
+    """`slots` is a power of two. Arrays of positions have the lanes on their last axis."""
+
+    entries: Entry
+    lanes: int = field(metadata={"static": True})
+    queues: int = field(metadata={"static": True})
+    slots: int = field(metadata={"static": True})
+
+    def place(self, queue: Any, position: jax.Array, wanted: Any = True) -> jax.Array:
+        first = (jnp.arange(self.lanes, dtype=jnp.int32) * self.queues + queue) * self.slots
+        place = jnp.broadcast_to(first, position.shape) + (position & (self.slots - 1))
+        return jnp.where(wanted, place, self.lanes * self.queues * self.slots)
+
+    def read(self, place: jax.Array) -> Entry:
+        return jax.tree.map(lambda part: part.at[place].get(**_UNCHECKED), self.entries)
+
+    def write(self, place: jax.Array, entry: Entry) -> "Ring":
+        entries = jax.tree.map(
+            lambda part, new: part.at[place].set(new, **_UNCHECKED), self.entries, entry
+        )
+        return Ring(entries, self.lanes, self.queues, self.slots)
+
+    def begin(self, pending: Sequence[Entry], fresh: jax.Array) -> "Ring":
+        """Store what is pending at the start, in the lanes that take a new replicate."""
+        for queue, entries in enumerate(pending):
+            shape = (self.lanes, entries.due.high.shape[-1])
+            if shape[1]:
+                position = jax.lax.broadcasted_iota(jnp.int32, shape[::-1], 0)
+                entries = jax.tree.map(lambda part, to=shape: jnp.broadcast_to(part, to).T, entries)
+                self = self.write(self.place(queue, position, fresh[None, :]), entries)
+        return self
+
+    def fronts(self, state: State, stage: Stage) -> tuple[Entry, ...]:
+        """The first entry of each queue, due never if there is none."""
+        fronts = []
+        for index, queue in enumerate(state.queues):
+            stored = self.read(self.place(index, queue.head))
+            front = choose(queue.head < queue.stored, stored, queue.latest)
+            due = choose(queue.head < queue.tail, front.due, clock.never(front.due))
+            fronts.append(front._replace(due=due))
+        return stage(lambda: tuple(fronts))
+
+    def addition(self, before: State, after: State) -> Addition:
+        """What one step added; it adds to one queue at most."""
+        found = None
+        for index, (old, new) in enumerate(zip(before.queues, after.queues, strict=True)):
+            joined = new.tail != old.tail
+            here = Addition(self.place(index, old.tail, joined), new.latest)
+            found = here if found is None else choose(joined, here, found)
+        assert found is not None
+        return found
+
+    def settle(self, state: State, added: Addition, word: jax.Array) -> tuple[State, "Ring"]:
+        """Store the additions, and carry out a cancellation, which `word` chooses."""
+        queues = tuple(queue._replace(stored=queue.tail) for queue in state.queues)
+        state, ring = state._replace(queues=queues), self.write(*added)
+        return (state, ring) if state.cancelling is None else ring._cancel(state, word)
+
+    def _cancel(self, state: State, word: jax.Array) -> tuple[State, "Ring"]:
+        """Move the entries ahead of the cancelled one back by a place, which keeps their order."""
+        target, head, length = cancelled_queue(state)
+        steps = jnp.arange(_SHIFTED_AT_ONCE, dtype=jnp.int32)[:, None]
+
+        def shift(loop: tuple[Ring, jax.Array]) -> tuple[Ring, jax.Array]:
+            ring, gap = loop
+            to = gap[None, :] - steps
+            moving = ring.read(ring.place(target, to - 1))
+            ring = ring.write(ring.place(target, to, to > head[None, :]), moving)
+            return ring, gap - _SHIFTED_AT_ONCE
+
+        gap = head + cancelled_rank(word, length)
+        ring, _ = jax.lax.while_loop(lambda loop: (loop[1] > head).any(), shift, (self, gap))
+        queues = tuple(
+            queue._replace(head=queue.head + ((target == index) & (length > 0)))
+            for index, queue in enumerate(state.queues)
+        )
+        return state._replace(queues=queues, cancelling=jnp.full_like(target, -1)), ring
+
+
+def cancelled_queue(state: State) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The queue that is to lose an entry, its head and its length; all zero if there is none."""
+    found = (jnp.zeros_like(state.steps),) * 3
+    for index, queue in enumerate(state.queues):
+        here = (jnp.full_like(queue.head, index), queue.head, queue.tail - queue.head)
+        found = choose(state.cancelling == index, here, found)
+    return found
+
+
+def cancelled_rank(word: jax.Array, length: jax.Array) -> jax.Array:
+    return (word % jnp.maximum(length, 1).astype(jnp.uint32)).astype(jnp.int32)

@@ -1,0 +1,80 @@
+"""Propensities that read the time, simulated exactly by thinning.
+
+Proposals come at the rate of a bound that holds over a window of time. One becomes a reaction
+with the chance that the true propensities, at the proposal's time, bear to that bound. The
+window's length changes only how many proposals are wasted.
+"""
+
+import functools
+import operator
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.ensemble import clock
+from jaxsim.ensemble.clock import Clock
+from jaxsim.model.expression import Expression
+from jaxsim.ssa.intervals import enclose
+from jaxsim.ssa.program import Numbers, Program
+from jaxsim.ssa.selection import largest_total, unfused
+from jaxsim.ssa.state import Reader, State
+
+_LONGEST_WINDOW = 1e250
+_JUST_BEFORE = 2.0**-30
+
+
+def window_end(state: State) -> Clock:
+    assert state.window is not None
+    return clock.after(state.clock, state.window)
+
+
+def upper_bounds(program: Program, numbers: Numbers, state: State) -> list[jax.Array]:
+    read, end = Reader(program, numbers, state), clock.absolute(window_end(state), numbers.t0)
+
+    def bound(formula: Expression) -> jax.Array:
+        _, upper = enclose(lambda t: Reader(program, numbers, state, t)(formula), read.time, end)
+        return jnp.maximum(upper, 0)
+
+    return [(bound if law.timed else read)(law.propensity) for law in program.laws]
+
+
+def total_bound(program: Program, numbers: Numbers, state: State) -> jax.Array:
+    return functools.reduce(operator.add, map(unfused, upper_bounds(program, numbers, state)))
+
+
+def probe(
+    program: Program, numbers: Numbers, state: State, wait: jax.Array, rate: jax.Array, limit: Clock
+) -> tuple[jax.Array, jax.Array]:
+    """How far ahead to read the propensities, and whether the step must end there unspent.
+
+    That is at the proposal or, if `limit` comes first, just before it: a law that turns negative
+    has a bound of zero, and would otherwise never be looked at. The next step reports the fault.
+    With no finite bound the step stays where it is, to try a shorter window.
+    """
+    room = clock.between(state.clock, limit)
+    slack = _JUST_BEFORE * (jnp.abs(clock.absolute(limit, numbers.t0)) + room)
+    bounded = rate < largest_total(program.dtype)
+    lapse = jnp.where(wait <= room, wait, jnp.maximum(room - slack, 0))
+    lapse = jnp.where(bounded, lapse, 0)
+    there = Reader(program, numbers, state._replace(clock=clock.after(state.clock, lapse)))
+    return lapse, ~(bounded & (there.total() < largest_total(program.dtype)))
+
+
+def _shortest_window(numbers: Numbers, state: State) -> jax.Array:
+    return clock.TIE * (jnp.abs(numbers.t0.high) + state.clock.high) + 1e-30
+
+
+def cannot_bound(numbers: Numbers, state: State, rate: jax.Array) -> jax.Array:
+    assert state.window is not None
+    at_shortest = state.window <= _shortest_window(numbers, state)
+    return at_shortest & ~(rate < largest_total(rate.dtype))
+
+
+def adapt(
+    numbers: Numbers, state: State, idle: jax.Array, interrupted: jax.Array, expired: jax.Array
+) -> State:
+    """Double a window that ran out, and halve one whose proposal was wasted."""
+    assert state.window is not None
+    factor = jnp.where(expired, 2.0, jnp.where(interrupted, 1.0, 0.5))
+    window = jnp.clip(state.window * factor, _shortest_window(numbers, state), _LONGEST_WINDOW)
+    return state._replace(window=jnp.where(idle, window, state.window))
