@@ -1,13 +1,14 @@
 """Thousands of exact stochastic replicates at once, with JAX."""
 
 from jaxsim import validation
-from jaxsim.api import load, simulate
+from jaxsim.api import load, simulate, trace
 from jaxsim.ensemble.status import Status
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.event import Event
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.result import Result
+from jaxsim.ssa.stepper import Stepper
 from jaxsim.version import __version__
 
 __all__ = [
@@ -18,8 +19,10 @@ __all__ = [
     "Result",
     "SimulationError",
     "Status",
+    "Stepper",
     "__version__",
     "load",
     "simulate",
+    "trace",
     "validation",
 ]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
@@ -16,6 +16,10 @@ from jaxsim.model.network import Network, replace
 from jaxsim.result import Result
 from jaxsim.ssa.request import MAX_EVENTS, read_request
 from jaxsim.ssa.simulation import simulate_network
+from jaxsim.ssa.trace import trace_network
+
+if TYPE_CHECKING:
+    import pandas
 
 
 def load(
@@ -114,6 +118,8 @@ def simulate(
         progress: Called now and then with the fraction done.
     """
     one_of(save, "save", ["paths"])
+    if not (progress is None or callable(progress)):
+        raise ModelError(f"progress must be a function of the fraction done, not {progress!r}")
     request = read_request(
         model,
         times,
@@ -128,3 +134,43 @@ def simulate(
         capacity=capacity,
     )
     return Result(**vars(simulate_network(request, throw, progress)))
+
+
+def trace(
+    model: Network,
+    times: Any,
+    *,
+    key: jax.Array,
+    replicate: int = 0,
+    last: int | None = None,
+    params: Mapping[str, Any] | None = None,
+    initial: Mapping[str, Any] | None = None,
+    pending: Mapping[str, Any] | None = None,
+    t0: Any = 0,
+    precision: str = "single",
+    max_events: int = MAX_EVENTS,
+    capacity: int | None = None,
+) -> "pandas.DataFrame":
+    """Replay one replicate of `simulate`, as a table with a row for each step.
+
+    Give the ensemble's own arguments. If the replicate fails, so does the last row, and
+    `table.attrs["failure"]` says why; otherwise that is None.
+
+    Args:
+        replicate: Its number in the ensemble.
+        last: Keep only this many steps from the end. A table holds at most 1,000,000.
+    """
+    request = read_request(
+        model,
+        times,
+        key=key,
+        replicates=None,
+        params=params,
+        initial=initial,
+        pending=pending,
+        t0=t0,
+        precision=precision,
+        max_events=max_events,
+        capacity=capacity,
+    )
+    return trace_network(request, replicate, last)

@@ -42,15 +42,17 @@ def in_order(times: Any, t0: Any) -> Any:
     return jnp.isfinite(moments).all() & (jnp.diff(moments) >= 0).all()
 
 
-def positive_count(value: Any, name: str, largest: int = LARGEST_COUNT) -> int:
+def positive_count(value: Any, name: str, largest: int = LARGEST_COUNT, smallest: int = 1) -> int:
     if is_traced(value):
         raise ModelError(f"{name} cannot be traced; make it a static argument")
     try:
         count = int(value) if isinstance(value, float) and value % 1 == 0 else operator.index(value)
     except TypeError:
-        count = 0
-    if isinstance(value, bool) or not 1 <= count <= largest:
-        raise ModelError(f"{name} must be a whole number from 1 to {largest:,}, not {value!r}")
+        count = -1
+    if isinstance(value, bool) or not smallest <= count <= largest:
+        raise ModelError(
+            f"{name} must be a whole number from {smallest} to {largest:,}, not {value!r}"
+        )
     return count
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.ensemble.chunks import Chunk, Job, Progress, Runner, cores, run_traced
+from jaxsim.model.errors import ModelError
 from jaxsim.model.values import is_traced
 
 # Given whether it is for a CPU and the most replicates that a chunk will hold.
@@ -81,4 +82,17 @@ def _run_traced(make_job: JobFactory, everything: Chunk, replicates: int) -> Any
                 default=lambda chunk: run_traced(make_job(False, replicates), chunk),
             )
 
-    return run(jax.lax.stop_gradient(jax.tree.map(jnp.asarray, everything)))
+    return run(_without_gradient(jax.tree.map(jnp.asarray, everything)))
+
+
+@jax.custom_jvp
+def _without_gradient(inputs: Any) -> Any:
+    return inputs
+
+
+@_without_gradient.defjvp
+def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+    raise ModelError(
+        "a stochastic path has no derivative, and zero would mislead; differentiate the mean "
+        "field with jaxsim.solve, or pass the inputs through jax.lax.stop_gradient"
+    )

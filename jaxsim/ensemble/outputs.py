@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxsim.model.definition import Definition, find_channel
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
-from jaxsim.model.evaluation import evaluate
+from jaxsim.model.evaluation import JUMPS, evaluate
 
 
 def static() -> Any:
@@ -85,6 +85,9 @@ class Outputs:
 
     def _rule(self, name: str, dtype: Any) -> jax.Array:
         rule = self._definition.rules[name]
+        if dtype != jnp.float64 and not rule.operators.isdisjoint(JUMPS):
+            with jax.enable_x64(True):
+                return self._rule(name, jnp.float64).astype(dtype)
         time = jnp.asarray(self.times, dtype)[..., None, :]
         return evaluate(rule, {read: self[read] for read in rule.names}, time, jnp, dtype)
 

@@ -8,8 +8,11 @@ from typing import Any
 import jax.scipy.special
 import numpy as np
 
-from jaxsim.model.expression import Expression
+from jaxsim.model.expression import COMPARISONS, Expression
 
+# Operators whose result jumps, so that the rounding of an operand can change it by a whole step.
+JUMPS = COMPARISONS | {"floor", "ceil", "rem", "quotient"}
+_ROUNDING = 2.0**-49
 _LARGEST_UNROLLED_POWER = 16
 
 
@@ -69,6 +72,28 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _moved(xp: Any, value: Any, direction: int) -> Any:
+    return value * (1 + direction * _ROUNDING * xp.sign(value))
+
+
+def _level(xp: Any, left: Any, right: Any) -> Any:
+    return (left >= _moved(xp, right, -1)) & (left <= _moved(xp, right, 1))
+
+
+# In double precision, a jump allows for the rounding of decimals: floor(100 * 0.29) is 29.
+_FORGIVING: dict[str, Callable[..., Any]] = {
+    "lt": lambda xp, left, right: left < _moved(xp, right, -1),
+    "leq": lambda xp, left, right: left <= _moved(xp, right, 1),
+    "gt": lambda xp, left, right: left > _moved(xp, right, 1),
+    "geq": lambda xp, left, right: left >= _moved(xp, right, -1),
+    "eq": _level,
+    "neq": lambda xp, left, right: ~_level(xp, left, right),
+    "floor": lambda xp, value: xp.minimum(xp.floor(_moved(xp, value, 1)), xp.ceil(value)),
+    "ceil": lambda xp, value: xp.maximum(xp.ceil(_moved(xp, value, -1)), xp.floor(value)),
+    "quotient": lambda xp, left, right: xp.trunc(left / right * (1 + _ROUNDING)),
+}
+
+
 def whole_exponent(node: Expression) -> int | None:
     """The exponent of a power, if it is small and whole enough to multiply out."""
     if node.operator != "power" or node.operands[1].operator != "number":
@@ -89,6 +114,7 @@ def evaluate(
 
     `special` gives the value of any node that is neither a plain leaf nor in `OPERATIONS`.
     """
+    operations = OPERATIONS | _FORGIVING if np.dtype(dtype) == np.float64 else OPERATIONS
 
     @functools.cache
     def visit(node: Expression) -> Any:
@@ -100,8 +126,8 @@ def evaluate(
             result = time
         elif (exponent := whole_exponent(node)) is not None:
             result = visit(node.operands[0]) ** exponent
-        elif node.operator in OPERATIONS:
-            result = OPERATIONS[node.operator](xp, *map(visit, node.operands))
+        elif node.operator in operations:
+            result = operations[node.operator](xp, *map(visit, node.operands))
         else:
             assert special is not None, node.operator
             result = special(node)

@@ -62,16 +62,33 @@ class Values:
     size: int | None
 
 
-def check_overrides(
-    given: Mapping[str, Any] | None, argument: str, known: Collection[str], others: Collection[str]
+def read_overrides(
+    params: Mapping[str, Any] | None,
+    initial: Mapping[str, Any] | None,
+    parameters: Collection[str],
+    species: Collection[str],
+    rules: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Read `params=` or `initial=`. `others` are the names that belong in the other one."""
+    """The arguments `params=` and `initial=`, checked against a model's names, as one mapping."""
+    overrides = _read(params, "params", parameters, species, rules)
+    return overrides | _read(initial, "initial", species, parameters, rules)
+
+
+def _read(
+    given: Mapping[str, Any] | None,
+    argument: str,
+    known: Collection[str],
+    others: Collection[str],
+    rules: Collection[str],
+) -> dict[str, Any]:
     if given is None:
         return {}
     if not isinstance(given, Mapping):
         raise ModelError(f"{argument} must map names to values, not {type(given).__name__}")
     kind, elsewhere = ("parameter", "initial") if argument == "params" else ("species", "params")
     for name in given:
+        if name in rules:
+            raise ModelError(f"{name!r} is given by a rule; set what the rule reads instead")
         if name in others:
             raise ModelError(f"{name!r} is not a {kind}; pass it in {elsewhere}=")
         if name not in known:
@@ -91,7 +108,7 @@ def resolve(
             found = values[name].shape
             if found != shape:
                 if not found or found[1:] != shape or size not in (None, found[0]) or not found[0]:
-                    count = "members" if size is None else size
+                    count = "n" if size is None else size
                     wanted = str((count, *shape)).replace("'", "")
                     raise ModelError(
                         f"{name!r} has shape {found}; expected {shape}, "

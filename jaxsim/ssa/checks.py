@@ -87,9 +87,9 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
         worst = _first_largest(jnp.where(propensities >= 0, propensities, jnp.inf))
         ending = report(True, Status.BAD_PROPENSITY, reaction=worst, propensity=propensities[worst])
     ending = report(state.steps > numbers.step_limit, Status.EVENT_LIMIT)
-    for species in _fragile(program):
-        too_large = state.counts[species] >= WHOLE_IN_SINGLE
-        ending = report(too_large, Status.NEEDS_DOUBLE_PRECISION, species=species)
+    for fragile in _fragile(program):
+        too_large = state.counts[fragile] >= WHOLE_IN_SINGLE
+        ending = report(too_large, Status.NEEDS_DOUBLE_PRECISION, species=fragile)
     reaction = jnp.maximum(state.last_reaction, -1)
     if state.counts:
         counts = jnp.stack(state.counts)

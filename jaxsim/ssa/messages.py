@@ -68,7 +68,7 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
                 "parameters; a net rate must be written as a forward and a reverse reaction."
             )
         size = "NaN" if math.isnan(value) else "infinite" if math.isinf(value) else f"{value:g}"
-        advice = ' If a term overflows, pass precision="double".' * (
+        advice = ' If a term is beyond 1e30 or 1e-30, pass precision="double".' * (
             ending.propensity.itemsize == 4
         )
         return f"the propensity of {culprit} is {size}. Check its law and parameters.{advice}"

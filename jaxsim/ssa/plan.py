@@ -11,13 +11,16 @@ from jaxsim.model import expression as ex
 from jaxsim.model.algebra import factors, linear_in_time
 from jaxsim.model.definition import Channel, Definition, Trigger, find_channel
 from jaxsim.model.errors import ModelError
-from jaxsim.model.evaluation import whole_exponent
+from jaxsim.model.evaluation import JUMPS, whole_exponent
 from jaxsim.model.expression import ZERO, Expression, apply
+from jaxsim.ssa import ranges
 from jaxsim.ssa.functions import reads_time
 from jaxsim.ssa.program import Change, Completion, Law, Program, Rule
 
-# Their result jumps, so what is inside must be rounded exactly as it was written.
-_JUMPS = ex.COMPARISONS | {"floor", "ceil", "rem", "quotient"}
+# On counts, these do not round.
+_EXACT = (JUMPS - {"quotient"}) | {
+    "name", "reached", "add", "negate", "abs", "min", "max", "and", "or", "xor", "not", "piecewise",
+}  # fmt: skip
 _LARGEST_COEFFICIENT = 2**24
 _LARGEST_ORDER = 64
 
@@ -58,6 +61,7 @@ class _Planner:
         self.times: dict[str, Lifted] = {}
         self.deadlines: dict[Expression, None] = {}
         self.fragile: set[str] = set()
+        self.needs_double = False
         self.source = ""
         self.completions: list[Completion] = []
         self.delays: list[Lifted] = []
@@ -76,10 +80,9 @@ class _Planner:
             for name in parameters:
                 if name not in self.changing:
                     self.constants[name] = Lifted(ex.name(name), f"parameter {name!r}")
-        if any(each.operands for each in self.deadlines) or any(law.timed for law in laws):
-            # One float32 cannot hold a late time: an event would land on the wrong side of an
-            # output, and a short pulse would have the wrong width.
-            dtype = "float64"
+        # One float32 cannot hold a late time: an event would land on the wrong side of an
+        # output, and a short pulse would have the wrong width.
+        timed = any(each.operands for each in self.deadlines) or any(law.timed for law in laws)
         program = Program(
             species=definition.species,
             variables=definition.variables,
@@ -89,7 +92,7 @@ class _Planner:
             events=events,
             deadlines=tuple(self.deadlines),
             fragile=tuple(index for name, index in self.index.items() if name in self.fragile),
-            dtype=dtype,
+            dtype="float64" if timed or self.needs_double else dtype,
         )
         return Plan(program, self.constants, self.times, tuple(self.delays))
 
@@ -128,14 +131,29 @@ class _Planner:
             elif self.definition.discrete_mass_action and 1 < order == powers:
                 above = [factor for factor in above if factor != ex.name(species)]
             else:
+                if self.definition.discrete_mass_action and order > 1:
+                    above = [self.falling_power(factor, species, int(order)) for factor in above]
                 continue
             falling += [ex.name(species) - ex.number(taken) for taken in range(int(order))]
         plain = all(map(self.is_fixed, below)) and all(
             self.is_fixed(factor) or factor.value in self.index for factor in above
         )
         propensity = self.product(above, below, *falling)
-        sign = factors(propensity)[0][0] if plain else propensity
+        sign = factors(propensity)[0][0]
+        if not plain:
+            sign = propensity = ranges.guarded(propensity)
         return Law(propensity, change, sign, timed, cancels)
+
+    def falling_power(self, factor: Expression, species: str, order: int) -> Expression:
+        """`S^n` as a falling factorial, if the parameter `n` turns out to be the order."""
+        if factor.operator != "power" or not self.is_fixed(factor.operands[1]):
+            return factor
+        (base, exponent), count = factor.operands, ex.name(species)
+        if [part for part in factors(base)[0] if not self.is_fixed(part)] != [count]:
+            return factor
+        terms = [ex.substitute(base, {species: count - ex.number(i)}) for i in range(order)]
+        matches = apply("eq", exponent, ex.number(order))
+        return apply("piecewise", ex.multiply(*terms), matches, factor)
 
     def change(self, gains: Mapping[str, float]) -> Change:
         for species, gain in gains.items():
@@ -234,11 +252,14 @@ class _Planner:
                 return self.product(above, below)
         if whole_exponent(node) is not None:
             return apply("power", self.lift(node.operands[0], as_written), node.operands[1])
-        if node.operator in _JUMPS or self.may_cancel(node):
+        if node.operator in JUMPS or self.may_cancel(node):
             self.fragile |= node.names
-        as_written |= node.operator in _JUMPS
+        as_written |= node.operator in JUMPS
         operands = tuple(self.lift(operand, as_written) for operand in node.operands)
-        return Expression(node.operator, operands, node.value)
+        lifted = Expression(node.operator, operands, node.value)
+        # In single precision, 15 / 0.3 >= 50 is false.
+        self.needs_double |= node.operator in JUMPS and not lifted.operators <= _EXACT
+        return lifted
 
     def may_cancel(self, node: Expression) -> bool:
         """Whether a sum takes away more than the few molecules of a falling factorial."""

@@ -12,7 +12,7 @@ from jaxsim.ensemble.keys import typed_key
 from jaxsim.model.definition import Definition, find_channel
 from jaxsim.model.errors import ModelError
 from jaxsim.model.network import Network
-from jaxsim.model.values import Values, as_numbers, check_overrides, is_traced, resolve
+from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
 
 DTYPES = {"single": "float32", "double": "float64"}
 MAX_EVENTS = 2_000_000_000
@@ -34,6 +34,10 @@ class Request:
     capacity: int | None
     given: Mapping[str, str]
 
+    @property
+    def traced(self) -> bool:
+        return is_traced(self.times, self.t0, self.key, self.values.by_name, self.pending)
+
 
 def read_request(
     model: Network,
@@ -54,8 +58,9 @@ def read_request(
         raise ModelError(f"a model is needed, not {type(model).__name__}{hint}")
     definition = model._definition
     times, t0 = output_times(times, t0)
-    overrides = check_overrides(params, "params", definition.parameters, definition.species)
-    overrides |= check_overrides(initial, "initial", definition.species, definition.parameters)
+    overrides = read_overrides(
+        params, initial, definition.parameters, definition.species, definition.rules
+    )
     size = None if replicates is None else positive_count(replicates, "replicates")
     completions, size = _read_pending(definition, pending, size)
     if capacity is not None:

@@ -126,6 +126,7 @@ class Ring:
 
 def cancelled_queue(state: State) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The queue that is to lose an entry, its head and its length; all zero if there is none."""
+    assert state.cancelling is not None
     found = (jnp.zeros_like(state.steps),) * 3
     for index, queue in enumerate(state.queues):
         here = (jnp.full_like(queue.head, index), queue.head, queue.tail - queue.head)

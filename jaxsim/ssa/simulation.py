@@ -101,9 +101,7 @@ def _run(
     replicates = request.values.size or 1
     require_memory(replicates * row_bytes, "ask for fewer replicates or fewer times")
     slots = first_slots(program, request)
-    traced = tracing() or is_traced(
-        request.times, request.t0, request.key, request.values.by_name, request.pending
-    )
+    traced = tracing() or request.traced
     if request.capacity is None and not traced:
         slots = max(slots, _slots_needed.get(definition, 0))
     while True:

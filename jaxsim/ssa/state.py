@@ -11,6 +11,7 @@ from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
+from jaxsim.ssa import ranges
 from jaxsim.ssa.functions import call
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.selection import unfused
@@ -122,6 +123,8 @@ class Reader:
     def _special(self, node: Expression) -> Any:
         if node.operator == "reached":
             return clock.between(self.state.clock, self.moment(node)) <= 0
+        if node.operator in ranges.GUARDS:
+            return ranges.GUARDS[node.operator](*map(self, node.operands))
         params = {name: self.values[name] for name in self.program.parameters}
         return call(node.value, self.time, self.counts, params)
 

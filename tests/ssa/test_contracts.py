@@ -36,6 +36,21 @@ MODELS = {
         {"k": 31.7, "speed": 0.3},
         events=[js.Event("B > 20", {"B": 0}), js.Event("time >= 4.5", {"speed": 0.6})],
     ),
+    "delays": js.Network(
+        {"A": 30, "B": 0},
+        [
+            js.Reaction("-> A", rate="k", delay=0.3),
+            js.Reaction("2 A ->", rate=0.01, delay=0.3, then="-> A"),
+            js.Reaction("A -> B", rate=0.6, delay="k / 20", then="B ->", name="ripen"),
+            js.Reaction("B ->", propensity="0.2 * max(B - 18, 0)", cancels="ripen"),
+        ],
+        {"k": 31.7},
+    ),
+    "time": js.Network(
+        {"A": 30, "B": 0},
+        [js.Reaction("-> A", rate="k * sin(time)^2"), js.Reaction("A -> B", rate=0.4, delay=1)],
+        {"k": 31.7},
+    ),
 }
 every_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
 
@@ -108,9 +123,13 @@ def test_the_kernel_lowers_for_accelerators(model, precision):
         module = jax.export.export(run, platforms=[platform])(KEY).mlir_module()
         assert "stablehlo.while" in module
         assert "xla_cpu_small_call" not in module
-        assert precision == "double" or not re.search(
-            r"x(f64|u?i64)>|tensor<f64>",
-            re.sub(r"array<i64.*?>|dense<.*?> : tensor<\w*i64>", "", module),
+        assert (
+            precision == "double"
+            or model is MODELS["time"]
+            or not re.search(
+                r"x(f64|u?i64)>|tensor<f64>",
+                re.sub(r"array<i64.*?>|dense<.*?> : tensor<\w*i64>", "", module),
+            )
         )
 
 

@@ -1,0 +1,248 @@
+"""One replicate moved by hand, through the step function that ensembles use."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble import clock
+from jaxsim.ensemble.clock import Clock
+from jaxsim.model.definition import find_channel
+from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.network import Network
+from jaxsim.model.values import as_numbers
+from jaxsim.ssa.blocks import step_lanes
+from jaxsim.ssa.checks import diagnose
+from jaxsim.ssa.inputs import gather
+from jaxsim.ssa.labels import kind_of, reaction_names
+from jaxsim.ssa.messages import describe_fault
+from jaxsim.ssa.pending import first_slots, more_slots
+from jaxsim.ssa.plan import plan_for
+from jaxsim.ssa.program import Numbers, Program
+from jaxsim.ssa.request import MAX_EVENTS, read_request
+from jaxsim.ssa.ring import Ring, cancelled_queue, empty_ring
+from jaxsim.ssa.selection import COARSE_BITS, Uniforms
+from jaxsim.ssa.simulation import arithmetic
+from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, Reader, State, start
+from jaxsim.ssa.step import carry_out
+
+_FAR = 1e30
+_SMALLEST_UNIFORM = 2.0**-60  # whose product with a total rate is still above zero
+
+
+class _Lane(NamedTuple):
+    """A tile of one lane."""
+
+    state: State
+    ring: Ring | None
+
+
+class Stepper:
+    """One replicate of a network, moved with uniforms of your choice, for unit tests.
+
+    After every call, all that happens at the current time has happened. A call that fails raises
+    `SimulationError` and changes nothing. The arguments are those of `simulate`, except that the
+    precision is double by default.
+    """
+
+    def __init__(
+        self,
+        model: Network,
+        *,
+        params: Mapping[str, Any] | None = None,
+        initial: Mapping[str, Any] | None = None,
+        pending: Mapping[str, Any] | None = None,
+        t0: float = 0,
+        precision: str = "double",
+        capacity: int | None = None,
+    ) -> None:
+        self._request = request = read_request(
+            model,
+            [t0],
+            key=jax.random.key(0),
+            replicates=None,
+            params=params,
+            initial=initial,
+            pending=pending,
+            t0=t0,
+            precision=precision,
+            max_events=MAX_EVENTS,
+            capacity=capacity,
+        )
+        if request.values.size or request.traced:
+            raise ModelError("a Stepper is one replicate: give one plain value for each name")
+        self._plan = plan_for(request.definition, request.dtype)
+        self._program = program = self._plan.program
+        slots = first_slots(program, request)
+        with arithmetic(program):
+            own = gather(self._plan, request, slots)[0]
+            state = start(program, own.counts, own.variables)
+            ring = empty_ring(program, 1, slots)
+            ring = ring and ring.begin(own.pending, jnp.ones(1, bool))
+            self._numbers = own.numbers
+            self._lane = self._settled(_Lane(jax.tree.map(lambda leaf: leaf[None], state), ring))[0]
+
+    @property
+    def time(self) -> float:
+        return float(self._request.t0 + clock.to_float(self._lane.state.clock)[0])
+
+    @property
+    def counts(self) -> dict[str, int]:
+        pairs = zip(self._program.species, self._lane.state.counts, strict=False)
+        return {name: count.item() for name, count in pairs}
+
+    @property
+    def propensities(self) -> dict[str, float]:
+        """Each reaction's, at the current time."""
+        with arithmetic(self._program):
+            sizes = Reader(self._program, self._numbers, _alone(self._lane.state)).propensities()
+        return dict(zip(reaction_names(self._request.definition), map(float, sizes), strict=True))
+
+    def queue(self, reaction: str) -> list[float]:
+        """When each pending completion of a delayed reaction is due, earliest first."""
+        index = find_channel(self._request.definition.delayed, reaction, "delayed reaction")
+        home, (state, ring) = self._program.completions[index].queue, self._lane
+        assert ring is not None
+        with arithmetic(self._program):
+            entries = ring.read(ring.place(home, _positions(state, home)))
+        times = self._request.t0 + clock.to_float(entries.due)
+        own = True if entries.completion is None else np.asarray(entries.completion) == index
+        return times[np.broadcast_to(own, times.shape)].tolist()
+
+    def step(self, u_time: float, u_select: float, u_cancel: float | None = None) -> str:
+        """Propose a reaction after `-ln(u_time) / a0`, and do whatever happens first.
+
+        The reaction is the first whose cumulative propensity is at least `u_select * a0`. If it
+        cancels one of `n` completions, that is number `floor(u_cancel * n)` from the earliest.
+
+        Returns:
+            "reaction", "initiation", "completion", "event" or "none".
+        """
+        u_time, u_select = _uniform(u_time, "u_time"), _uniform(u_select, "u_select")
+        with arithmetic(self._program):
+            self._make_room()
+            before = self._lane
+            far = clock.split(np.array([_FAR]), self._program.dtype)
+            lane = self._step(before, far, u_time, u_select, u_cancel)
+            # A threshold that rounds past the last reaction means the last that can fire.
+            while self._missed(before.state, lane.state):
+                u_select *= 1 - float(np.finfo(self._program.dtype).eps)
+                lane = self._step(before, far, u_time, u_select, u_cancel)
+            self._lane, fired = self._settled(lane)
+        action = lane.state.action.item()
+        return kind_of(self._program, EVENTS if action < 0 and fired else action)
+
+    def initiate(
+        self, reaction: str, *, at: float | None = None, u_cancel: float | None = None
+    ) -> None:
+        """Fire a reaction whatever its propensity, now or after advancing to the time `at`."""
+        index = find_channel(self._request.definition.channels, reaction)
+        with arithmetic(self._program):
+            self._make_room()
+            before = self._lane if at is None else self._advanced(at)
+            state, added = _force(self._program, self._numbers, before, np.int32(index))
+            self._lane = self._settled(self._stored(_Lane(state, before.ring), added, u_cancel))[0]
+
+    def advance(self, time: float) -> None:
+        """Move to `time` through the completions and events on the way. No reaction fires."""
+        with arithmetic(self._program):
+            self._lane = self._advanced(time)
+
+    def _advanced(self, time: float) -> _Lane:
+        time, t0, dtype = as_numbers(time, "time"), self._request.t0, self._program.dtype
+        if time.ndim or not self.time - clock.AFTER_EVERYTHING * abs(self.time) <= time < _FAR:
+            raise ModelError(f"cannot advance from t = {self.time:g} to {time}")
+        horizon = clock.elapsed(time[None], t0, dtype, clock.AFTER_EVERYTHING)
+        lane = self._settled(self._lane, horizon)[0]
+        now = clock.elapsed(time[None], t0, dtype)
+        if clock.between(lane.state.clock, now) <= 0:
+            return lane
+        return self._settled(lane._replace(state=lane.state._replace(clock=now)))[0]
+
+    def _settled(self, lane: _Lane, horizon: Clock | None = None) -> tuple[_Lane, bool]:
+        """Step with an endless wait until nothing is left to do; and say if an event fired."""
+        horizon = horizon or clock.nudge(lane.state.clock, clock.AFTER_EVERYTHING)
+        fired = False
+        while (lane := self._step(lane, horizon, 0.0, 0.5, None)).state.action != AT_HORIZON:
+            fired |= lane.state.action.item() == EVENTS
+        return lane, fired
+
+    def _step(
+        self, lane: _Lane, horizon: Clock, u_time: float, u_select: float, u_cancel: float | None
+    ) -> _Lane:
+        dtype, coarse = self._program.dtype, max(u_select, _SMALLEST_UNIFORM)
+        if dtype == "float32":
+            coarse = math.floor(coarse * 2**COARSE_BITS) / 2**COARSE_BITS
+        parts = (u_time, coarse, max(u_select, _SMALLEST_UNIFORM) - coarse)
+        uniforms = Uniforms(*(np.array([part], dtype) for part in parts))
+        state, added = _step(self._program, self._numbers, horizon, lane, uniforms)
+        if state.action == FAILED:
+            ending = diagnose(self._program, self._numbers, _alone(state), jnp.int32(0))
+            raise SimulationError(f"the step failed {describe_fault(self._request, ending)}")
+        return self._stored(_Lane(state, lane.ring), added, u_cancel)
+
+    def _stored(self, lane: _Lane, added: Any, u_cancel: float | None) -> _Lane:
+        if lane.ring is None:
+            return lane
+        length = cancelled_queue(lane.state)[2].item() if self._program.cancels else 0
+        if length > 1 and u_cancel is None:
+            raise ModelError(f"this reaction cancels one of {length} completions; pass u_cancel")
+        rank = 0 if u_cancel is None else int(_uniform(u_cancel, "u_cancel") * length)
+        return _Lane(*_settle(lane.ring, lane.state, added, np.array([rank], np.uint32)))
+
+    def _missed(self, before: State, after: State) -> bool:
+        still = clock.between(before.clock, after.clock) == 0
+        return not self._program.timed and bool(still & (after.action == NOTHING))
+
+    def _make_room(self) -> None:
+        state, old = self._lane
+        if old is None or all(queue.tail - queue.head < old.slots for queue in state.queues):
+            return
+        slots = more_slots(self._request, old.slots) or old.slots
+        ring = empty_ring(self._program, 1, slots)
+        assert ring is not None
+        for queue in range(ring.queues):
+            held = _positions(state, queue)
+            ring = ring.write(ring.place(queue, held), old.read(old.place(queue, held)))
+        self._numbers = gather(self._plan, self._request, slots)[0].numbers
+        self._lane = _Lane(state, ring)
+
+    def __repr__(self) -> str:
+        return f"<Stepper at t = {self.time:g}: {self.counts}>"
+
+
+def _uniform(value: Any, name: str) -> float:
+    number = as_numbers(value, name)
+    if number.ndim or not 0 < number < 1:
+        raise ModelError(f"{name} must be one number strictly between 0 and 1, not {value!r}")
+    return float(number)
+
+
+def _alone(state: State) -> State:
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[0], state)
+
+
+def _positions(state: State, queue: int) -> jax.Array:
+    head, tail = state.queues[queue].head.item(), state.queues[queue].tail.item()
+    return jnp.arange(head, tail, dtype=jnp.int32)[:, None]
+
+
+@jax.jit(static_argnums=0)
+def _step(
+    program: Program, numbers: Numbers, horizon: Clock, lane: _Lane, uniforms: Uniforms
+) -> tuple[State, Any]:
+    state = lane.state._replace(action=jnp.full(1, NOTHING, jnp.int32))
+    return step_lanes(program, None, numbers, horizon, state, lane.ring, uniforms)
+
+
+@jax.jit(static_argnums=0)
+def _force(program: Program, numbers: Numbers, lane: _Lane, action: Any) -> tuple[State, Any]:
+    state = jax.vmap(functools.partial(carry_out, program, numbers), (0, None))(lane.state, action)
+    return state, lane.ring and lane.ring.addition(lane.state, state)
+
+
+_settle = jax.jit(Ring.settle)

@@ -1,0 +1,91 @@
+"""A replayed path as a table."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxsim.ensemble.arguments import LARGEST_COUNT, positive_count
+from jaxsim.ensemble.clock import Clock, to_float
+from jaxsim.ensemble.driver import tracing
+from jaxsim.model.errors import ModelError
+from jaxsim.ssa.labels import kind_of, reaction_names
+from jaxsim.ssa.messages import describe_fault
+from jaxsim.ssa.plan import plan_for
+from jaxsim.ssa.program import Program
+from jaxsim.ssa.replay import Log, replay
+from jaxsim.ssa.request import Request
+from jaxsim.ssa.simulation import arithmetic
+from jaxsim.ssa.state import EVENTS
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def trace_network(request: Request, replicate: int, last: int | None) -> "pandas.DataFrame":
+    import pandas
+
+    if tracing() or request.traced:
+        raise ModelError("trace returns a table, so it cannot run under jit or vmap")
+    largest = (request.values.size or LARGEST_COUNT) - 1
+    replicate = positive_count(replicate, "replicate", largest, smallest=0)
+    last = None if last is None else positive_count(last, "last")
+    plan = plan_for(request.definition, request.dtype)
+    with arithmetic(plan.program):
+        log, ending = replay(plan, request, replicate, last)
+    table = pandas.DataFrame(_columns(request, plan.program, log))
+    # The first row is the start only if no step was left out.
+    table = table.iloc[int(log.state.steps[0] > 0) : len(table) - (not ending.status)]
+    table = table.reset_index(drop=True)
+    failure = (
+        f"replicate {replicate} failed {describe_fault(request, ending)}" if ending.status else None
+    )
+    table.attrs["failure"] = failure
+    return table
+
+
+def _columns(request: Request, program: Program, log: Log) -> dict[str, Any]:
+    definition, state = request.definition, log.state
+    reactions = reaction_names(definition)
+    delayed = [reactions[completion.law] for completion in program.completions]
+    actions, which = np.unique(state.action, return_inverse=True)
+    kinds = np.array([kind_of(program, action) for action in actions], object)[which]
+    kinds[0], kinds[-1] = "start", "failure"
+    subjects = np.array([*reactions, *delayed, ""], object)[np.maximum(state.action, -1)]
+    if state.watch is not None:
+        events = np.array([trigger.label for trigger in definition.triggers], object)
+        subjects = np.where(state.action == EVENTS, events[state.watch.last_event], subjects)
+
+    def time(reading: Clock) -> np.ndarray:
+        times = request.t0 + to_float(reading)
+        return np.where(np.isfinite(times), times, np.nan)
+
+    def drawn(*parts: Any) -> np.ndarray:
+        total = sum(np.asarray(part, np.float64) for part in parts)
+        return np.where((kinds == "start") | (kinds == "failure"), np.nan, total)
+
+    columns = {
+        "step": state.steps,
+        "time": time(state.clock),
+        "kind": kinds,
+        "reaction": subjects,
+        "u_time": drawn(log.uniforms.time),
+        "u_select": drawn(log.uniforms.coarse, log.uniforms.fine),
+    }
+    if program.cancels:
+        columns["u_cancel"] = drawn(log.u_cancel)
+    columns |= {
+        f"propensity({name})": a for name, a in zip(reactions, log.propensities, strict=True)
+    }
+    queue = {}
+    if program.completions:
+        pending = zip(delayed, state.counts[len(program.species) :], strict=True)
+        queue = {f"pending({name})": count for name, count in pending}
+        queue |= {"due": time(log.due), "next_completion": time(log.next_completion)}
+    values = dict(zip(program.species, state.counts, strict=False))
+    values |= dict(zip(program.variables, state.variables, strict=True))
+    for name, column in values.items():
+        title = name
+        while title in columns or title in queue or title != name and title in values:
+            title += "_"
+        columns[title] = column
+    return columns | queue
