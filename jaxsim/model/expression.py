@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Expression:
     """One node of a formula.
 
@@ -17,11 +17,11 @@ class Expression:
     operands: tuple["Expression", ...] = ()
     value: Any = None
     # Kept on the node, so that subtrees shared through rules are not walked again.
-    names: frozenset[str] = field(init=False, compare=False, repr=False)
-    operators: frozenset[str] = field(init=False, compare=False, repr=False)
-    depth: int = field(init=False, compare=False, repr=False)
-    size: int = field(init=False, compare=False, repr=False)
-    _hash: int = field(init=False, compare=False, repr=False)
+    names: frozenset[str] = field(init=False, compare=False)
+    operators: frozenset[str] = field(init=False, compare=False)
+    depth: int = field(init=False, compare=False)
+    size: int = field(init=False, compare=False)
+    _hash: int = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         parts = self.operands
@@ -60,25 +60,47 @@ class Expression:
         return self.operands[0] if self.operator == "negate" else apply("negate", self)
 
     def __str__(self) -> str:
-        if self.operator == "number":
-            return repr(self.value).removesuffix(".0")
-        if self.operator == "function":
-            return f"<function {getattr(self.value, '__name__', '')}>"
-        if self.operator in ("name", "time"):
-            return self.value or "time"
-        parts = [str(operand) for operand in self.operands]
-        if self.operator in _INFIX:
-            return "(" + f" {_INFIX[self.operator]} ".join(parts) + ")"
-        if self.operator == "negate":
-            return f"(-{parts[0]})"
-        return f"{self.operator}({', '.join(parts)})"
+        return _text(self)
+
+    def __repr__(self) -> str:
+        text = str(self)
+        return text if len(text) <= _LONGEST_REPR else text[: _LONGEST_REPR - 3] + "..."
 
 
+_LONGEST_REPR = 200
+# Each operator's symbol, and how tightly it binds.
+_LOGIC, _COMPARISON, _SUM, _PRODUCT, _POWER, _ATOM = range(6)
 _INFIX = {
-    "add": "+", "multiply": "*", "divide": "/", "power": "^", "and": "&&", "or": "||",
-    "lt": "<", "leq": "<=", "gt": ">", "geq": ">=", "eq": "==", "neq": "!=",
+    "and": (" && ", _LOGIC), "or": (" || ", _LOGIC),
+    "lt": (" < ", _COMPARISON), "leq": (" <= ", _COMPARISON), "gt": (" > ", _COMPARISON),
+    "geq": (" >= ", _COMPARISON), "eq": (" == ", _COMPARISON), "neq": (" != ", _COMPARISON),
+    "add": (" + ", _SUM), "multiply": ("*", _PRODUCT), "divide": ("/", _PRODUCT),
+    "power": ("^", _POWER),
 }  # fmt: skip
 COMPARISONS = frozenset(["lt", "leq", "gt", "geq", "eq", "neq"])
+
+
+def _text(node: Expression, context: int = _LOGIC) -> str:
+    """Infix text, in brackets if it binds less tightly than `context`."""
+    operator, operands, binding = node.operator, node.operands, _ATOM
+    if operator == "number":
+        text = repr(node.value).removesuffix(".0")
+        binding = _SUM if text.startswith("-") else _ATOM
+    elif operator == "function":
+        text = f"<function {getattr(node.value, '__name__', '')}>"
+    elif operator in ("name", "time"):
+        text = node.value or "time"
+    elif operator == "negate":
+        text, binding = "-" + _text(operands[0], _PRODUCT), _SUM
+    elif operator in _INFIX:
+        symbol, binding = _INFIX[operator]
+        text = _text(operands[0], binding if binding in (_SUM, _PRODUCT) else binding + 1)
+        for operand in operands[1:]:
+            part = _text(operand, binding if operator == "add" else binding + 1)
+            text += f" - {part[1:]}" if operator == "add" and part[0] == "-" else symbol + part
+    else:
+        text = f"{operator}({', '.join(map(_text, operands))})"
+    return f"({text})" if binding < context else text
 
 
 def number(value: float) -> Expression:
