@@ -104,6 +104,30 @@ def test_a_reversible_law_is_two_channels(load, law):
     assert_moments(final(network, "A", 8.0), 50, 25)
 
 
+@pytest.mark.parametrize("share", ["", "a*"])
+def test_repression_is_one_channel(load, share):
+    network = load(f"J: -> X; k*(1 - {share}X^2/(K^2 + X^2)); X = 0; k = 9; K = 5; a = 1 - 1/k")
+    assert [reaction.name for reaction in network.reactions] == ["J"]
+
+
+def test_a_reverse_rate_of_zero_can_be_overridden(load):
+    network = load("J: A -> B; kf*A - kr*B; A = 100; B = 0; kf = 1; kr = 0")
+    assert_moments(final(network, "A", 8.0, params={"kr": 1.0}), 50, 25)
+
+
+def test_a_law_with_an_equilibrium_constant_runs_without_its_reactant(load):
+    network = load(
+        "compartment V = 2; species A in V = 0, B in V = 50\n"
+        "J: A -> B; V*kf*A*(1 - B/(A*Keq)); kf = 1; Keq = 1"
+    )
+    assert_moments(final(network, "A", 8.0), 50, 25)
+
+
+def test_reactions_show_their_laws_as_formulas(load):
+    shown = repr(load("J: A -> B; kf*A - kr*B; A = 1; B = 0; kf = 1; kr = 1").reactions)
+    assert "propensity=kr*(B/default_compartment)," in shown
+
+
 def test_a_boundary_product_drives_the_reverse_flux(load):
     network = load("J: A -> $B; kf*A - kr*B; A = 0; B = 2.5; kf = 1; kr = 20")
     assert_moments(final(network, "A", 12.0), 50, 50)

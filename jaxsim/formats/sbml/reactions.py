@@ -17,7 +17,9 @@ from jaxsim.model.reaction import Reaction, Side
 Fix = Callable[[Expression, str], float]
 
 
-def read_reactions(model: Any, quantities: Quantities, fix: Fix) -> Iterator[Reaction]:
+def read_reactions(
+    model: Any, quantities: Quantities, fix: Fix, parameters: Mapping[str, float]
+) -> Iterator[Reaction]:
     formulas = quantities.rules | quantities.laws
     for reaction in model.getListOfReactions():
         identifier = reaction.getId()
@@ -39,7 +41,9 @@ def read_reactions(model: Any, quantities: Quantities, fix: Fix) -> Iterator[Rea
         )
         law, halves = quantities.laws[identifier], None
         if reaction.getReversible():
-            halves = split_law(_written_out(law, formulas, written), *written)
+            halves = split_law(
+                _written_out(law, formulas, written), written[0], written[1], parameters
+            )
         channels = [(identifier, (reactants, products), halves[0] if halves else law)]
         if halves:
             reverse = quantities.new_name(f"{identifier}_reverse")

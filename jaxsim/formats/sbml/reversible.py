@@ -1,13 +1,15 @@
 """Splitting a net rate law into its forward and reverse fluxes.
 
 Not every minus sign is a reverse flux: `k*P*(P - 1)/2` has none. A negative term counts only if
-it behaves like one, which is judged by its value when a species is absent. Whatever is decided,
-forward minus reverse is the law.
+it behaves like one, which is judged by its value when a species is absent, and by whether
+it can outweigh the rest. Whatever is decided, forward minus reverse is the law.
 """
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
+from jaxsim.formats.sbml.cancelling import cancel
+from jaxsim.formats.sbml.probing import only_damps
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import ZERO, Expression, add, apply, multiply, number, rewrite, walk
 from jaxsim.model.reaction import Side
@@ -15,17 +17,23 @@ from jaxsim.model.reaction import Side
 Halves = tuple[Expression, Expression]
 
 
-def split_law(law: Expression, reactants: Side, products: Side) -> Halves | None:
+def split_law(
+    law: Expression, reactants: Side, products: Side, parameters: Mapping[str, float]
+) -> Halves | None:
     """The forward and reverse fluxes, or None if the law has no reverse flux that shows."""
     if not any(_signed(node)[0] < 0 for node in walk(law) if node.operator in ("negate", "number")):
         return None
-    return _Splitter(reactants, products).sum(law, 1)
+    # A parameter left at zero is there to be overridden.
+    fixed = {each: parameters[each] for each in law.names if parameters.get(each)}
+    halves = _Splitter(reactants, products, fixed).sum(law, 1)
+    return halves and (cancel(halves[0]), cancel(halves[1]))
 
 
 class _Splitter:
     """Each method splits `sign * formula`."""
 
-    def __init__(self, reactants: Side, products: Side) -> None:
+    def __init__(self, reactants: Side, products: Side, fixed: Mapping[str, float]) -> None:
+        self.fixed = fixed
         self.consumed = {each for each, count in reactants.items() if count > products.get(each, 0)}
         self.made = {each for each, count in products.items() if count > reactants.get(each, 0)}
         self.products = set(products)
@@ -37,11 +45,16 @@ class _Splitter:
         if self._is_falling_factorial(formula):
             return None
         gains = add(*(term for term_sign, term in terms if term_sign > 0))
+        undamped = gains
         for term_sign, term in terms:
-            if term_sign < 0 and self._is_reverse(term, gains):
-                reverse.append(term)
-            else:
+            if term_sign > 0 or not self._is_reverse(term, gains):
                 others.append((term_sign, term))
+            # In `k - k*X/(K + X) - d*X` the second term is a brake, whatever the parameters.
+            elif only_damps(undamped, term, {}):
+                others.append((term_sign, term))
+                undamped -= term
+            else:
+                reverse.append(term)
         has_own_reverse = bool(reverse)
         for term_sign, term in others:
             halves = self.product(term, term_sign)
@@ -53,7 +66,8 @@ class _Splitter:
                 reverse.append(-term if term_sign > 0 else term)
             else:
                 forward.append(term if term_sign > 0 else -term)
-        return (add(*forward), add(*reverse)) if reverse else None
+        fluxes = add(*forward), add(*reverse)
+        return fluxes if reverse and not only_damps(*fluxes, self.fixed) else None
 
     def product(self, formula: Expression, sign: int) -> Halves | None:
         operands = formula.operands

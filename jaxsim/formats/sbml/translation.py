@@ -30,7 +30,8 @@ def translate(
     quantities = Quantities(model, to_molecules)
     events = list(_read_events(model, quantities))
     state = _State(quantities, events, unread_species_start_empty)
-    reactions = state.keep_levels_as_parameters(list(read_reactions(model, quantities, state.fix)))
+    channels = read_reactions(model, quantities, state.fix, state.parameter_values())
+    reactions = state.keep_levels_as_parameters(list(channels))
     declared = state.species | state.params | state.rules
     return Network(
         species=_plain(state.species),
@@ -104,6 +105,9 @@ class _State:
         }
         skeleton = Network(self.species, (), self.params, rules=self.rules)
         self._start = resolve(skeleton._definition.start, {}, 0.0).by_name
+
+    def parameter_values(self) -> dict[str, float]:
+        return {identifier: float(self._start[identifier]) for identifier in self.params}
 
     def fix(self, formula: Expression, what: str) -> float:
         """The value of a formula that is built into the reactions' equations.
