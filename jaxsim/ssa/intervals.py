@@ -4,12 +4,13 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxsim.model.errors import ModelError
@@ -37,15 +38,14 @@ _BY_SHAPE: dict[str, Function] = {
     **dict.fromkeys(("abs", "cosh", "square"), rules.even),
     **dict.fromkeys(("reduce_sum", "cumsum"), rules.total),
     **{
-        name: functools.partial(rules.within, *domain_and_direction)
-        for name, domain_and_direction in {
-            "sqrt": (0, np.inf, rules.rising), "rsqrt": (0, np.inf, rules.falling),
-            "log": (0, np.inf, rules.rising), "log2": (0, np.inf, rules.rising),
-            "log1p": (-1, np.inf, rules.rising), "acosh": (1, np.inf, rules.rising),
-            "asin": (-1, 1, rules.rising), "acos": (-1, 1, rules.falling),
-            "atanh": (-1, 1, rules.rising),
+        name: functools.partial(rules.within, start, stop, rules.rising)
+        for name, (start, stop) in {
+            "sqrt": (0, np.inf), "log": (0, np.inf), "log2": (0, np.inf), "log1p": (-1, np.inf),
+            "acosh": (1, np.inf), "asin": (-1, 1), "atanh": (-1, 1),
         }.items()
     },
+    "rsqrt": functools.partial(rules.within, 0, np.inf, rules.falling),
+    "acos": functools.partial(rules.within, -1, 1, rules.falling),
     "sin": functools.partial(rules.wave, np.pi / 2),
     "cos": functools.partial(rules.wave, 0.0),
 }  # fmt: skip
@@ -66,7 +66,10 @@ _TESTS: dict[str, Function] = {
 def enclose(
     function: Callable[[jax.Array], jax.Array], earliest: jax.Array, latest: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Bound `function` wherever it is not NaN in [earliest, latest]. Infinite means unknown."""
+    """Bound `function` wherever it is not NaN in [earliest, latest]. Infinite means unknown.
+
+    The bounds do not follow rounding, or the sign of the infinity where a divisor is exactly zero.
+    """
     earliest, latest = jnp.asarray(earliest, jnp.float64), jnp.asarray(latest, jnp.float64)
     window = Interval(earliest, latest, jnp.asarray(False))
     # A new function each time, or JAX would reuse a trace that closed over other values.
@@ -74,7 +77,9 @@ def enclose(
     bounds = _lift(_interpret(traced, [window])[0])
     if not jnp.issubdtype(bounds.lower.dtype, jnp.floating):
         bounds = rules.convert(bounds, jnp.float64)
-    return rules.widen(bounds, jnp.isnan(bounds.lower) | jnp.isnan(bounds.upper))[:2]
+    # Library functions such as tanh are not monotone in their last digit, so the ends can cross.
+    bounds = rules.span(bounds.ends, bounds.undefined)
+    return rules.widen(bounds, jnp.isnan(bounds.lower))[:2]
 
 
 def _varies(*values: Any) -> bool:
@@ -164,7 +169,7 @@ def _apply(equation: JaxprEqn, name: str, operands: list[Interval]) -> Any:
         )
     if not equation.outvars:  # Such as a print, which no value depends on.
         return []
-    dtype = equation.outvars[0].aval.dtype
+    dtype = cast(ShapedArray, equation.outvars[0].aval).dtype
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise _refusal("complex numbers")
     if name in _BITWISE and dtype != jnp.bool_:

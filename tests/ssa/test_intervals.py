@@ -9,7 +9,7 @@ from jax.scipy.special import erf, erfc
 
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import OPERATIONS, evaluate
-from jaxsim.model.expression import Expression, apply, number
+from jaxsim.model.expression import Expression, apply, number, walk
 from jaxsim.ssa.intervals import enclose
 
 TIME = Expression("time")
@@ -47,17 +47,17 @@ def windows():
 EARLIEST, LATEST, TIMES = windows()
 
 
-def check(function, label=None, transform=lambda function: function, converges=True):
+def check(function, label=None, transform=lambda function: function, converges=True, excused=False):
     bound = transform(jax.vmap(lambda *window: enclose(function, *window)))
     lower, upper = (np.asarray(end)[:, None] for end in bound(EARLIEST, LATEST))
     values = np.asarray(transform(jax.vmap(function))(jnp.asarray(TIMES.ravel())))
+    # Library functions are not monotone in their last digits, and the bounds are not rounded out.
     rounding = 1e-5 if values.dtype == np.float32 else 1e-11
     values = values.astype(float).reshape(TIMES.shape)
     assert np.all(lower <= upper), label
     size = 1 + np.abs(np.where(np.isfinite(values), values, 0))
     outside = (values < lower - rounding * size) | (values > upper + rounding * size)
-    # A pole has the sign of its zero, which the bounds do not follow.
-    outside &= ~(np.isinf(values) & (np.isinf(lower) | np.isinf(upper)))
+    outside &= ~np.asarray(excused)
     row, column = np.unravel_index(outside.argmax(), outside.shape)
     window, found = (EARLIEST[row], LATEST[row]), (TIMES[row, column], values[row, column])
     assert not outside.any(), (label, window, found, lower[row], upper[row])
@@ -66,11 +66,35 @@ def check(function, label=None, transform=lambda function: function, converges=T
         assert np.all(upper[tiny] - lower[tiny] < 1e-5 * size[tiny]), label
 
 
+def at_a_pole(formula):
+    """The samples at which a divisor that changes with time is exactly zero, and gives infinity.
+
+    On [2, 3] the bounds of 1/(2 - t) are those of the limit, -inf, but 1/0 is +inf. That instant
+    has no chance of a reaction. Every other sample counts, 0/0 and a fixed divisor of 0 included.
+    """
+    found = np.zeros(TIMES.shape, bool)
+    for node in walk(formula):
+        if node.operator in ("divide", "quotient", "power"):
+            divisor = node.operands[node.operator != "power"]
+            if "time" in divisor.operators:
+                found |= (evaluate(divisor, {}, TIMES) == 0) & np.isinf(evaluate(node, {}, TIMES))
+    return found
+
+
 def check_formula(formula, **options):
-    check(lambda t: evaluate(formula, {}, t, jnp, jnp.float64), str(formula), **options)
+    def function(t):
+        return evaluate(formula, {}, t, jnp, jnp.float64)
+
+    check(function, str(formula), excused=at_a_pole(formula), **options)
 
 
-@pytest.mark.parametrize("operator", UNARY)
+def slow_except(cases, quick):
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize(
+    "operator", slow_except(UNARY, {"abs", "cos", "exp", "floor", "ln", "sin", "tan", "tanh"})
+)
 def test_operations_of_one_operand(operator):
     formula = apply(operator, TIME)
     check_formula(formula)
@@ -121,7 +145,9 @@ FUNCTIONS = {
     "whole arithmetic": lambda t: abs(-day(t)) * day(t / 2) - day(t) ** 2,
     "overflow": lambda t: day(t).astype(jnp.int8) * 50,
     "truth": lambda t: (t > -1) & ~(t > 2) | day(t / 6).astype(bool) ^ (t < 7),
-    "not finite": lambda t: jnp.nan_to_num(jnp.log(t), nan=9, neginf=-9) * jnp.isfinite(1 / t).astype(float),
+    "not finite": lambda t: (
+        jnp.nan_to_num(jnp.log(t), nan=9, neginf=-9) * jnp.isfinite(1 / t).astype(float)
+    ),
     "single": lambda t: jnp.where(single(t) > 1, 2 / single(t), single(t) ** 2.0 % 3),
     "pulse": lambda t: jnp.exp(-(((t - 2) / 0.1) ** 2)),
     "cond": lambda t: lax.cond(t > 1, lambda: jnp.sqrt(t - 1), lambda: 4.0),
@@ -150,9 +176,13 @@ FUNCTIONS = {
     "interp periodic": lambda t: jnp.interp(t, KNOTS, HEIGHTS, period=4.3),
     "interp of varying heights": lambda t: jnp.interp(t, KNOTS, t * HEIGHTS),
 }  # fmt: skip
+COMMON = {
+    "sigmoid", "clip", "select", "modulo", "single", "pulse", "cond", "doses", "dot", "table",
+    "searchsorted", "interp", "interp periodic",
+}  # fmt: skip
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", slow_except(FUNCTIONS, COMMON))
 def test_functions(name):
     check(FUNCTIONS[name], transform=jax.jit, converges=name != "overflow")
 
@@ -165,7 +195,7 @@ def generate(random, depth):
     return apply(operator, *(generate(random, random.integers(depth)) for _ in range(count)))
 
 
-@pytest.mark.parametrize("count", [60, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", slow_except([60, 2000], {60}))
 def test_generated_formulas(count):
     random = np.random.default_rng(count)
     for _ in range(count):
@@ -229,9 +259,9 @@ def test_traced_values_under_jit_and_vmap_on_every_platform():
         (lambda t: jnp.sort(t * HEIGHTS)[0], "sort"),
         (lambda t: day(t) & 1, "bitwise and"),
         (lambda t: jnp.exp(1j * t.astype(complex)).real, "complex numbers"),
-        (lambda t: OPERATIONS["factorial"](jnp, t), "gamma"),
+        (lambda t: OPERATIONS["factorial"](jnp, t), r"\w*gamma\w*"),  # JAX builds it from parts.
     ],
 )
 def test_refusals_name_the_operation(function, name):
-    with pytest.raises(ModelError, match=f"passes the time through '.?{name}', for which no bound"):
+    with pytest.raises(ModelError, match=f"passes the time through '{name}', for which no bound"):
         enclose(function, 0.0, 1.0)
