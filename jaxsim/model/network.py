@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from jaxsim.model.definition import Definition, define
+from jaxsim.model.delaying import check_delay, delayed, find_reaction
 from jaxsim.model.errors import ModelError
 from jaxsim.model.event import Event
 from jaxsim.model.parsing import Formula
@@ -53,6 +54,36 @@ class Network:
                 raise ModelError(f"{attribute} must be a list of {kind.__name__} objects")
             object.__setattr__(self, attribute, tuple(given))
         object.__setattr__(self, "_definition", define(**self._arguments()))
+
+    def with_delay(
+        self,
+        reaction: str,
+        delay: Formula,
+        *,
+        hold: bool | None = None,
+        params: Mapping[str, Any] | None = None,
+    ) -> "Network":
+        """A copy in which a reaction's products appear `delay` after its reactants leave.
+
+        Args:
+            reaction: Its name or, if it has none, its equation. An imported reversible reaction
+                is two: `R1` is the forward direction alone, and `R1_reverse` the other.
+            delay: A number, or a formula of parameters. It replaces any earlier delay.
+            hold: Whether a species on both sides, such as a gene, is away for the delay or stays
+                available; required if there is one. Modifiers and boundary species always stay.
+            params: New parameters for `delay` to read, which a run can then set or sweep.
+        """
+        if not isinstance(params, Mapping | None):
+            raise ModelError(f"params must map names to values, not {params!r}")
+        added, declared = dict(params or {}), self._definition.start
+        for name in added:
+            if name in declared:
+                raise ModelError(f"the model already has {name!r}; only new names can be declared")
+        index = find_reaction(self.reactions, self._definition, reaction)
+        check_delay(delay, {**declared, **added}, f"reaction {reaction!r}")
+        reactions = list(self.reactions)
+        reactions[index] = delayed(reactions[index], delay, hold)
+        return replace(self, reactions=reactions, params={**self.params, **added})
 
     def _arguments(self) -> dict[str, Any]:
         return {
