@@ -11,8 +11,8 @@ import numpy as np
 
 from jaxsim.ensemble.outputs import Outputs
 from jaxsim.ensemble.status import Status
-from jaxsim.formats.host import host_paths, host_times, stored_names, unused_name
-from jaxsim.model.definition import Definition
+from jaxsim.formats.host import host_paths, host_times, pending_names, stored_names, unused_name
+from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.expression import Expression
 from jaxsim.version import __version__
 
@@ -37,6 +37,7 @@ def to_dataset(run: Outputs) -> "xarray.Dataset":
     }
     variables: dict[str, Any] = {
         **_quantities(run),
+        **_pending(run),
         "status": ("replicate", status, meanings),
         "events": ("replicate", np.asarray(run.events)),
         "outputs_recorded": ("replicate", np.asarray(run._recorded)),
@@ -60,6 +61,20 @@ def _quantities(run: Outputs) -> dict[str, Any]:
             axes = [unused_name(f"{title}_axis_{axis}", taken) for axis in range(1, array.ndim)]
             variables[title] = (("replicate", *axes), array, {"quantity": name, "role": role})
             taken.update([title, *axes])
+    return variables
+
+
+def _pending(run: Outputs) -> dict[str, Any]:
+    """Each delayed reaction's pending count, and the completion times that it started with."""
+    variables: dict[str, Any] = {}
+    counts = host_paths(run, pending_names(run._definition))
+    for channel, (name, paths) in zip(run._definition.delayed, counts.items(), strict=True):
+        about = {"quantity": channel.label}
+        variables[name] = (("replicate", "time"), paths, about | {"role": "pending"})
+        times = np.asarray(run._pending.get(channel.label, ()))
+        if times.size:
+            axes = ("replicate", f"initial_{name}.entry")[-times.ndim :]
+            variables[f"initial_{name}"] = (axes, times, about | {"role": "initial_pending"})
     return variables
 
 
@@ -93,15 +108,7 @@ def describe(definition: Definition) -> dict[str, Any]:
         "species": {name: definition.start[name] for name in definition.species},
         "parameters": {name: definition.start[name] for name in definition.parameters},
         "rules": {name: definition.start[name] for name in definition.rules},
-        "reactions": [
-            {
-                "name": channel.label,
-                "reactants": dict(channel.reactants),
-                "change": dict(channel.change),
-                "rate" if channel.mass_action else "propensity": channel.law,
-            }
-            for channel in definition.channels
-        ],
+        "reactions": [_describe_reaction(channel) for channel in definition.channels],
         "events": [
             {
                 "name": trigger.label,
@@ -116,6 +123,20 @@ def describe(definition: Definition) -> dict[str, Any]:
         "compartments": dict(definition.compartments),
         "discrete_mass_action": definition.discrete_mass_action,
     }
+
+
+def _describe_reaction(channel: Channel) -> dict[str, Any]:
+    description: dict[str, Any] = {
+        "name": channel.label,
+        "reactants": dict(channel.reactants),
+        "change": dict(channel.change),
+        "rate" if channel.mass_action else "propensity": channel.law,
+    }
+    if channel.delay is not None:
+        description |= {"delay": channel.delay, "completion": dict(channel.completion)}
+    if channel.cancels is not None:
+        description["cancels"] = channel.cancels
+    return description
 
 
 def _json(content: Any) -> str:

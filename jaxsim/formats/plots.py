@@ -9,8 +9,9 @@ import numpy as np
 
 from jaxsim.ensemble.outputs import Outputs
 from jaxsim.formats.atomic import check_destination, replacing
-from jaxsim.formats.host import host_paths, host_times, shown_names
-from jaxsim.model.errors import ModelError
+from jaxsim.formats.host import count_columns, host_paths, host_times, pending_names, shown_names
+from jaxsim.model.definition import Definition
+from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,15 +23,27 @@ _FAILED_PATHS = 20
 _COLUMNS = 3
 
 
+def check_plotted(definition: Definition, names: Sequence[str]) -> None:
+    pending = pending_names(definition)
+    known = [*definition.start, *pending]
+    by_label = dict(zip((channel.label for channel in definition.delayed), pending, strict=True))
+    for name in names:
+        if name in by_label and name not in known:
+            raise UnknownNameError(f"{name!r} is a reaction; did you mean {by_label[name]!r}?")
+        if name not in known:
+            raise UnknownNameError(describe_unknown("name", name, known))
+        if np.ndim(definition.start.get(name, 0)):
+            raise ModelError(f"{name!r} is an array, and only single numbers can be plotted")
+
+
 def plot_ensemble(run: Outputs, names: Sequence[str] | None = None) -> "Figure":
     import matplotlib.pyplot as plt
 
-    quantities = host_paths(run, shown_names(run) if names is None else names)
+    chosen = shown_names(run) if names is None else list(names)
+    check_plotted(run._definition, chosen)
+    quantities, counts = host_paths(run, chosen), count_columns(run._definition)
     if not quantities:
         raise ModelError("there is nothing to plot")
-    for name, paths in quantities.items():
-        if paths.ndim != 2:
-            raise ModelError(f"{name!r} is an array, and only single numbers can be plotted")
     columns = 2 if len(quantities) == 4 else min(len(quantities), _COLUMNS)
     rows = math.ceil(len(quantities) / columns)
     figure = plt.figure(figsize=(max(7, 4 * columns), 1.4 + 2.5 * rows), layout="constrained")
@@ -40,7 +53,7 @@ def plot_ensemble(run: Outputs, names: Sequence[str] | None = None) -> "Figure":
         axes = figure.add_subplot(rows, columns, position + 1)
         _draw(axes, times, np.where(valid, paths, np.nan), failed)
         axes.set_title(name, parse_math=False)
-        axes.set_ylabel("count" if name in run.species else "value")
+        axes.set_ylabel("count" if name in counts else "value")
         if position >= len(quantities) - columns:
             axes.set_xlabel("time")
     handles, labels = figure.axes[0].get_legend_handles_labels()
@@ -66,10 +79,16 @@ def _title(model: str, failed: np.ndarray, hidden: int) -> str:
     return title
 
 
+def _spread(replicates: np.ndarray, most: int) -> np.ndarray:
+    """Evenly from the first to the last, since in a sweep neighbours have like parameters."""
+    positions = np.linspace(0, len(replicates) - 1, min(most, len(replicates)))
+    return replicates[positions.round().astype(int)]
+
+
 def _draw(axes: "Axes", times: np.ndarray, paths: np.ndarray, failed: np.ndarray) -> None:
     marker = "o" if len(times) == 1 else None
     alone = len(paths) == 1
-    for replicate in np.flatnonzero(~failed)[:_SAMPLE_PATHS]:
+    for replicate in _spread(np.flatnonzero(~failed), _SAMPLE_PATHS):
         style = {"color": "C0"} if alone else {"color": "0.35", "linewidth": 0.6, "alpha": 0.5}
         axes.step(
             times, paths[replicate], where="post", marker=marker, label="sample path", **style
@@ -81,7 +100,7 @@ def _draw(axes: "Axes", times: np.ndarray, paths: np.ndarray, failed: np.ndarray
             mean = paths.mean(axis=0)
         axes.fill_between(times, low, high, color="C0", alpha=0.25, label="5th to 95th percentile")
         axes.plot(times, mean, color="C0", linewidth=2, marker=marker, label="mean")
-    for replicate in np.flatnonzero(failed)[:_FAILED_PATHS]:
+    for replicate in _spread(np.flatnonzero(failed), _FAILED_PATHS):
         path = paths[replicate]
         last = np.flatnonzero(np.isfinite(path))[-1:]
         axes.step(times, path, where="post", color="C3", linewidth=0.6)

@@ -111,7 +111,7 @@ def test_a_plot_has_a_panel_for_each_quantity_with_its_mean_band_and_paths(run):
     assert [axes.get_title() for axes in figure.axes] == list(run.names)
     axes = figure.axes[0]
     np.testing.assert_allclose(lines(axes, "mean")[0], run.mean("X"), rtol=1e-6)
-    np.testing.assert_array_equal(lines(axes, "sample path"), run["X"][:3])
+    np.testing.assert_array_equal(lines(axes, "sample path"), run["X"][::3])
     band = axes.collections[0].get_paths()[0].vertices[:, 1]
     assert set(band) == set(np.percentile(np.asarray(run["X"]), [5, 95], axis=0).ravel())
     assert [axes.get_title() for axes in run.plot("half").axes] == ["half"]
@@ -142,3 +142,59 @@ def test_what_cannot_be_shown_is_refused(run):
         run.plot("table")
     with pytest.raises(js.ModelError, match="vmap"):
         jax.tree.map(lambda array: jax.numpy.asarray(array)[None], run).to_xarray()
+
+
+@pytest.fixture(scope="module")
+def delayed():
+    model = js.Network(
+        species={"A": 30, "B": 0, "pending_A_to_B": 0},
+        params={"tau": 2.0},
+        reactions=[
+            js.Reaction("A -> B", rate=1, delay="tau"),
+            js.Reaction("-> A", rate=3, delay=1, then="-> B", name="A_to_B"),
+            js.Reaction("-> B", rate=5, delay=1, name='=1/2, "é"'),
+            js.Reaction("B ->", rate=0, cancels="A_to_B"),
+        ],
+    )
+    pending = {"A -> B": [0.6, 1.0], "A_to_B": [[0.2], [np.inf], [0.9]]}
+    return js.simulate(model, TIMES, key=jax.random.key(1), pending=pending)
+
+
+PENDING = {"pending.A_to_B_": "A -> B", "pending.A_to_B": "A_to_B", "pending.1_2_é": '=1/2, "é"'}
+
+
+def test_files_hold_pending_counts_under_safe_names(delayed, tmp_path):
+    delayed.save(tmp_path / "run.csv")
+    delayed.save(tmp_path / "run.nc")
+    table, saved = pd.read_csv(tmp_path / "run.csv"), xr.load_dataset(tmp_path / "run.nc")
+    assert list(table) == ["replicate", "time", *delayed.species, *PENDING]
+    for name, label in PENDING.items():
+        assert delayed.pending(label).any()
+        np.testing.assert_array_equal(table[name], delayed.pending(label).ravel())
+        np.testing.assert_array_equal(saved[name], delayed.pending(label), strict=True)
+        assert (saved[name].quantity, saved[name].role) == (label, "pending")
+
+
+def test_netcdf_holds_the_delays_and_the_completions_pending_at_the_start(delayed, tmp_path):
+    delayed.save(tmp_path / "run.nc")
+    saved = xr.load_dataset(tmp_path / "run.nc")
+    xr.testing.assert_identical(saved, delayed.to_xarray())
+    starting = saved.filter_by_attrs(role="initial_pending").values()
+    assert {each.quantity: each.values.tolist() for each in starting} == {
+        "A -> B": [0.6, 1.0],
+        "A_to_B": [[0.2], [np.inf], [0.9]],
+    }
+    assert saved["initial_pending.A_to_B"].dims[0] == "replicate"
+    first, second, _, last = json.loads(saved.model)["reactions"]
+    assert (first["change"], first["delay"], first["completion"]) == ({"A": -1}, "tau", {"B": 1})
+    assert (second["change"], second["completion"]) == ({"A": 1}, {"B": 1})
+    assert last["cancels"] == "A_to_B"
+
+
+def test_a_pending_count_is_plotted_on_request(delayed):
+    assert [axes.get_title() for axes in delayed.plot().axes] == list(delayed.species)
+    (axes,) = delayed.plot("pending.A_to_B_").axes
+    np.testing.assert_array_equal(lines(axes, "sample path"), delayed.pending("A -> B"))
+    assert axes.get_ylabel() == "count"
+    with pytest.raises(js.ModelError, match="did you mean 'pending.A_to_B_'"):
+        delayed.plot("A -> B")
