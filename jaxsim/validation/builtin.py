@@ -1,4 +1,4 @@
-"""The built-in suite: four processes whose moments are known exactly.
+"""The built-in suite: four processes whose moments are known exactly, and the delay oracles.
 
 Populations are large enough for a rate that is off by 1% to show in 10,000 replicates, except
 in dimerisation, which is small so that `P^2` differs from `P (P - 1)`.
@@ -10,6 +10,7 @@ from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.validation.case import MomentCase
 from jaxsim.validation.checks import Reference
+from jaxsim.validation.delays import delay_cases
 
 _TIMES = np.linspace(0, 10, 21)
 
@@ -20,6 +21,7 @@ def builtin_cases() -> list[MomentCase]:
         immigration("immigration-death", batch=1, arrival=60, death=0.3),
         immigration("batch-immigration", batch=4, arrival=30, death=0.5),
         dimerization(monomers=30, binding=0.04, unbinding=0.3),
+        *delay_cases(),
     ]
 
 
@@ -64,7 +66,7 @@ def dimerization(monomers: int, binding: float, unbinding: float) -> MomentCase:
     laws = np.array([expm(generator * time)[0] for time in _TIMES])
     references = []
     for name, counts in (("P", free), ("D", dimers)):
-        mean = laws @ counts
-        variance = (laws * (counts - mean[:, None]) ** 2).sum(1)
-        references.append(Reference(name, _TIMES, mean, np.sqrt(variance)))
+        law = np.zeros((len(_TIMES), monomers + 1))
+        law[:, counts] = laws
+        references.append(Reference.from_law(name, _TIMES, law))
     return MomentCase("dimerization", model, references)

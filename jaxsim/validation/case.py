@@ -1,4 +1,4 @@
-"""What a suite is made of, and the case that compares an ensemble with true moments."""
+"""What a suite is made of, and the case that compares an ensemble with exact references."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -9,9 +9,11 @@ from typing import Protocol
 import jax
 
 from jaxsim import api
+from jaxsim.formats.host import device_paths
 from jaxsim.model.errors import ModelError
 from jaxsim.model.network import Network
 from jaxsim.validation.checks import Check, Reference, check_moments
+from jaxsim.validation.distributions import check_distribution
 from jaxsim.validation.scores import moments
 
 
@@ -66,12 +68,21 @@ class MomentCase:
             name = reference.quantity
             # Rules are evaluated as they are read, in the precision that is then in force.
             with jax.enable_x64(True) if options.precision == "double" else nullcontext():
-                samples = run.concentration(name) if reference.concentration else run[name]
+                samples = (
+                    run.concentration(name) if reference.concentration else device_paths(run, name)
+                )
                 found = moments(samples, reference.mean, reference.sd)
             jump = _largest_jump(model, name) if samples.dtype.kind == "i" else None
             checks += check_moments(found, options.replicates, reference, jump)
+            if reference.law is not None:
+                checks.append(check_distribution(name, reference.times, samples, reference.law))
         return checks
 
 
 def _largest_jump(model: Network, species: str) -> float:
-    return max([1, *(abs(each.change.get(species, 0)) for each in model._definition.channels)])
+    jumps = [1.0]
+    for channel in model._definition.channels:
+        first, later = channel.change.get(species, 0), channel.completion.get(species, 0)
+        # With a delay of zero, the two are one jump.
+        jumps += [abs(first), abs(later), abs(first + later)]
+    return max(jumps)

@@ -8,6 +8,7 @@ from jaxsim.validation import tails
 from jaxsim.validation.scores import Moments, y_of, z_of
 
 _ROUNDING_IN_RUN = 1e-6  # relative, for real values computed in single precision
+_MASS_TOLERANCE = 1e-11
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,10 @@ class Check:
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """The true mean and SD of a quantity, each known to within its error."""
+    """The true mean and SD of a quantity, each known to within its error.
+
+    `law[time, count]`, where it is known, is the whole distribution.
+    """
 
     quantity: str
     times: np.ndarray
@@ -42,11 +46,23 @@ class Reference:
     concentration: bool = False
     z_range: tuple[float, float] = (-3, 3)
     y_range: tuple[float, float] = (-5, 5)
+    law: np.ndarray | None = None
+
+    @classmethod
+    def from_law(cls, quantity: str, times: np.ndarray, law: np.ndarray) -> "Reference":
+        """It must reach far enough for its moments to be the true ones."""
+        law, counts = np.maximum(law, 0), np.arange(law.shape[1])
+        if not np.allclose(law.sum(1), 1, rtol=0, atol=_MASS_TOLERANCE):
+            raise ValueError(f"the probabilities of {quantity!r} do not sum to 1")
+        shares = law / law.sum(1, keepdims=True)
+        mean = shares @ counts
+        variance = (shares * (counts - mean[:, None]) ** 2).sum(1)
+        return cls(quantity, times, mean, np.sqrt(variance), law=law)
 
     @property
     def tests(self) -> int:
         """How many p-values can be small by chance."""
-        return 2 * int(np.count_nonzero(self.sd))
+        return (2 if self.law is None else 3) * int(np.count_nonzero(self.sd))
 
 
 def check_moments(

@@ -57,7 +57,7 @@ class Report:
 
     @property
     def outside(self) -> dict[str, int]:
-        """For "Z" and "Y", how many points are outside the ranges that the cases set."""
+        """For "Z", "Y" and "D", how many points are outside the ranges that the cases set."""
         return _outside(check for outcome in self._outcomes for check in outcome.checks)
 
     @property

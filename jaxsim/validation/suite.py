@@ -27,7 +27,7 @@ def validate(
     precision: str = "single",
     sbml_version: str | None = None,
 ) -> Report:
-    """Simulate models whose true moments are known, and judge the results.
+    """Simulate models whose true moments or distributions are known, and judge the results.
 
     Args:
         folder: One case, or a folder of cases, in the layout of the SBML Test Suite's

@@ -13,11 +13,16 @@ from jaxsim.validation.suite import run_cases
 KEY = jax.random.key(0)
 
 
+def undelayed_cases():
+    """The delay oracles have tests of their own."""
+    return [case for case in builtin_cases() if not case.model._definition.delayed]
+
+
 def failures_with(name, change):
-    """The built-in suite's failures when one model is changed and its reference is not."""
+    """The failures when one model is changed and its reference is not."""
     cases = [
         replace(case, model=change(case.model)) if case.name == name else case
-        for case in builtin_cases()
+        for case in undelayed_cases()
     ]
     report = run_cases(cases, Options(KEY, 10_000, "single", None))
     assert "worst" in next(line for line in str(report).splitlines() if line.startswith(name))
@@ -28,8 +33,8 @@ def failures_with(name, change):
 def test_the_builtin_suite_passes():
     report = validate(key=KEY)
     assert report.passed and report.failures == ()
-    assert report.outside.keys() == {"Z", "Y"}
-    assert "4 of 4 cases passed" in str(report) and "at most 0.1%" in str(report)
+    assert report.outside.keys() == {"Z", "Y", "D"}
+    assert "10 of 10 cases passed" in str(report) and "at most 0.1%" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +67,7 @@ def test_the_right_mean_with_the_wrong_variance_is_rejected():
 
 def test_progress_rises_across_the_cases():
     seen = []
-    run_cases(builtin_cases(), Options(KEY, 10_000, "single", seen.append))
+    run_cases(undelayed_cases(), Options(KEY, 10_000, "single", seen.append))
     assert (np.diff(seen) >= 0).all() and seen[0] <= 0.25 and seen[-1] == 1
 
 
