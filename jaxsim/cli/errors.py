@@ -12,8 +12,14 @@ from jaxsim.model.errors import ModelError, SimulationError
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 _FLAGS = {
-    # No option does this, so the sentence goes.
+    # Only Python can do these, so the sentences go.
     r" With throw=False[^.]*\.": "",
+    r" To see its last steps, call jaxsim\.trace\(.*?last=\d+\)\.": "",
+    r"\bin pending=": "in pending=, from Python",
+    r"\bcapacity=(?=\d)": "--capacity ",
+    r"\ba smaller capacity\b": "a smaller --capacity",
+    r"\bpass last=": "pass --last",
+    r"\bparams=\{'(\w+)': VALUE\}": r"--set \1=VALUE",
     r"\bprecision=[\"'](\w+)[\"']": r"--precision \1",
     r"\bto_molecules=True": "--to-molecules",
     r"\bdiscrete_mass_action=True": "--discrete-mass-action",
@@ -43,7 +49,9 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
         except ModelError as error:
             _stop(f"error: {with_flags(str(error))}", BAD_INPUT)
         except SimulationError as error:
-            _stop(f"error: {with_flags(str(error))}", FAILED)
+            # A note is written for the command line already, and may quote the user's options.
+            notes = getattr(error, "__notes__", ())
+            _stop("\n".join([f"error: {with_flags(str(error))}", *notes]), FAILED)
         except Exception as error:
             _stop(f"error: {type(error).__name__}: {error}", FAILED)
 

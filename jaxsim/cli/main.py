@@ -8,10 +8,11 @@ from jaxsim import __version__
 from jaxsim.cli.errors import reporting_errors
 from jaxsim.cli.models import models
 from jaxsim.cli.run import run
+from jaxsim.cli.trace import trace
 from jaxsim.cli.validate import validate
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (run, validate, models):
+for command in (run, trace, validate, models):
     app.command()(reporting_errors(command))
 
 

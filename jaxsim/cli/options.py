@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
@@ -86,12 +86,8 @@ def output_times(source: str, start: float, until: float | None, points: int) ->
     return np.array([float(first + (last - first) * step / (points - 1)) for step in range(points)])
 
 
-def read_settings(
-    model: Network, settings: Sequence[str] | None
-) -> tuple[dict[str, float], dict[str, float]]:
-    """Sort `--set` options into parameters and initial counts."""
-    params: dict[str, float] = {}
-    initial: dict[str, float] = {}
+def read_settings(settings: Sequence[str] | None) -> dict[str, float]:
+    values = {}
     for setting in settings or ():
         name, _, text = (part.strip() for part in setting.partition("="))
         try:
@@ -100,6 +96,17 @@ def read_settings(
             value = math.nan
         if math.isnan(value):
             raise ModelError(f"--set needs NAME=NUMBER, as in --set k=0.5, not {setting!r}")
+        values[name] = value
+    return values
+
+
+def sort_settings(
+    model: Network, settings: Mapping[str, float]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Sort `--set` options into parameters and initial counts."""
+    params: dict[str, float] = {}
+    initial: dict[str, float] = {}
+    for name, value in settings.items():
         if name in model.rules:
             raise ModelError(f"--set: {name!r} is given by a rule; set what the rule reads instead")
         if name not in model.species and name not in model.params:

@@ -9,6 +9,7 @@ import jax
 import typer
 from tqdm import tqdm
 
+from jaxsim.cli.errors import with_flags
 from jaxsim.cli.options import Precision, Seed
 from jaxsim.cli.progress import progress_bar
 from jaxsim.validation.case import Options
@@ -34,7 +35,7 @@ def validate(
         typer.Option(metavar="VERSION", help="Such as l3v1. By default, every version present."),
     ] = None,
 ) -> None:
-    """Compare ensembles with exact means and standard deviations."""
+    """Compare ensembles with exact moments and distributions."""
     cases = find_cases(folder, sbml_version)
     # In a log the lines are progress enough, and the bar would be redrawn after each.
     with progress_bar("validate") if sys.stderr.isatty() else contextlib.nullcontext() as progress:
@@ -47,4 +48,4 @@ def validate(
 
 def _print_above_bar(line: str) -> None:
     with tqdm.external_write_mode():
-        typer.echo(line)
+        typer.echo(with_flags(line))

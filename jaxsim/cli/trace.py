@@ -1,0 +1,56 @@
+"""`jaxsim trace`."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jaxsim import api
+from jaxsim.cli.simulation import Simulation, simulating
+from jaxsim.formats.atomic import check_destination, replacing
+from jaxsim.formats.tables import write_table
+from jaxsim.model.errors import SimulationError
+
+_STEPS_PRINTED = 20
+
+
+@simulating
+def trace(
+    simulation: Simulation,
+    replicate: Annotated[
+        int, typer.Option(metavar="I", min=0, help="Its number in the ensemble, from 0.")
+    ] = 0,
+    last: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help=f"Keep only the last N steps. By default {_STEPS_PRINTED}, or all with --out.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the table as .csv instead.")
+    ] = None,
+) -> None:
+    """Replay one replicate of a run, and print a row for each step."""
+    if out is not None:
+        check_destination(out, [".csv"])
+    elif last is None:
+        last = _STEPS_PRINTED
+    table = api.trace(**simulation.arguments(), replicate=replicate, last=last)
+    if out is None:
+        typer.echo(table.to_string(index=False, na_rep="", float_format="{:.9g}".format))
+    else:
+        with replacing(out) as draft:
+            write_table(table, draft)
+        typer.echo(f"Wrote {out}")
+    if table.attrs["failure"]:
+        raise SimulationError(table.attrs["failure"])
+
+
+def suggest_trace(error: SimulationError, simulation: Simulation) -> None:
+    """Add the command that replays the failure."""
+    if failed := re.match(r"replicate (\d+) failed", str(error)):
+        command = f"jaxsim trace {simulation.as_typed()} --replicate {failed[1]}"
+        error.add_note(f"To see its last steps, run:\n  {command}")
