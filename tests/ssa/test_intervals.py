@@ -102,7 +102,9 @@ def test_operations_of_one_operand(operator):
     check_formula(apply("lt", formula, number(1e3)))
 
 
-@pytest.mark.parametrize("operator", BINARY)
+@pytest.mark.parametrize(
+    "operator", slow_except(BINARY, {"add", "multiply", "divide", "rem", "lt"})
+)
 def test_operations_of_two_operands(operator):
     other = number(2) - TIME
     pairs = [(TIME, other), (TIME, apply("floor", other)), (apply("sqrt", TIME), other)]
@@ -113,7 +115,9 @@ def test_operations_of_two_operands(operator):
     check_formula(apply("lt", apply(operator, TIME, other), number(1e3)))
 
 
-@pytest.mark.parametrize("exponent", [-21, -20, -3, -2, -0.5, 2, 3, 0.5, 20, 21])
+@pytest.mark.parametrize(
+    "exponent", slow_except([-21, -20, -3, -2, -0.5, 2, 3, 0.5, 20, 21], {-2, 0.5, 3})
+)
 def test_powers(exponent):
     check_formula(apply("power", TIME, number(exponent)))
 
@@ -195,7 +199,7 @@ def generate(random, depth):
     return apply(operator, *(generate(random, random.integers(depth)) for _ in range(count)))
 
 
-@pytest.mark.parametrize("count", slow_except([60, 2000], {60}))
+@pytest.mark.parametrize("count", slow_except([10, 60, 2000], {10}))
 def test_generated_formulas(count):
     random = np.random.default_rng(count)
     for _ in range(count):
