@@ -1,10 +1,14 @@
 """Measurements made in a fresh process, on a chosen number of cores."""
 
+import argparse
+import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 
@@ -45,3 +49,41 @@ def processor() -> str:
     lines = listing.read_text().splitlines() if listing.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return names[0] if names else platform.machine()
+
+
+def timed(function, *arguments, **options):
+    began = time.perf_counter()
+    result = function(*arguments, **options)
+    return time.perf_counter() - began, result
+
+
+def best_of(function, *arguments, repeats=3):
+    return min((timed(function, *arguments) for _ in range(repeats)), key=lambda pair: pair[0])
+
+
+class Benchmark:
+    """A script whose `functions` are each measured in a process of their own, on one core."""
+
+    def __init__(self, script, description, functions):
+        parser = argparse.ArgumentParser(
+            description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        parser.add_argument("--no-peers", action="store_true", help="jaxsim alone, not pinned")
+        parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
+        arguments = parser.parse_args()
+        if request := arguments.worker:
+            function = next(each for each in functions if each.__name__ == request["function"])
+            print(json.dumps(function(*request["arguments"]), default=float))
+            sys.exit()
+        self.script, self.alone = script, arguments.no_peers
+        print(f"JAX {importlib.metadata.version('jax')}, {processor()}")
+
+    def measure(self, function, *arguments, cores=1):
+        request = {"function": function.__name__, "arguments": arguments}
+        return measure(self.script, request, None if self.alone else cores)
+
+    def has(self, peer):
+        if not self.alone and not importlib.util.find_spec(peer):
+            print(f"Skipping {peer}: it is not installed (pip install '.[benchmark]').")
+            return False
+        return not self.alone

@@ -7,12 +7,11 @@ python benchmarks/ssa.py --no-peers   jaxsim alone, on the device that JAX finds
 import argparse
 import importlib.util
 import json
-import time
 
 import jax
 import numpy as np
 from peers import PEERS
-from processes import available_cores, measure, processor
+from processes import available_cores, measure, processor, timed
 
 import jaxsim as js
 
@@ -23,12 +22,6 @@ WORKLOADS = {
     "sir": (500, 101, 8192, 524_288),
 }
 PEER_SECONDS = 1.0
-
-
-def timed(function, *arguments, **options):
-    began = time.perf_counter()
-    result = function(*arguments, **options)
-    return time.perf_counter() - began, result
 
 
 def set_up(name):

@@ -35,7 +35,8 @@ class Result(Outputs):
         """Draw the mean, the 5th to 95th percentile and a few paths, and return the figure.
 
         Args:
-            names: The quantities to draw, a panel each. By default all of them, up to twelve.
+            names: The quantities to draw, a panel each; `pending.NAME` for a delayed reaction.
+                By default all of them, up to twelve.
         """
         require_one_ensemble(self)
         return plot_ensemble(self, [names] if isinstance(names, str) else names)

@@ -11,7 +11,17 @@ Tree = TypeVar("Tree")
 Stage = Callable[[Callable[[], Any]], Any]
 
 # Accepted only by an outermost `jit`. A CPU without such vectors uses the widest that it has.
-CPU_OPTIONS: dict[str, Any] = {"xla_cpu_prefer_vector_width": 512}
+# Chunks already use every core, and an operation split over threads cannot be part of one kernel.
+CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+
+
+def unsplit_lanes(operations: int, bytes_read: int) -> int:
+    """The most lanes of such work that XLA leaves whole where `CPU_OPTIONS` cannot be given."""
+    lanes = 200_000 // (operations + 10 * bytes_read)
+    return 1 << max(lanes.bit_length() - 1, 0)
 
 
 def one_cpu_kernel(compute: Callable[[], Tree]) -> Tree:

@@ -50,14 +50,16 @@ def replicate_key(words: jax.Array, replicate: jax.Array) -> Words:
 
 
 def pack(words: Words) -> jax.Array:
-    """Two words as one. A CPU loop has one output, so this saves running Threefry for each."""
-    with jax.enable_x64(True):
-        return words[0].astype(jnp.uint64) | (words[1].astype(jnp.uint64) << jnp.uint64(32))
+    """Two words as one value. A CPU loop has one output, so this saves running Threefry for each.
+
+    The complex number only carries the bits. A 64-bit integer would halve the vectors' length.
+    """
+    return jax.lax.complex(*(jax.lax.bitcast_convert_type(word, jnp.float32) for word in words))
 
 
 def unpack(packed: jax.Array) -> Words:
-    with jax.enable_x64(True):
-        return packed.astype(jnp.uint32), (packed >> jnp.uint64(32)).astype(jnp.uint32)
+    left, right = (jax.lax.bitcast_convert_type(p, jnp.uint32) for p in (packed.real, packed.imag))
+    return left, right
 
 
 def _as_float(bits: jax.Array, dtype: Any) -> jax.Array:

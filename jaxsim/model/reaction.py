@@ -60,6 +60,11 @@ class Reaction:
             )
         updates(self)
 
+    def __repr__(self) -> str:
+        equation, *options = vars(self).items()
+        given = [f"{name}={value!r}" for name, value in options if value is not None]
+        return f"Reaction({', '.join([repr(equation_text(equation[1])), *given])})"
+
 
 def updates(reaction: Reaction) -> tuple[dict[str, float], dict[str, float]]:
     """The molecules gained at initiation, and at completion."""

@@ -126,5 +126,5 @@ def _run(plan: Plan, slots: int, chunk: Chunk) -> tuple[_Replay, Carry]:
 
 
 def _restarted(carry: Carry) -> Carry:
-    state = carry.lanes.state._replace(action=np.full(1, NOTHING, np.int32))
-    return carry._replace(lanes=carry.lanes._replace(row=np.zeros(1, np.int32), state=state))
+    state = carry.lanes.state._replace(action=jnp.full(1, NOTHING, jnp.int32))
+    return carry._replace(lanes=carry.lanes._replace(row=jnp.zeros(1, jnp.int32), state=state))

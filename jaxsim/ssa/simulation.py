@@ -13,6 +13,7 @@ from jaxsim.ensemble import clock
 from jaxsim.ensemble.arguments import require_memory
 from jaxsim.ensemble.chunks import Chunk, Progress
 from jaxsim.ensemble.driver import run_job, tracing
+from jaxsim.ensemble.kernels import unsplit_lanes
 from jaxsim.ensemble.outputs import Outputs
 from jaxsim.ensemble.status import Status
 from jaxsim.model.definition import Definition
@@ -42,8 +43,22 @@ def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile
     if on_cpu:
         # One lane is scalar code, which beats a vector that is mostly idle.
         lanes = 1 if capacity <= 2 else min(max(capacity, 8), 128)
+        most = min(most, _lanes_under_jit(program)) if tracing() else most
         return Tile(program, Form(min(lanes, most), block), capacity, slots)
     return Tile(program, Form(min(capacity, most), block, fused=8), capacity, slots)
+
+
+def _lanes_under_jit(program: Program) -> int:
+    updates = [*program.laws, *program.completions]
+    formulas = [law.propensity for law in program.laws]
+    for rule in program.events:
+        formulas += [rule.condition, *(value for _, value in rule.assignments)]
+    operations = 4 * sum(each.size for each in formulas) + 4 * sum(len(u.change) for u in updates)
+    if program.timed or any("function" in each.operators for each in formulas):
+        operations = 20 * operations + 5000
+    names = frozenset(program.species).union(*(each.names for each in formulas))
+    arrays = 12 + len(names) + len(program.completions) + 8 * len(program.queues)
+    return unsplit_lanes(operations, arrays * np.dtype(program.dtype).itemsize)
 
 
 def arithmetic(program: Program) -> contextlib.AbstractContextManager[Any]:

@@ -74,12 +74,12 @@ def _columns(request: Request, program: Program, log: Log) -> dict[str, Any]:
     if program.cancels:
         columns["u_cancel"] = drawn(log.u_cancel)
     columns |= {
-        f"propensity({name})": a for name, a in zip(reactions, log.propensities, strict=True)
+        f"propensity.{name}": a for name, a in zip(reactions, log.propensities, strict=True)
     }
-    queue = {}
+    queue: dict[str, Any] = {}
     if program.completions:
         pending = zip(delayed, state.counts[len(program.species) :], strict=True)
-        queue = {f"pending({name})": count for name, count in pending}
+        queue = {f"pending.{name}": count for name, count in pending}
         queue |= {"due": time(log.due), "next_completion": time(log.next_completion)}
     values = dict(zip(program.species, state.counts, strict=False))
     values |= dict(zip(program.variables, state.variables, strict=True))

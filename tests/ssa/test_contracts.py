@@ -106,6 +106,13 @@ def test_paths_do_not_depend_on_the_kernel_hint(monkeypatch):
     np.testing.assert_array_equal(paths(MODELS["mass action"]), expected)
 
 
+def test_a_wide_step_compiles_under_jit():
+    """XLA would split its largest operation over threads, which one kernel cannot hold."""
+    model = js.Network({"X": 0}, [js.Reaction(f"-> {n} X", rate=1, delay=1) for n in range(1, 31)])
+    traced = jax.jit(lambda: paths(model, replicates=128))()
+    np.testing.assert_array_equal(traced, paths(model, replicates=128))
+
+
 def test_the_kernel_hint_takes_effect():
     compiled = jax.jit(lambda key: paths(MODELS["mass action"], key=key)).lower(KEY).compile()
     calls = re.findall(

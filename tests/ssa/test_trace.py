@@ -48,13 +48,13 @@ def test_three_simulators_agree_event_for_event(precision, rounding):
     at_outputs = table.iloc[np.searchsorted(table["time"], TIMES, side="right") - 1]
     for name in run.species:
         np.testing.assert_array_equal(at_outputs[name], run[name][137])
-    np.testing.assert_array_equal(at_outputs["pending(enter)"], run.pending("enter")[137])
+    np.testing.assert_array_equal(at_outputs["pending.enter"], run.pending("enter")[137])
 
     plain, stepper = serial(), js.Stepper(MODEL, precision=precision)
     assert table["u_cancel"].count() > 20
     for _, row in table.iloc[1:].iterrows():
         uniforms = (row["u_time"], row["u_select"], np.nan_to_num(row["u_cancel"], nan=0.5))
-        assert stepper.propensities["pair"] == pytest.approx(row["propensity(pair)"])
+        assert stepper.propensities["pair"] == pytest.approx(row["propensity.pair"])
         assert plain.step(*uniforms) == (row["kind"], row["reaction"])
         assert stepper.step(*uniforms) == row["kind"]
         assert plain.counts == stepper.counts == row[["G", "A", "I"]].to_dict()
