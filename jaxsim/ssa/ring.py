@@ -21,6 +21,8 @@ from jaxsim.ssa.state import Entry, State
 # More than a block can add, so that one block never writes a slot twice.
 FEWEST_SLOTS = 64
 _SHIFTED_AT_ONCE = 8
+# Rings that start a power of two apart would compete for the same lines of the cache.
+_GAP = 16
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -36,8 +38,8 @@ def entry_bytes(program: Program) -> int:
 def empty_ring(program: Program, lanes: int, slots: int) -> "Ring | None":
     if not program.queues:
         return None
-    # The one extra place takes the writes of lanes that have nothing to store.
-    size = lanes * len(program.queues) * slots + 1
+    # The last place of the last gap takes the writes of lanes that have nothing to store.
+    size = lanes * len(program.queues) * (slots + _GAP)
     times = jnp.zeros(size, program.dtype)
     which = jnp.zeros(size, jnp.int32) if program.shares_queues else None
     return Ring(Entry(Clock(times, times), which), lanes, len(program.queues), slots)
@@ -54,9 +56,11 @@ class Ring:
     slots: int = field(metadata={"static": True})
 
     def place(self, queue: Any, position: jax.Array, wanted: Any = True) -> jax.Array:
-        first = (jnp.arange(self.lanes, dtype=jnp.int32) * self.queues + queue) * self.slots
+        first = (jnp.arange(self.lanes, dtype=jnp.int32) * self.queues + queue) * (
+            self.slots + _GAP
+        )
         place = jnp.broadcast_to(first, position.shape) + (position & (self.slots - 1))
-        return jnp.where(wanted, place, self.lanes * self.queues * self.slots)
+        return jnp.where(wanted, place, len(self.entries.due.high) - 1)
 
     def read(self, place: jax.Array) -> Entry:
         return jax.tree.map(lambda part: part.at[place].get(**_UNCHECKED), self.entries)
