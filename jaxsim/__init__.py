@@ -3,8 +3,11 @@
 from jaxsim import validation
 from jaxsim.api import load, simulate, trace
 from jaxsim.ensemble.status import Status
+from jaxsim.model.dde import DDE
+from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.event import Event
+from jaxsim.model.history import History
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.result import Result
@@ -12,7 +15,10 @@ from jaxsim.ssa.stepper import Stepper
 from jaxsim.version import __version__
 
 __all__ = [
+    "DDE",
+    "Dose",
     "Event",
+    "History",
     "ModelError",
     "Network",
     "Reaction",

@@ -17,3 +17,7 @@ class Status(enum.IntEnum):
     BAD_ARGUMENT = 8  # a traced one, which could not be refused before the run
     BUFFER_FULL = 9
     NOTHING_TO_CANCEL = 10
+    NEGATIVE_LAG = 11
+    BLOW_UP = 12
+    STEP_LIMIT = 13
+    TOLERANCE_NOT_MET = 14

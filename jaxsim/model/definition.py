@@ -47,7 +47,8 @@ class Definition:
     """Rules are written out in every formula but those of `start`.
 
     `start` gives every name's value at `t0`, each after the names that it reads.
-    `variables` are the parameters that change during a run.
+    `variables` are the parameters that change during a run. `rate_rules` gives the derivative of
+    a species or a variable.
     """
 
     name: str
@@ -56,6 +57,7 @@ class Definition:
     variables: tuple[str, ...]
     start: Mapping[str, Any]
     rules: Mapping[str, Expression]
+    rate_rules: Mapping[str, Expression]
     channels: tuple[Channel, ...]
     triggers: tuple[Trigger, ...]
     compartments: Mapping[str, str]
@@ -101,6 +103,7 @@ def define(
         variables=tuple(parameter for parameter in params if parameter in assigned),
         start=reader.start,
         rules=reader.rules,
+        rate_rules={},
         channels=channels,
         triggers=triggers,
         compartments=dict(compartments),

@@ -109,12 +109,14 @@ def evaluate(
     xp: Any = np,
     dtype: Any = np.float64,
     special: Callable[[Expression], Any] | None = None,
+    forgiving: bool = True,
 ) -> Any:
     """Evaluate in `dtype` with the array module `xp`. Truth values are 0 and 1.
 
     `special` gives the value of any node that is neither a plain leaf nor in `OPERATIONS`.
     """
-    operations = OPERATIONS | _FORGIVING if np.dtype(dtype) == np.float64 else OPERATIONS
+    dtype_is_double = np.dtype(dtype) == np.float64
+    operations = OPERATIONS | _FORGIVING if forgiving and dtype_is_double else OPERATIONS
 
     @functools.cache
     def visit(node: Expression) -> Any:
