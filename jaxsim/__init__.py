@@ -1,7 +1,7 @@
 """Thousands of exact stochastic replicates at once, with JAX."""
 
 from jaxsim import validation
-from jaxsim.api import load, simulate, trace
+from jaxsim.api import load, simulate, solve, trace
 from jaxsim.ensemble.status import Status
 from jaxsim.model.dde import DDE
 from jaxsim.model.dose import Dose
@@ -11,6 +11,7 @@ from jaxsim.model.history import History
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.result import Result
+from jaxsim.solution import Solution
 from jaxsim.ssa.stepper import Stepper
 from jaxsim.version import __version__
 
@@ -24,11 +25,13 @@ __all__ = [
     "Reaction",
     "Result",
     "SimulationError",
+    "Solution",
     "Status",
     "Stepper",
     "__version__",
     "load",
     "simulate",
+    "solve",
     "trace",
     "validation",
 ]

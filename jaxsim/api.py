@@ -1,19 +1,23 @@
 """The entry points: each checks its arguments and picks a reader or an engine."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 
+from jaxsim.dde.solving import MAX_STEPS, solve_model
 from jaxsim.ensemble.arguments import one_of
 from jaxsim.ensemble.chunks import Progress
 from jaxsim.formats.bundled import bundled_models
 from jaxsim.formats.python_file import read_python
+from jaxsim.model.dde import DDE
+from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.network import Network, replace
 from jaxsim.result import Result
+from jaxsim.solution import Solution
 from jaxsim.ssa.request import MAX_EVENTS, read_request
 from jaxsim.ssa.simulation import simulate_network
 from jaxsim.ssa.trace import trace_network
@@ -88,6 +92,7 @@ def simulate(
     params: Mapping[str, Any] | None = None,
     initial: Mapping[str, Any] | None = None,
     pending: Mapping[str, Any] | None = None,
+    doses: Sequence[Dose] | None = None,
     t0: Any = 0,
     save: str = "paths",
     precision: str = "single",
@@ -107,6 +112,8 @@ def simulate(
         initial: Initial counts, likewise.
         pending: For each delayed reaction, the times of completions already under way at `t0`.
             With a leading replicate axis, fill short rows with `inf`.
+        doses: Boluses of whole molecules. At a tie they follow completions and precede events.
+            With any, the arithmetic is in double precision.
         t0: The start time.
         save: "paths" keeps every replicate at every output time.
         precision: "single" or "double", for the arithmetic. Counts are always integers.
@@ -128,6 +135,7 @@ def simulate(
         params=params,
         initial=initial,
         pending=pending,
+        doses=doses,
         t0=t0,
         precision=precision,
         max_events=max_events,
@@ -146,6 +154,7 @@ def trace(
     params: Mapping[str, Any] | None = None,
     initial: Mapping[str, Any] | None = None,
     pending: Mapping[str, Any] | None = None,
+    doses: Sequence[Dose] | None = None,
     t0: Any = 0,
     precision: str = "single",
     max_events: int = MAX_EVENTS,
@@ -168,9 +177,52 @@ def trace(
         params=params,
         initial=initial,
         pending=pending,
+        doses=doses,
         t0=t0,
         precision=precision,
         max_events=max_events,
         capacity=capacity,
     )
     return trace_network(request, replicate, last)
+
+
+def solve(
+    model: Network | DDE,
+    times: Any,
+    *,
+    params: Mapping[str, Any] | None = None,
+    initial: Mapping[str, Any] | None = None,
+    t0: Any = 0,
+    rtol: float | None = None,
+    atol: float | None = None,
+    method: str = "explicit",
+    doses: Sequence[Dose] | None = None,
+    throw: bool = True,
+    dense: bool = False,
+    max_step: float | None = None,
+    max_steps: int = MAX_STEPS,
+    capacity: int | None = None,
+) -> Solution:
+    """Solve a DDE, or the mean field of a network, in the precision that JAX is set to.
+
+    Args:
+        model: A `DDE` or a `Network`.
+        times: The output times, in increasing order and not before `t0`.
+        params: Parameter values, each in its declared shape or with a leading axis of members.
+        initial: The state at `t0`, likewise.
+        t0: The start time.
+        rtol: The relative error allowed in a step: by default 1e-8, or 1e-5 in single precision.
+        atol: The absolute error allowed: by default `rtol / 1000`, scaled down if every state
+            has stayed below 1.
+        method: "explicit" or "stiff".
+        doses: Boluses and infusions.
+        throw: Whether a failed member raises `SimulationError`. If not, and under `jit`, it has
+            a nonzero `status`, and NaN from the failure on.
+        dense: Whether to keep every step, for the solution's `at` and `trace`.
+        max_step: The longest step: by default a hundredth of the span if the equations read
+            the time, and otherwise unlimited.
+        max_steps: A member that tries more steps than this fails.
+        capacity: How many steps of the past are stored. By default it grows as needed, except
+            under `jit` or `vmap`, where it is 4,096.
+    """
+    return Solution(**vars(solve_model(**locals())))

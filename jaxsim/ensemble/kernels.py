@@ -1,6 +1,6 @@
 """What XLA has to be told to make a loop fast, kept in one place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -16,6 +16,22 @@ CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+
+
+# What XLA:CPU turns into plain loops, with no call to a library or to its own runtime.
+_PLAIN = frozenset(
+    """abs acos acosh add add_any and argmax argmin asin asinh atan atan2 atanh broadcast_in_dim
+    cbrt ceil clamp closed_call concatenate cond convert_element_type copy cos cosh custom_jvp_call
+    div dynamic_slice dynamic_update_slice eq erf erfc exp exp2 expm1 floor gather ge gt integer_pow
+    iota is_finite jit le le_to lgamma log log1p logistic lt lt_to max min mul ne neg not or pad pow
+    reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt
+    scan select_n sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh
+    transpose unstack while xor""".split()  # noqa: SIM905
+)
+
+
+def fits_one_kernel(equations: Iterable[Any]) -> bool:
+    return all(equation.primitive.name in _PLAIN for equation in equations)
 
 
 def unsplit_lanes(operations: int, bytes_read: int) -> int:

@@ -39,6 +39,7 @@ class Outputs:
     params: Mapping[str, Any]
     initial: Mapping[str, Any]
     _pending: Mapping[str, Any]  # completion times at `t0`, as they were given
+    _doses: tuple[Mapping[str, Mapping[str, Any]], ...]  # each as {species: its numbers}
     _counts: jax.Array  # (replicates, times, species and then delayed reactions)
     _variables: jax.Array  # (replicates, times, variables)
     _recorded: jax.Array  # (replicates,): how many outputs came before a failure
@@ -71,7 +72,9 @@ class Outputs:
         elif name in definition.rules:
             values = self._rule(name, dtype)
         else:
-            return self._constant(name, dtype)
+            return constant_paths(
+                self.params[name], self._valid(), 1 if name in self._batched else 2
+            )
         return jnp.where(self._valid(), values, jnp.nan)
 
     def pending(self, name: str) -> jax.Array:
@@ -90,12 +93,6 @@ class Outputs:
                 return self._rule(name, jnp.float64).astype(dtype)
         time = jnp.asarray(self.times, dtype)[..., None, :]
         return evaluate(rule, {read: self[read] for read in rule.names}, time, jnp, dtype)
-
-    def _constant(self, name: str, dtype: Any) -> jax.Array:
-        valid, value = self._valid(), jnp.asarray(self.params[name], dtype)
-        leading = valid.ndim - 2 + (name in self._batched)
-        value = jnp.expand_dims(value, range(leading, valid.ndim))
-        return jnp.where(jnp.expand_dims(valid, range(valid.ndim, value.ndim)), value, jnp.nan)
 
     def concentration(self, name: str) -> jax.Array:
         """A species' amount divided by the size of its compartment."""
@@ -119,6 +116,12 @@ class Outputs:
             f"<{type(self).__name__} of {self._definition.name!r}: "
             f"{replicates} replicates, {times} times>"
         )
+
+
+def constant_paths(value: Any, valid: jax.Array, lacking: int) -> jax.Array:
+    """A value that lacks the last axes of `valid`, spread over them; NaN where it is not valid."""
+    value = jnp.expand_dims(jnp.asarray(value, float), range(valid.ndim - lacking, valid.ndim))
+    return jnp.where(jnp.expand_dims(valid, range(valid.ndim, value.ndim)), value, jnp.nan)
 
 
 @jax.jit(static_argnums=2)

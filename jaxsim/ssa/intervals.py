@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import jax
@@ -11,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
+from jaxsim.ensemble import jaxprs
 from jaxsim.model.errors import ModelError
 from jaxsim.ssa import interval_rules as rules
 from jaxsim.ssa.interval_rules import Function, Interval
@@ -92,35 +92,14 @@ def _lift(value: Any) -> Interval:
 
 def _interpret(closed: Any, arguments: Sequence[Any]) -> list[Any]:
     """Evaluate a jaxpr. Values that depend on time are intervals, and the rest are arrays."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    given = [*getattr(closed, "consts", ()), *arguments]
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
+    def rule(equation: JaxprEqn, operands: list[Any]) -> Any:
+        results = (
+            _bound(equation, operands) if _varies(*operands) else jaxprs.bind(equation, *operands)
+        )
+        return [results] if _varies(results) or not equation.primitive.multiple_results else results
 
-    for equation in jaxpr.eqns:
-        operands = [read(atom) for atom in equation.invars]
-        results = _bound(equation, operands) if _varies(*operands) else _bind(equation, *operands)
-        if _varies(results) or not equation.primitive.multiple_results:
-            results = [results]
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
-
-
-def _bind(equation: JaxprEqn, *operands: Any, **changes: Any) -> Any:
-    params = equation.primitive.get_bind_params({**equation.params, **changes})
-    with equation.ctx.manager:
-        return equation.primitive.bind(*operands, **params)
-
-
-def _name(equation: JaxprEqn) -> str:
-    """The primitive's name, or that of the function of JAX's own that it calls."""
-    if equation.primitive.name == "jit":
-        source = equation.params["jaxpr"].jaxpr.debug_info.func_filename
-        if source and Path(source).is_relative_to(Path(jax.__file__).parent):
-            return "jnp." + equation.params["name"].lstrip("_")
-    return equation.primitive.name
+    return jaxprs.interpret(closed, arguments, rule)
 
 
 def _refusal(name: str) -> ModelError:
@@ -128,10 +107,10 @@ def _refusal(name: str) -> ModelError:
 
 
 def _bound(equation: JaxprEqn, operands: list[Any]) -> Any:
-    name, params = _name(equation), equation.params
-    bind = functools.partial(_bind, equation)
+    name, params = jaxprs.name_of(equation), equation.params
+    bind = functools.partial(jaxprs.bind, equation)
     if name == "jnp.interp" and not _varies(*operands[1:]):
-        periodic = any(_name(inner) == "jnp.remainder" for inner in params["jaxpr"].eqns)
+        periodic = any(jaxprs.name_of(inner) == "jnp.remainder" for inner in params["jaxpr"].eqns)
         return _interpolate(bind, periodic, *operands)
     if name == "jnp.searchsorted" and not _varies(operands[0], *operands[2:]):
         knots, x, *rest = operands
@@ -158,7 +137,7 @@ def _bound(equation: JaxprEqn, operands: list[Any]) -> Any:
 
 
 def _apply(equation: JaxprEqn, name: str, operands: list[Interval]) -> Any:
-    bind, params, x = functools.partial(_bind, equation), equation.params, operands[0]
+    bind, params, x = functools.partial(jaxprs.bind, equation), equation.params, operands[0]
     if name in _MOVES or name in _EXTREMES and (name not in _BITWISE or x.lower.dtype == bool):
         lower, upper, undefined = zip(*operands, strict=True)
         if name in _EXTREMES:

@@ -1,0 +1,1 @@
+"""The solver for delay and ordinary differential equations."""

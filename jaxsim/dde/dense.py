@@ -1,0 +1,108 @@
+"""Reading a solution that kept its steps."""
+
+import functools
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.dde.batches import Rows, axes_of
+from jaxsim.dde.problem import Inputs, Task
+from jaxsim.dde.reading import Moment
+from jaxsim.dde.recording import Reads
+from jaxsim.dde.store import Store, tie
+from jaxsim.ensemble.arguments import positive_count
+from jaxsim.model.errors import ModelError
+from jaxsim.model.values import is_traced
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def _moment(task: Task, inputs: Inputs, store: Store, time: jax.Array) -> Moment:
+    finished = store._replace(count=jnp.maximum(store.count - 1, 0))
+    return Moment(
+        task.problem,
+        inputs,
+        finished,
+        jax.tree.map(lambda part: part[finished.count], store.segments),
+        time,
+    )
+
+
+def _state(moment: Moment, time: jax.Array, stored: jax.Array, before: jax.Array) -> jax.Array:
+    early = moment.call("history", stored, at=moment.inputs.t0 + jnp.where(before, time, 0))
+    return jnp.where(before, early, stored)
+
+
+@jax.jit(static_argnums=(0, 1))
+def states_at(
+    task: Task, rows: Rows, inputs: Inputs, store: Store, reached: jax.Array, times: Any
+) -> jax.Array:
+    def one(inputs: Inputs, store: Store, reached: jax.Array, time: jax.Array) -> jax.Array:
+        time = time.astype(task.problem.dtype) - inputs.t0
+        moment = _moment(task, inputs, store, time)
+        stored, before, _ = moment.past(jnp.zeros_like(time), Reads.PARAMETERS)
+        known = before | (time + tie(time, inputs.t0) < reached)
+        return jnp.where(known, _state(moment, time, stored, before), jnp.nan)
+
+    def member(*given: Any) -> jax.Array:
+        return jax.vmap(functools.partial(one, *given))(times.ravel()).reshape(*times.shape, -1)
+
+    if reached.ndim > any(rows):
+        raise ModelError(
+            "this solution has extra leading axes from vmap; call at() inside the vmap"
+        )
+    each = jax.vmap(member, (axes_of(inputs, rows), 0, 0)) if any(rows) else member
+    return each(inputs, store, reached)
+
+
+@jax.jit(static_argnums=0)
+def _reads(task: Task, inputs: Inputs, store: Store) -> tuple[jax.Array, jax.Array]:
+    def row(start: jax.Array, state: jax.Array) -> tuple[jax.Array, jax.Array]:
+        moment = _moment(task, inputs, store, start)
+        moment.call("dynamics", state)
+        reads = [(t.ravel(), x.reshape(-1, len(state)), b.ravel()) for t, x, b in moment.reads]
+        times, stored, before = map(jnp.concatenate, zip(*reads, strict=True))
+        return inputs.t0 + times, jax.vmap(functools.partial(_state, moment))(times, stored, before)
+
+    return jax.vmap(row)(store.segments.start, store.segments.terms[:, 0])
+
+
+def steps_table(
+    task: Task, rows: Rows, inputs: Inputs, store: Store, member: int, names: Collection[str]
+) -> "pandas.DataFrame":
+    import pandas
+
+    if is_traced(store) or store.count.ndim > any(rows):
+        raise ModelError("trace returns a table, so it cannot be used with jit, grad or vmap")
+    member = positive_count(member, "member", store.count.size - 1, smallest=0)
+    if any(rows):
+        leaves, structure = jax.tree.flatten(inputs)
+        inputs = structure.unflatten(
+            [x[member] if has else x for x, has in zip(leaves, rows, strict=True)]
+        )
+        store = jax.tree.map(lambda part: part[member], store)
+    layout, (start, size, terms) = task.problem.states, jax.device_get(store.segments)
+
+    def named(prefix: str, states: np.ndarray) -> list[tuple[str, np.ndarray]]:
+        return [
+            (prefix + name + (str(list(index)) if index else ""), column)
+            for name, shape in layout.shapes
+            if name in names
+            for index, column in zip(np.ndindex(shape), states[:, layout.span(name)].T, strict=True)
+        ]
+
+    columns = [("step.time", inputs.t0 + start), ("step.size", size), *named("", terms[:, 0])]
+    if task.problem.lags:
+        with jax.enable_x64(task.problem.dtype == np.float64):
+            times, states = jax.device_get(_reads(task, inputs, store))
+        for lag in range(len(task.problem.lags)):
+            columns += [(f"past{lag}.time", times[:, lag]), *named(f"past{lag}:", states[:, lag])]
+    # Steps that only flip something, and the one that reaches just past the end, have no length.
+    real = (np.arange(len(size)) < int(store.count)) & (
+        size > 8 * np.asarray(tie(start, inputs.t0))
+    )
+    return pandas.DataFrame({title: np.asarray(column)[real] for title, column in columns})

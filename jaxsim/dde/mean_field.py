@@ -1,0 +1,171 @@
+"""A network as the equations that its mean follows when counts are large."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxsim.dde.problem import Layout
+from jaxsim.dde.systems import System, guarded
+from jaxsim.model import expression as ex
+from jaxsim.model.definition import Channel, Definition
+from jaxsim.model.errors import ModelError
+from jaxsim.model.evaluation import evaluate
+from jaxsim.model.expression import Expression
+from jaxsim.model.values import Named
+
+# One from `t0` on and zero before, when nothing was initiated. No model's name has a space.
+_STARTED = "has started"
+
+
+def pending_state(index: int) -> str:
+    return f"pending {index}"
+
+
+class _View:
+    """Evaluates formulas at one time, `ago` before the solver's."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        time: Any,
+        state: Mapping[str, Any],
+        past: Callable[..., Any],
+        params: Any,
+        ago: Any = None,
+    ) -> None:
+        self.definition, self.time, self.state, self.past = definition, time, state, past
+        self.params, self.ago = params, ago
+        self.values = {**params, **state}
+        self.earlier: dict[Expression, _View] = {}
+
+    def __call__(self, formula: Expression) -> Any:
+        return evaluate(formula, self.values, self.time, jnp, self.time.dtype, self._special, False)
+
+    def before(self, lag: Expression) -> "_View":
+        if lag not in self.earlier:
+            size = self(lag)
+            ago = size if self.ago is None else self.ago + size
+            self.earlier[lag] = _View(
+                self.definition, self.time - size, self.past(ago), self.past, self.params, ago
+            )
+        return self.earlier[lag]
+
+    def _special(self, node: Expression) -> Any:
+        if node.operator == "delay":
+            return self.before(node.operands[1])(node.operands[0])
+        counts, params = (
+            {name: self.values[name] for name in names}
+            for names in (self.definition.species, self.definition.parameters)
+        )
+        arguments = (self.time, Named("species", counts), Named("parameter", params))
+        found = guarded("a propensity", node.value, *arguments)
+        if jnp.shape(found):
+            raise ModelError(f"a propensity returns the shape {jnp.shape(found)}, not one number")
+        return found
+
+
+def _flux(channel: Channel) -> Expression:
+    if not channel.mass_action:
+        return channel.law
+    flux = channel.law
+    for species, order in channel.reactants.items():
+        power = (
+            ex.name(species)
+            if order == 1
+            else ex.apply("power", ex.name(species), ex.number(order))
+        )
+        flux = flux * power / ex.number(math.gamma(order + 1))
+    return flux
+
+
+def _refuse_what_has_no_mean_field(definition: Definition) -> None:
+    for channel in definition.channels:
+        if channel.cancels is not None:
+            raise ModelError(
+                f"reaction {channel.label!r} has cancels=, which has no mean-field form here; "
+                "use simulate, or write a DDE with the chance of surviving the delay as a factor"
+            )
+    smooth = {
+        *definition.rate_rules,
+        *(s for c in definition.channels for s in (*c.change, *c.completion)),
+    }
+    for trigger in definition.triggers:
+        for node in ex.walk(trigger.condition):
+            if node.operator in ("eq", "neq") and _is_continuous(node, smooth):
+                raise ModelError(
+                    f"event {trigger.label!r} tests {node} of something that changes continuously, "
+                    "which holds for no length of time; use >= or <="
+                )
+
+
+def _is_continuous(node: Expression, smooth: set[str]) -> bool:
+    if node.operator in ("floor", "ceil", "quotient", "lt", "leq", "gt", "geq"):
+        return False
+    here = node.operator == "time" or node.operator == "name" and node.value in smooth
+    return here or any(_is_continuous(operand, smooth) for operand in node.operands)
+
+
+def system_of(definition: Definition) -> System:
+    _refuse_what_has_no_mean_field(definition)
+    own = (*definition.species, *definition.variables)
+    extra = [pending_state(index) for index in range(len(definition.delayed))]
+    # A model in which nothing changes still needs a state to step.
+    extra += [_STARTED] * bool(extra or not own)
+
+    def history(time: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: params[name] for name in own} | dict.fromkeys(extra, 0.0)
+
+    def dynamics(*arguments: Any) -> tuple[dict[str, Any], list[Any]]:
+        now = _View(definition, *arguments)
+        rates: dict[str, Any] = dict.fromkeys((*own, *extra), 0.0)
+        rates |= {name: now(formula) for name, formula in definition.rate_rules.items()}
+        waiting = iter(extra)
+        for channel in definition.channels:
+            flux = now(_flux(channel))
+            for species, gain in channel.change.items():
+                rates[species] += gain * flux
+            if channel.delay is not None:
+                then = now.before(channel.delay)
+                done = jnp.where(then.state[_STARTED] != 0, then(_flux(channel)), 0)
+                rates[next(waiting)] = flux - done
+                for species, gain in channel.completion.items():
+                    rates[species] += gain * done
+        return rates, [now(trigger.condition) != 0 for trigger in definition.triggers]
+
+    def observe(*arguments: Any) -> dict[str, Any]:
+        now = _View(definition, *arguments)
+        return {name: now(formula) for name, formula in definition.rules.items()}
+
+    def fire(time: Any, state: Any, past: Any, params: Any, triggered: Any) -> dict[str, Any]:
+        at_trigger, state = _View(definition, time, state, past, params), dict(state)
+        for trigger, fires in zip(definition.triggers, triggered, strict=True):
+            current = _View(definition, time, dict(state), past, params)
+            if not trigger.persistent:
+                fires = fires & (current(trigger.condition) != 0)
+            source = at_trigger if trigger.values_from_trigger else current
+            for target, formula in trigger.assignments:
+                state[target] = jnp.where(fires, source(formula), state[target])
+        return state
+
+    started = {name: 1.0 for name in extra if name == _STARTED}
+    return System(
+        name=definition.name,
+        states=Layout(tuple((name, ()) for name in (*own, *extra))),
+        parameters=definition.parameters,
+        species=definition.species,
+        declared={**definition.start, **started},
+        starts=frozenset(started),
+        history=history,
+        dynamics=dynamics,
+        observe=observe,
+        fire=fire,
+        fires_at_start=tuple(trigger.fires_at_start for trigger in definition.triggers),
+        rules=tuple(definition.rules),
+        unscaled=(
+            *started,
+            *(name for name in definition.variables if name not in definition.rate_rules),
+        ),
+        hidden_from_functions=frozenset([*started, *definition.rules]),
+    )

@@ -1,0 +1,108 @@
+"""A system of equations as the solver reads it: structure apart from numbers."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.dde.recording import Reads, Recording
+from jaxsim.model.expression import Expression
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each named array lies in a flat vector."""
+
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.shapes)
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(shape) for _, shape in self.shapes)
+
+    def span(self, name: str) -> slice:
+        index = self.names.index(name)
+        first = Layout(self.shapes[:index]).size
+        return slice(first, first + math.prod(self.shapes[index][1]))
+
+    def part(self, flat: Any, name: str) -> Any:
+        span, shape = self.span(name), dict(self.shapes)[name]
+        part = jax.lax.slice_in_dim(flat, span.start, span.stop, axis=flat.ndim - 1)
+        return part.reshape(flat.shape[:-1] + shape)
+
+    def split(self, flat: Any) -> dict[str, jax.Array]:
+        return {name: self.part(flat, name) for name in self.names}
+
+    def join(self, values: Mapping[str, Any], dtype: Any) -> jax.Array:
+        parts = [jnp.broadcast_to(jnp.asarray(values[n], dtype), s).ravel() for n, s in self.shapes]
+        return jnp.concatenate(parts) if parts else jnp.zeros(0, dtype)
+
+
+class Closed(NamedTuple):
+    """Something for each of a problem's functions."""
+
+    dynamics: Any  # (t, y, p) to the derivatives and the truth of each trigger
+    history: Any  # (t, y, p) to the state before t0; y is not read
+    observe: Any  # (t, y, p) to the derived outputs
+    fire: Any  # (t, y, p, triggered) to the state after those events
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Problems with one `identity` compute the same thing, and so share compiled code."""
+
+    identity: Any
+    dtype: Any = field(compare=False)
+    states: Layout = field(compare=False)
+    observed: Layout = field(compare=False)
+    functions: Closed = field(compare=False)
+    lags: tuple[Reads, ...] = field(compare=False)
+    switches: tuple[Reads, ...] = field(compare=False)
+    fires_at_start: tuple[bool, ...] = field(compare=False)
+    reads_time: bool = field(compare=False)
+    reads_past: bool = field(compare=False)
+    unscaled: tuple[str, ...] = field(compare=False)  # states that are no measure of the others
+
+    @property
+    def fixed_lags(self) -> np.ndarray:
+        return np.array([reads == Reads.PARAMETERS for reads in self.lags], bool)
+
+    @property
+    def has_crossings(self) -> bool:
+        """Whether some discontinuities have to be searched for."""
+        return bool(self.switches) or not self.fixed_lags.all()
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that is static in a solve."""
+
+    problem: Problem
+    stiff: bool
+    capacity: int  # a power of two
+    dense: bool
+    dosed: tuple[int, ...]  # the component of each dose
+    dose_formulas: tuple[tuple[str, int, Expression], ...]  # a field, a dose, and its value
+    lockstep: bool = False  # whether members share their loops, under `vmap`
+    one_kernel: bool = False
+
+
+class Inputs(NamedTuple):
+    """The numbers of one member. `outputs` are counted from `t0`, like all times in the solver."""
+
+    params: dict[str, Any]
+    initial: dict[str, Any]
+    closed: Closed
+    doses: dict[str, Any]
+    dose_numbers: dict[str, Any]  # those that are traced, which formulas read by name
+    t0: Any
+    outputs: Any
+    settings: Any  # rtol, atol (NaN if it is to be chosen) and the longest step
+    max_steps: Any

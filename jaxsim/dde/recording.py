@@ -1,0 +1,137 @@
+"""A model's function, traced once and then evaluated with the solver's own past and switches.
+
+A switch is an operation whose result jumps: a comparison, a floor, a search in a table. The solver
+holds each at one value during a step and stops where it would change, so that no step spans a jump
+and a gradient follows the jump's time.
+"""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxsim.ensemble import jaxprs
+from jaxsim.model.errors import ModelError
+
+
+class Reads(enum.IntEnum):
+    """The most changeable thing that a value depends on."""
+
+    PARAMETERS = 0
+    TIME = 1
+    STATE = 2
+
+
+class Switch(NamedTuple):
+    value: jax.Array  # what the operation gives if it is not held
+    signal: jax.Array  # what it is a function of
+    gap: jax.Array  # zero where it changes
+
+
+class Host(Protocol):
+    def past(self, lag: jax.Array, reads: Reads) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The stored state, whether the history is meant instead, and the history's time."""
+
+    def hold(self, switch: Switch, reads: Reads) -> jax.Array: ...
+
+
+@jax.jit(static_argnums=1)
+def jaxsim_past(lag: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Stands for `Host.past` in a trace. Only its name and shapes matter."""
+    return jnp.broadcast_to(lag[..., None], (*lag.shape, size)), lag != 0, lag + 0
+
+
+def _is_past(equation: JaxprEqn) -> bool:
+    return equation.primitive.name == "jit" and equation.params["name"] == "jaxsim_past"
+
+
+class _Value(NamedTuple):
+    array: Any
+    reads: Reads
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    """A function of the time, the state and further trees. What it closed over is passed in."""
+
+    jaxpr: Any
+    result: Any  # a tree of shapes
+
+    def __call__(self, host: Host, closed: Sequence[Any], time: Any, state: Any, *rest: Any) -> Any:
+        def rule(equation: JaxprEqn, given: list[Any]) -> list[_Value]:
+            values = [v if isinstance(v, _Value) else _Value(v, Reads.PARAMETERS) for v in given]
+            operands = [value.array for value in values]
+            reads = max((value.reads for value in values), default=Reads.PARAMETERS)
+            if _is_past(equation):
+                stored, before, when = host.past(jnp.asarray(operands[0]), reads)
+                timed = max(reads, Reads.TIME)
+                return [_Value(stored, Reads.STATE), _Value(before, timed), _Value(when, timed)]
+            if reads and (held := _held(equation, operands, lambda s: host.hold(s, reads))):
+                return [_Value(held[0].astype(equation.outvars[0].aval.dtype), reads)]  # type: ignore[attr-defined]
+            if equation.primitive.name in ("jit", "closed_call", "checkpoint", "remat2"):
+                inner = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
+                return jaxprs.interpret(inner, values, rule)
+            if any(map(_is_past, jaxprs.nested([equation]))):
+                raise ModelError(
+                    f"past() is called inside {equation.primitive.name!r}; call it before that, "
+                    "with an array of lags if you need several"
+                )
+            results = jaxprs.bind(equation, *operands)
+            several = equation.primitive.multiple_results
+            return [_Value(result, reads) for result in (results if several else [results])]
+
+        arguments = [_Value(time, Reads.TIME), _Value(state, Reads.STATE), *jax.tree.leaves(rest)]
+        results = jaxprs.interpret(self.jaxpr, arguments, rule, closed)
+        arrays = [jnp.asarray(r.array if isinstance(r, _Value) else r) for r in results]
+        return jax.tree.unflatten(jax.tree.structure(self.result), arrays)
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        """Equal for two traces that compute the same thing from the same inputs."""
+        equations = list(jaxprs.nested(self.jaxpr.eqns))
+        atoms = [*(atom for each in equations for atom in each.invars), *self.jaxpr.outvars]
+        tables = [atom.val for atom in atoms if isinstance(atom, Literal)]
+        for equation in equations:
+            tables += [c for each in equation.params.values() for c in getattr(each, "consts", ())]
+        return str(self.jaxpr), *(np.asarray(table).tobytes() for table in tables)
+
+
+def record(function: Callable[..., Any], *examples: Any) -> tuple[Recording, list[Any]]:
+    """The trace, and the arrays that it closed over."""
+    closed, result = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*examples)
+    return Recording(closed.jaxpr, result), list(closed.consts)
+
+
+def _held(
+    equation: JaxprEqn, operands: list[Any], hold: Callable[[Switch], jax.Array]
+) -> list[jax.Array]:
+    """The equation's result with its switch held, or nothing if it is no switch."""
+    name = jaxprs.name_of(equation)
+    if not jnp.issubdtype(jnp.result_type(operands[0]), jnp.floating):
+        return []
+    x = jnp.asarray(operands[0])
+    if name in ("lt", "le", "gt", "ge"):
+        difference = x - operands[1]
+        return [hold(Switch(jaxprs.bind(equation, *operands), difference, difference))]
+    if name == "sign":
+        return [hold(Switch(jnp.sign(x), x, x))]
+    if name == "round":
+        return [hold(Switch(jaxprs.bind(equation, x), x, x - jnp.floor(x) - 0.5))]
+    to_integer = name == "convert_element_type" and equation.params["new_dtype"].kind in "iu"
+    if to_integer or name in ("floor", "ceil"):
+        return [hold(Switch(jaxprs.bind(equation, x), x, x - jnp.round(x)))]
+    if name == "rem":
+        turns = x / operands[1]
+        return [x - operands[1] * hold(Switch(jnp.trunc(turns), turns, turns - jnp.round(turns)))]
+    if name == "jnp.searchsorted" and x.ndim == 1 and x.size:
+        query = operands[1]
+        (index,) = jaxprs.bind(equation, *operands)
+        below, above = (
+            query - x.at[jnp.maximum(i, 0)].get(mode="clip") for i in (index - 1, index)
+        )
+        return [hold(Switch(index, query, jnp.where(below < -above, below, above)))]
+    return []

@@ -1,0 +1,222 @@
+"""One call of `solve`, from its arguments to arrays."""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.dde import equations, mean_field
+from jaxsim.dde.batches import solve_batch
+from jaxsim.dde.curves import Curves
+from jaxsim.dde.loop import Solved, smallest_rtol
+from jaxsim.dde.messages import describe_failure
+from jaxsim.dde.problem import Inputs, Problem, Task
+from jaxsim.dde.store import TERMS
+from jaxsim.dde.systems import System, problem_for
+from jaxsim.ensemble.arguments import one_of, output_times, positive_count, require_memory
+from jaxsim.ensemble.driver import tracing
+from jaxsim.ensemble.status import Status
+from jaxsim.model import expression as ex
+from jaxsim.model.dde import DDE
+from jaxsim.model.dose import FIELDS, check_dose, read_doses
+from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.network import Network
+from jaxsim.model.values import Values, as_numbers, compute, is_traced, read_overrides, resolve
+
+MAX_STEPS = 1_000_000
+_FIRST_CAPACITY, _TRACED_CAPACITY, _LARGEST_CAPACITY, _GROWTH = 1024, 4096, 2**24, 8
+
+_systems: weakref.WeakKeyDictionary[Any, System] = weakref.WeakKeyDictionary()
+
+
+def system_for(model: Any) -> System:
+    if not isinstance(model, Network | DDE):
+        hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
+        raise ModelError(f"a Network or a DDE is needed, not {type(model).__name__}{hint}")
+    if model not in _systems:
+        # From a copy, since a value that held its key would never be let go.
+        _systems[model] = (
+            mean_field.system_of(model._definition)
+            if isinstance(model, Network)
+            else equations.system_of(dataclasses.replace(model))
+        )
+    return _systems[model]
+
+
+def solve_model(
+    model: Network | DDE,
+    times: Any,
+    *,
+    params: Mapping[str, Any] | None,
+    initial: Mapping[str, Any] | None,
+    t0: Any,
+    rtol: Any,
+    atol: Any,
+    method: str,
+    doses: Any,
+    throw: bool,
+    dense: bool,
+    max_step: Any,
+    max_steps: int,
+    capacity: int | None,
+) -> Curves:
+    system, dtype = system_for(model), jnp.result_type(float)
+    problem, closed = problem_for(system, dtype)
+    times, t0 = output_times(times, t0)
+    overrides = read_overrides(params, initial, system.parameters, system.species, system.rules)
+    values = resolve(system.declared, overrides, t0)
+    stiff = one_of(method, "method", ["explicit", "stiff"]) == "stiff"
+    listed = read_doses(doses, system.species, system.parameters)
+    dosed, formulas, table, traced_numbers = _dose_table(problem, listed, values, t0)
+
+    def cast(value: Any) -> Any:
+        return value.astype(dtype) if is_traced(value) else np.asarray(value, dtype)
+
+    shown = {k: v for k, v in values.by_name.items() if k not in system.hidden_from_functions}
+    starts = system.starts | system.hidden_from_functions & values.overridden
+    started = {name: values.by_name[name] for name in starts}
+    settings = _settings(problem, times, t0, rtol, atol, max_step)
+    numbers = jax.tree.map(cast, (shown, started, table, traced_numbers, t0, times - t0, settings))
+    limit = np.int32(positive_count(max_steps, "max_steps"))
+    inputs = Inputs(*numbers[:2], closed, *numbers[2:], limit)
+    rows = jax.tree.map(lambda _: False, inputs)._replace(
+        params={name: name in values.batched for name in shown},
+        initial={name: name in values.batched for name in started},
+    )
+    width = problem.states.size + problem.observed.size
+    require_memory(
+        (values.size or 1) * len(times) * width * dtype.itemsize, "ask for fewer members or times"
+    )
+    if capacity is not None:
+        capacity = positive_count(capacity, "capacity", _LARGEST_CAPACITY)
+    task = Task(
+        problem,
+        stiff,
+        _first_capacity(problem, capacity, dense, inputs),
+        bool(dense),
+        dosed,
+        formulas,
+    )
+    task, solved = _until_it_fits(
+        task, inputs, tuple(jax.tree.leaves(rows)), capacity is None, values.size
+    )
+    status = _known(solved.ending.status) if throw else None
+    if status is not None and status.any():
+        raise SimulationError(describe_failure(task, solved.ending, t0, max_steps))
+    return Curves(
+        times=times,
+        status=solved.ending.status,
+        steps=solved.ending.steps,
+        t0=t0,
+        params={name: values.by_name[name] for name in system.parameters},
+        _values=solved.values,
+        _recorded=solved.ending.recorded,
+        _reached=solved.ending.time,
+        _store=solved.store,
+        _inputs=inputs,
+        _task=task,
+        _rows=tuple(jax.tree.leaves(rows)),
+        _batched=values.batched,
+        _model=model,
+    )
+
+
+def _known(status: jax.Array) -> np.ndarray | None:
+    """The statuses, unless they are being traced. Under `jax.grad` alone they are not."""
+    status = jax.lax.stop_gradient(status) if is_traced(status) else status
+    return None if is_traced(status) else np.asarray(status)
+
+
+def _settings(
+    problem: Problem, times: Any, t0: Any, rtol: Any, atol: Any, max_step: Any
+) -> list[Any]:
+    double = problem.dtype == np.float64
+    span = times[-1] - t0
+    if max_step is None:
+        # A system at rest would otherwise stride over a brief input.
+        max_step = span / 100 + 1e-30 if problem.reads_time else np.inf
+    given = {
+        "rtol": (1e-8 if double else 1e-5) if rtol is None else rtol,
+        "atol": np.nan if atol is None else atol,
+        "max_step": max_step,
+    }
+    numbers = {name: as_numbers(value, name) for name, value in given.items()}
+    for name, value in numbers.items():
+        unset = name == "atol" and atol is None
+        if value.ndim or not (
+            is_traced(value) or unset or value > 0 or name == "atol" and value == 0
+        ):
+            raise ModelError(f"{name} must be one number above zero, not {given[name]!r}")
+    relative, advice = (
+        numbers["rtol"],
+        "" if double else "; for double precision, set jax_enable_x64",
+    )
+    if not is_traced(relative):
+        if relative < smallest_rtol(problem.dtype):
+            raise ModelError(
+                f"the tolerance rtol={relative:g} cannot be met in {'double' if double else 'single'} "
+                f"precision, whose smallest is {smallest_rtol(problem.dtype):.1e}{advice}"
+            )
+        if not is_traced(span) and 0 < 100 * relative * span < np.finfo(problem.dtype).eps * abs(
+            t0
+        ):
+            raise ModelError(
+                f"times near {t0:g} are too coarse in this precision for a span of {span:g} "
+                f"and rtol={relative:g}; count them from nearer the start{advice}"
+            )
+    return [
+        jax.lax.stop_gradient(value) if is_traced(value) else value for value in numbers.values()
+    ]
+
+
+def _dose_table(problem: Problem, listed: list[Any], values: Values, t0: Any) -> tuple[Any, ...]:
+    """Formulas and traced numbers stay out of the table, so that a derivative has few inputs."""
+    table = {field: np.zeros(len(listed)) for field in FIELDS if listed}
+    components, formulas, traced = [], [], {}
+    for index, (species, fields) in enumerate(listed):
+        if dict(problem.states.shapes)[species]:
+            raise ModelError(f"dose {index} goes to {species!r}, which is an array")
+        components.append(problem.states.span(species).start)
+        found = {}
+        for field, value in fields.items():
+            found[field] = value
+            if isinstance(value, ex.Expression):
+                formulas.append((field, index, value))
+                found[field] = compute(value, values.by_name, t0)
+            elif is_traced(value):
+                traced[f"{field} {index}"] = value
+                formulas.append((field, index, ex.name(f"{field} {index}")))
+            else:
+                table[field][index] = value
+        if not is_traced(found, t0):
+            check_dose(index, found, t0)
+    return tuple(components), tuple(formulas), table, traced
+
+
+def _first_capacity(problem: Problem, capacity: int | None, dense: bool, inputs: Inputs) -> int:
+    if not (problem.reads_past or dense):
+        return 4
+    if capacity is None:
+        capacity = _TRACED_CAPACITY if tracing() or is_traced(inputs) else _FIRST_CAPACITY
+    return max(1 << (capacity - 1).bit_length(), 4)
+
+
+def _until_it_fits(
+    task: Task, inputs: Inputs, rows: tuple[bool, ...], may_grow: bool, members: int | None
+) -> tuple[Task, Solved]:
+    while True:
+        each = task.capacity * TERMS * task.problem.states.size * task.problem.dtype.itemsize
+        if task.dense or task.capacity > _TRACED_CAPACITY:
+            require_memory(
+                each * ((members or 1) if task.dense else 1), "loosen rtol, or end earlier"
+            )
+        solved = solve_batch(task, inputs, rows)
+        status = _known(solved.ending.status) if may_grow else None
+        if status is None or Status.BUFFER_FULL not in status or task.capacity >= _LARGEST_CAPACITY:
+            return task, solved
+        task = dataclasses.replace(task, capacity=min(task.capacity * _GROWTH, _LARGEST_CAPACITY))
