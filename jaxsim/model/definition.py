@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.event import Event
-from jaxsim.model.expression import Expression, substitute
+from jaxsim.model.expression import Expression, substitute, walk
 from jaxsim.model.parsing import IDENTIFIER, Formula, check_size, parse
 from jaxsim.model.reaction import Reaction, label, sides, updates
-from jaxsim.model.values import as_numbers
+from jaxsim.model.values import as_numbers, before_start
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class Definition:
     """Rules are written out in every formula but those of `start`.
 
     `start` gives every name's value at `t0`, each after the names that it reads.
-    `variables` are the parameters that change during a run. `rate_rules` gives the derivative of
-    a species or a variable.
+    `variables` are the parameters that change during a run, or in a past that `delay()` reads.
+    `rate_rules` gives the derivative of a species or a variable.
     """
 
     name: str
@@ -85,6 +85,7 @@ def define(
     params: Mapping[str, Any],
     events: Sequence[Event],
     rules: Mapping[str, Formula],
+    rate_rules: Mapping[str, Formula],
     compartments: Mapping[str, str],
     discrete_mass_action: bool,
     name: str,
@@ -93,17 +94,20 @@ def define(
     channels = tuple(reader.channel(reaction) for reaction in reactions)
     refuse_repeats([reaction.name for reaction in reactions if reaction.name], "reaction name")
     triggers = tuple(reader.trigger(event) for event in events)
-    assigned = {target for trigger in triggers for target, _ in trigger.assignments}
+    rates = {key: reader.rate_rule(key, formula, channels) for key, formula in rate_rules.items()}
+    changing = {target for trigger in triggers for target, _ in trigger.assignments} | set(rates)
+    if reader.remembered:
+        changing |= reader.remembered.intersection(before_start(reader.start))
     for inside, compartment in compartments.items():
         require_known([inside, compartment], reader.declared, "name", "compartments")
     definition = Definition(
         name=name,
         species=tuple(species),
         parameters=tuple(params),
-        variables=tuple(parameter for parameter in params if parameter in assigned),
+        variables=tuple(parameter for parameter in params if parameter in changing),
         start=reader.start,
         rules=reader.rules,
-        rate_rules={},
+        rate_rules=rates,
         channels=channels,
         triggers=triggers,
         compartments=dict(compartments),
@@ -119,6 +123,10 @@ def _check_delays(definition: Definition) -> None:
         where = f"reaction {channel.label!r}"
         if channel.delay is not None:
             moving = channel.delay.names & changing | channel.delay.operators & {"time"}
+            if "delay" in channel.delay.operators:
+                raise ModelError(
+                    f"the delay of {where} uses delay(); give the length of time alone"
+                )
             for identifier in sorted(moving):
                 raise ModelError(
                     f"the delay of {where} reads {identifier!r}, which changes during a run; "
@@ -164,6 +172,7 @@ class _Reader:
                 f"the species {identifier!r} must start at one number; "
                 "pass initial= to the run for one value per replicate"
             )
+        self.remembered: set[str] = set()  # the names that delay() reads in the past
         self.rules: dict[str, Expression] = {}
         for identifier, value in self.start.items():
             if identifier in rules:
@@ -178,7 +187,23 @@ class _Reader:
         expression = self._parsed(formula, where)
         for identifier in expression.names & self.arrays:
             raise ModelError(f"{where} reads the array {identifier!r}; only a function can do that")
-        return check_size(substitute(expression, self.rules))
+        expression = check_size(substitute(expression, self.rules))
+        if "delay" in expression.operators:
+            delays = (node for node in walk(expression) if node.operator == "delay")
+            self.remembered.update(*(node.operands[0].names for node in delays))
+        return expression
+
+    def rate_rule(self, target: str, formula: Formula, channels: Sequence[Channel]) -> Expression:
+        require_known([target], self.declared, "name", "rate_rules")
+        if target in self.rules or target in self.arrays:
+            raise ModelError(f"{target!r} is a rule or an array, so it cannot have a rate rule")
+        for channel in channels:
+            if target in channel.change or target in channel.completion:
+                raise ModelError(
+                    f"species {target!r} is changed by both a rate rule and reaction "
+                    f"{channel.label!r}; write the rule as another reaction"
+                )
+        return self.formula(formula, f"the rate rule for {target!r}")
 
     def channel(self, reaction: Reaction) -> Channel:
         where = f"reaction {label(reaction)!r}"

@@ -10,7 +10,8 @@ class Expression:
     """One node of a formula.
 
     The leaves are `number`, `name`, `time` and `function` (a user's `(t, x, p)` callable), with
-    their content in `value`. Every other operator is a key of `evaluation.OPERATIONS`.
+    their content in `value`. A `delay` is its first operand as it was its second operand ago.
+    Every other operator is a key of `evaluation.OPERATIONS`.
     """
 
     operator: str

@@ -24,6 +24,8 @@ class Network:
         params: Numbers, arrays (for propensity functions), or formulas evaluated at `t0`.
         events: Assignments made when a trigger turns true.
         rules: Named formulas that hold at all times. Other formulas and results can read them.
+        rate_rules: The derivative of a species' amount or of a parameter, for `solve`. No
+            reaction may change such a species.
         compartments: For each species, the parameter or rule that is its volume. Only
             `concentration` uses it: a species in a formula is always an amount.
         discrete_mass_action: Have `simulate` read `k*S*S` for `2 S` as `k*S*(S - 1)`.
@@ -36,6 +38,7 @@ class Network:
     _: KW_ONLY
     events: Sequence[Event] = ()
     rules: Mapping[str, Formula] = field(default_factory=dict)
+    rate_rules: Mapping[str, Formula] = field(default_factory=dict)
     compartments: Mapping[str, str] = field(default_factory=dict)
     discrete_mass_action: bool = False
     name: str = "network"
@@ -43,7 +46,7 @@ class Network:
 
     def __post_init__(self) -> None:
         # Read-only copies: an edit in place would otherwise be ignored without a word.
-        for attribute in ("species", "params", "rules", "compartments"):
+        for attribute in ("species", "params", "rules", "rate_rules", "compartments"):
             given = getattr(self, attribute)
             if not isinstance(given, Mapping):
                 raise ModelError(f"{attribute} must map names to values, not {given!r}")

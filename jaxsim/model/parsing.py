@@ -23,7 +23,7 @@ AVOGADRO = 6.02214179e23  # SBML's value, which is not today's SI value
 _PLAIN_FUNCTIONS = (
     "abs", "floor", "exp", "ln", "factorial", "sin", "cos", "tan", "sinh", "cosh", "tanh",
     "arcsin", "arccos", "arctan", "arcsinh", "arccosh", "arctanh",
-    "piecewise", "min", "max", "rem", "quotient", "power",
+    "piecewise", "min", "max", "rem", "quotient", "power", "delay",
 )  # fmt: skip
 _RECIPROCALS = {
     "sec": "cos", "csc": "sin", "cot": "tan", "sech": "cosh", "csch": "sinh", "coth": "tanh",
@@ -106,11 +106,11 @@ def from_libsbml(
             if call is None:
                 raise ModelError(f"unknown function {node.getName()!r}")
             return check_size(call(node.getName(), operands))
+        function = _SYMBOL_NAMES.get(kind) or node.getName() or kind
         if kind not in _builders():
-            function = _SYMBOL_NAMES.get(kind) or node.getName() or kind
             raise ModelError(f"the function {function!r} is not supported")
         if not node.hasCorrectNumberArguments() or (kind in ("min", "max") and not operands):
-            raise ModelError(f"{node.getName() or kind!r} has the wrong number of arguments")
+            raise ModelError(f"{function!r} has the wrong number of arguments")
         return _builders()[kind](*operands)
 
     return check_size(convert(tree, 0))

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.evaluation import evaluate
-from jaxsim.model.expression import Expression
+from jaxsim.model.expression import TIME, ZERO, Expression, apply, rewrite, substitute
+from jaxsim.model.parsing import check_size
 
 
 class Named(dict[str, Any]):
@@ -102,6 +103,8 @@ def resolve(
     """Apply overrides, then evaluate the formulas in `declared`, in order."""
     values: dict[str, Any] = {}
     batched: set[str] = set()
+    delayed = any("delay" in getattr(default, "operators", ()) for default in declared.values())
+    earlier = before_start(declared, overrides) if delayed else {}
     for name, default in declared.items():
         if name in overrides:
             values[name], shape = overrides[name], np.shape(default)
@@ -117,9 +120,40 @@ def resolve(
                 size = found[0]
                 batched.add(name)
         elif isinstance(default, Expression):
-            values[name] = compute(default, values, t0)
+            values[name] = compute(without_delays(default, earlier), values, t0)
             if default.names & batched:
                 batched.add(name)
         else:
             values[name] = default
     return Values(values, frozenset(batched), frozenset(overrides), size)
+
+
+def before_start(
+    declared: Mapping[str, Any], overridden: Collection[str] = ()
+) -> dict[str, Expression]:
+    """The names that vary before `t0`, each as a formula of the time and of names that do not.
+
+    As in SBML, a start formula holds at all times up to `t0`, and not only there.
+    """
+    earlier: dict[str, Expression] = {}
+    for name, default in declared.items():
+        if isinstance(default, Expression) and name not in overridden:
+            formula = substitute(without_delays(default, earlier), earlier)
+            if "time" in formula.operators:
+                earlier[name] = check_size(formula)
+    return earlier
+
+
+def without_delays(formula: Expression, earlier: Mapping[str, Expression]) -> Expression:
+    """The same value at any time up to `t0`, given `before_start`. A negative lag gives NaN."""
+
+    def rule(node: Expression) -> Expression | None:
+        if "delay" not in node.operators:
+            return node
+        if node.operator != "delay":
+            return None
+        value, lag = (rewrite(operand, rule) for operand in node.operands)
+        value = rewrite(substitute(value, earlier), {TIME: TIME - lag}.get)
+        return check_size(apply("piecewise", value, apply("geq", lag, ZERO)))
+
+    return rewrite(formula, rule)

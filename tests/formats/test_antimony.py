@@ -71,7 +71,10 @@ REFUSED = {
     "needs 'A'": "A -> B; 2*A",
     "needs 'k'": "A -> B; k*A; A = 1",
     "no kinetic law": "A -> B; ; A = 1",
-    "rate rule": "x = 1; x' = 2",
+    "rate rule, but no initial value": "x' = 2",
+    "concentration of 'S'.*reads 'a', which an event sets": (
+        "compartment C := a + time; species S in C = 1; S' = 1; a = 1; at time > 1: a = 2"
+    ),
     "'rateOf'": "y = 1; x := rateOf(y)",
     "'distrib'": "x = normal(0, 1)",
     "model is empty": "# nothing",

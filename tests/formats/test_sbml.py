@@ -230,8 +230,11 @@ DOUBLING = function("f0", "x + x") + "".join(
 )
 REFUSED = {
     "algebraic rule": document(Rules=element("algebraicRule", "", "k - 1")),
-    "rate rule": document(Rules=element("rateRule", 'variable="k"', "1")),
-    "'delay' is not supported": document(Reactions=decay("delay(X, 1)")),
+    "a rule and a reaction": document(Rules=element("rateRule", 'variable="X"', "1")),
+    "a rate rule or an event": document(
+        Reactions=decay(reactant=USES_X.replace("species=", 'id="n" species=')),
+        Rules=element("rateRule", 'variable="n"', "1"),
+    ),
     "event delay": document(Events=event(element("delay", "", "1"), X="1")),
     "event priority": document(Events=event(element("priority", "", "1"), X="1")),
     "fast reaction": document(Reactions=decay(fast="true")),

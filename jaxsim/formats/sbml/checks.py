@@ -18,8 +18,6 @@ def _unsupported(model: Any) -> Iterator[str]:
     for rule in model.getListOfRules():
         if rule.isAlgebraic() and has_math(rule):
             yield "an algebraic rule"
-        if rule.isRate() and has_math(rule):
-            yield f"a rate rule (for {rule.getVariable()!r})"
     if any(map(has_math, model.getListOfConstraints())):
         yield "a constraint"
     for event in model.getListOfEvents():
@@ -78,12 +76,16 @@ def check_identifiers(model: Any) -> set[str]:
                 f"species {identifier!r} has both an initial amount and a concentration"
             )
 
-    ruled = [rule.getVariable() for rule in model.getListOfRules() if has_math(rule)]
+    rules = list(filter(has_math, model.getListOfRules()))
+    ruled = [rule.getVariable() for rule in rules]
     assigned = [each.getSymbol() for each in model.getListOfInitialAssignments() if has_math(each)]
     known = set(variables)
     require_known(ruled, known, "variable", "a rule")
     require_known(assigned, known, "variable", "an initial assignment")
-    refuse_repeats(ruled + assigned, "target of a rule or initial assignment")
+    # A rate rule does not say where its variable starts.
+    defined = [rule.getVariable() for rule in rules if not rule.isRate()]
+    for repeatable in (ruled, defined + assigned):
+        refuse_repeats(repeatable, "target of a rule or initial assignment")
     for event in model.getListOfEvents():
         targets = [each.getVariable() for each in event.getListOfEventAssignments()]
         require_known(targets, known, "variable", event_title(event))

@@ -1,5 +1,6 @@
 """Telling a brake on a flux from a flux in the other direction, by trying many states."""
 
+import functools
 from collections.abc import Mapping
 
 import numpy as np
@@ -14,8 +15,8 @@ _ROUNDING = 1e-9
 def only_damps(gain: Expression, loss: Expression, fixed: Mapping[str, float]) -> bool:
     """Whether `loss` is a varying share of `gain` that never exceeds it, as repression is.
 
-    The time and every name outside `fixed` range widely. A share that does not vary is no brake:
-    it is the second flux of `b*X - d*X`, or one that a parameter has switched off.
+    The time, delayed values and every name outside `fixed` range widely. A share that does not
+    vary is no brake: it is the second flux of `b*X - d*X`, or one that a parameter switches off.
     """
     generator = np.random.default_rng(0)
     # Each probe has its own reach, since a law may be in moles or in molecules.
@@ -29,7 +30,9 @@ def only_damps(gain: Expression, loss: Expression, fixed: Mapping[str, float]) -
     names = sorted(gain.names | loss.names)
     values = {each: fixed[each] if each in fixed else draw() for each in names}
     time = draw()
-    gained, lost = np.broadcast_arrays(*(evaluate(half, values, time) for half in (gain, loss)))
+    delayed = functools.cache(lambda node: draw())
+    halves = (evaluate(half, values, time, special=delayed) for half in (gain, loss))
+    gained, lost = np.broadcast_arrays(*halves)
     finite = np.isfinite(gained) & np.isfinite(lost)
     gained, lost = gained[finite], lost[finite]
     with np.errstate(all="ignore"):

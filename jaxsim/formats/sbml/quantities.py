@@ -13,8 +13,8 @@ from jaxsim.model.expression import ONE, Expression, apply, name, number, substi
 class Quantities:
     """The symbols of one model.
 
-    `initial`, `rules` and `laws` hold formulas as the file has them, where a species may stand
-    for a concentration. `in_amounts` and `stored` turn them into the formulas of a `Network`.
+    `initial`, `rules`, `rates` and `laws` hold formulas as the file has them, where a species may
+    stand for a concentration. `in_amounts` and `stored` turn them into a `Network`'s formulas.
     """
 
     def __init__(self, model: Any, to_molecules: bool) -> None:
@@ -35,11 +35,11 @@ class Quantities:
             identifier: units.species_unit(model, each) if to_molecules else 1.0
             for identifier, each in self.species.items()
         }
-        self.rules = {
-            rule.getVariable(): self.read(rule, f"the rule for {rule.getVariable()!r}")
-            for rule in model.getListOfRules()
-            if has_math(rule)
-        }
+        self.rules: dict[str, Expression] = {}
+        self.rates: dict[str, Expression] = {}
+        for rule in filter(has_math, model.getListOfRules()):
+            formula = self.read(rule, f"the rule for {rule.getVariable()!r}")
+            (self.rates if rule.isRate() else self.rules)[rule.getVariable()] = formula
         self.initial = _attribute_values(model) | {
             each.getSymbol(): self.read(each, f"the initial assignment to {each.getSymbol()!r}")
             for each in model.getListOfInitialAssignments()
@@ -81,6 +81,10 @@ class Quantities:
             species.isSetInitialAmount() or species.isSetInitialConcentration()
         )
 
+    def compartment_dividing(self, identifier: str) -> str | None:
+        """The compartment of a species that stands for a concentration."""
+        return next(iter(self._scales.get(identifier, ONE).names), None)
+
     def in_amounts(self, formula: Expression, where: str) -> Expression:
         """The same value, with each species standing for its amount."""
         return self._complete(substitute(formula, self._meanings), where)
@@ -105,8 +109,8 @@ class Quantities:
         return self.rounded(identifier, amount)
 
     def rounded(self, target: str, amount: Expression) -> Expression:
-        """Whole molecules after a conversion, except for a species held at a set level."""
-        if self.molecules.get(target, 1) == 1 or target in self.clamped:
+        """Whole molecules after a conversion, except for a species that is a set level or rate."""
+        if self.molecules.get(target, 1) == 1 or target in self.clamped or target in self.rates:
             return amount
         return apply("floor", amount + number(0.5))
 

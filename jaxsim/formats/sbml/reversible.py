@@ -161,7 +161,12 @@ def _vanishes(formula: Expression, species: Collection[str], at: float = 0) -> b
 
 
 def _without_switches(node: Expression) -> Expression | None:
-    """Add up the branches of a piecewise, so that one that is switched off hides nothing."""
+    """Add up the branches of a piecewise, so that one that is switched off hides nothing.
+
+    A species that is absent is taken to have been absent in the past as well.
+    """
+    if node.operator == "delay":
+        return rewrite(node.operands[0], _without_switches)
     if node.operator != "piecewise":
         return None
     return add(*(rewrite(branch, _without_switches) for branch in node.operands[::2]))

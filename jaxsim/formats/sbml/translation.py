@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 from jaxsim.formats.sbml.checks import event_title, has_math, refuse_unsupported
 from jaxsim.formats.sbml.quantities import Quantities
+from jaxsim.formats.sbml.rates import keep_concentrations, read_rates
 from jaxsim.formats.sbml.reactions import read_reactions
 from jaxsim.model.errors import ModelError
 from jaxsim.model.event import Event
 from jaxsim.model.expression import ZERO, Expression
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction, sides
-from jaxsim.model.values import compute, resolve
+from jaxsim.model.values import compute, resolve, without_delays
 
 _LARGEST_COUNT = 2**31 - 1
 
@@ -28,7 +29,9 @@ def translate(
 ) -> Network:
     refuse_unsupported(model)
     quantities = Quantities(model, to_molecules)
-    events = list(_read_events(model, quantities))
+    stand_ins = keep_concentrations(model, quantities)
+    rate_rules = read_rates(quantities)
+    events = list(_read_events(model, quantities, stand_ins))
     state = _State(quantities, events, unread_species_start_empty)
     channels = read_reactions(model, quantities, state.fix, state.parameter_values())
     reactions = state.keep_levels_as_parameters(list(channels))
@@ -39,6 +42,7 @@ def translate(
         params=_plain(state.params),
         events=events,
         rules=state.rules,
+        rate_rules=rate_rules,
         compartments={
             identifier: species.getCompartment()
             for identifier, species in quantities.species.items()
@@ -49,14 +53,16 @@ def translate(
     )
 
 
-def _read_events(model: Any, quantities: Quantities) -> Iterator[Event]:
+def _read_events(
+    model: Any, quantities: Quantities, stand_ins: Mapping[str, str]
+) -> Iterator[Event]:
     for event in model.getListOfEvents():
         where, trigger = event_title(event), event.getTrigger()
         if not has_math(trigger):
             continue
         assign = {}
         for assignment in filter(has_math, event.getListOfEventAssignments()):
-            target = assignment.getVariable()
+            target = stand_ins.get(assignment.getVariable(), assignment.getVariable())
             if not quantities.has_value(target) and target not in quantities.species:
                 raise ModelError(f"{where} assigns to {target!r}, which has no initial value")
             # A concentration refers to the size before the event, even if the event changes it.
@@ -107,7 +113,12 @@ class _State:
         self._start = resolve(skeleton._definition.start, {}, 0.0).by_name
 
     def parameter_values(self) -> dict[str, float]:
-        return {identifier: float(self._start[identifier]) for identifier in self.params}
+        steady = (each for each in self.params if each not in self._quantities.rates)
+        return {identifier: float(self._start[identifier]) for identifier in steady}
+
+    def _at_start(self, formula: Expression) -> float:
+        """The value at time 0, had nothing changed before it."""
+        return float(compute(without_delays(formula, {}), self._start, 0.0))
 
     def fix(self, formula: Expression, what: str) -> float:
         """The value of a formula that is built into the reactions' equations.
@@ -116,12 +127,13 @@ class _State:
         """
         formula = self._quantities.in_amounts(formula, what)
         waiting, seen = [formula], set[str]()
+        changing = {*self._assigned, *self.species, *self._quantities.rates}
         while waiting:
             current = waiting.pop()
             names = current.names - seen
-            if "time" in current.operators or names & self._assigned or names & self.species.keys():
+            if "time" in current.operators or names & changing:
                 raise ModelError(
-                    f"{what} depends on the time, a species or an event; "
+                    f"{what} depends on the time, a species, a rate rule or an event; "
                     "variable stoichiometry is not supported"
                 )
             for identifier in sorted(names):
@@ -131,7 +143,7 @@ class _State:
                     raise ModelError(f"{what} reads a reaction's rate, which is not supported")
                 waiting.append(self.rules[identifier])
             seen |= names
-        return float(compute(formula, self._start, 0.0))
+        return self._at_start(formula)
 
     def keep_levels_as_parameters(self, reactions: list[Reaction]) -> list[Reaction]:
         """Move each species that is a set level, and cannot be a count, to the parameters."""
@@ -142,6 +154,7 @@ class _State:
             for species in reactants | products
             if reactants.get(species) != products.get(species)
         }
+        changed |= self._quantities.rates.keys()
         levels = [each for each in self.species if each not in changed and not self._counts(each)]
         if not levels:
             return reactions
@@ -158,7 +171,7 @@ class _State:
     def _counts(self, species: str) -> bool:
         """Whether its start, and what events would set it to at the start, are counts."""
         formulas = [event.assign[species] for event in self._events if species in event.assign]
-        amounts = [compute(cast(Expression, formula), self._start, 0.0) for formula in formulas]
+        amounts = [self._at_start(cast(Expression, formula)) for formula in formulas]
         return all(_is_count(float(amount)) for amount in (self._start[species], *amounts))
 
 
