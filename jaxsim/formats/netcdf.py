@@ -35,15 +35,18 @@ def to_dataset(run: Outputs) -> "xarray.Dataset":
         "flag_values": np.array(list(Status), status.dtype),
         "flag_meanings": " ".join(member.name.lower() for member in Status),
     }
+    doses, varying_doses = _doses(run)
     variables: dict[str, Any] = {
         **_quantities(run),
         **_pending(run),
+        **varying_doses,
         "status": ("replicate", status, meanings),
         "events": ("replicate", np.asarray(run.events)),
         "outputs_recorded": ("replicate", np.asarray(run._recorded)),
     }
     coordinates = {"replicate": np.arange(len(status)), "time": host_times(run)}
-    return xarray.Dataset(variables, coordinates, _attributes(run))
+    attributes = _attributes(run) | ({"doses": _json(doses)} if doses else {})
+    return xarray.Dataset(variables, coordinates, attributes)
 
 
 def _quantities(run: Outputs) -> dict[str, Any]:
@@ -78,6 +81,22 @@ def _pending(run: Outputs) -> dict[str, Any]:
     return variables
 
 
+def _doses(run: Outputs) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Each dose's arguments, in which a number that differs by replicate names its variable."""
+    doses, variables = [], {}
+    for index, ((species, numbers),) in enumerate(dose.items() for dose in run._doses):
+        dose: dict[str, Any] = {"species": species}
+        for field in ("time", "amount", "every", "count"):
+            array = np.asarray(numbers[field])
+            if array.ndim:
+                dose[field] = title = f"dose.{index}.{field}"
+                variables[title] = ("replicate", array, {"quantity": species, "role": "dose"})
+            else:
+                dose[field] = None if field == "count" and array == np.inf else array
+        doses.append(dose)
+    return doses, variables
+
+
 def _attributes(run: Outputs) -> dict[str, Any]:
     def shared(values: Any) -> str:
         return _json({name: value for name, value in values.items() if name not in run._batched})
@@ -108,6 +127,7 @@ def describe(definition: Definition) -> dict[str, Any]:
         "species": {name: definition.start[name] for name in definition.species},
         "parameters": {name: definition.start[name] for name in definition.parameters},
         "rules": {name: definition.start[name] for name in definition.rules},
+        **({"rate_rules": dict(definition.rate_rules)} if definition.rate_rules else {}),
         "reactions": [_describe_reaction(channel) for channel in definition.channels],
         "events": [
             {

@@ -1,7 +1,7 @@
 """The arguments of a stochastic run of a network, checked."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,11 @@ import jax
 from jaxsim.ensemble.arguments import one_of, output_times, positive_count
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.model.definition import Definition, find_channel
+from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError
 from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
+from jaxsim.ssa.dosing import Bolus, dosed_definition, dosed_values, read_boluses
 
 DTYPES = {"single": "float32", "double": "float64"}
 MAX_EVENTS = 2_000_000_000
@@ -21,14 +23,19 @@ LARGEST_CAPACITY = 2**25
 
 @dataclass(frozen=True)
 class Request:
-    """`given` spells each argument that a replay needs, for error messages."""
+    """`given` spells each argument that a replay needs, for error messages.
 
+    `definition` and `values` have the doses built in, and `declared` is the model without them.
+    """
+
+    declared: Definition
     definition: Definition
     times: Any
     t0: Any
     key: jax.Array
     values: Values
     pending: Mapping[str, Any]
+    doses: tuple[Bolus, ...]
     dtype: str
     max_events: int
     capacity: int | None
@@ -48,6 +55,7 @@ def read_request(
     params: Mapping[str, Any] | None,
     initial: Mapping[str, Any] | None,
     pending: Mapping[str, Any] | None,
+    doses: Sequence[Dose] | None,
     t0: Any,
     precision: str,
     max_events: int,
@@ -57,6 +65,7 @@ def read_request(
         hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
         raise ModelError(f"a model is needed, not {type(model).__name__}{hint}")
     definition = model._definition
+    _refuse_deterministic(definition)
     times, t0 = output_times(times, t0)
     overrides = read_overrides(
         params, initial, definition.parameters, definition.species, definition.rules
@@ -65,27 +74,53 @@ def read_request(
     completions, size = _read_pending(definition, pending, size)
     if capacity is not None:
         capacity = positive_count(capacity, "capacity", LARGEST_CAPACITY)
+    values = resolve(definition.start, overrides, t0, size)
+    boluses = read_boluses(doses, definition, values, t0)
     spelled = {
         "params": params and "params",
         "initial": initial and "initial",
         "pending": pending and "pending",
+        "doses": boluses and "doses",
         "t0": not is_traced(t0) and t0 != 0 and repr(float(t0)),
         "precision": precision == "double" and '"double"',
         "max_events": max_events != MAX_EVENTS and str(max_events),
         "capacity": capacity and str(capacity),
     }
     return Request(
-        definition=definition,
+        declared=definition,
+        definition=dosed_definition(definition, boluses),
         times=times,
         t0=t0,
         key=typed_key(key),
-        values=resolve(definition.start, overrides, t0, size),
+        values=dosed_values(values, boluses),
         pending=completions,
+        doses=boluses,
         dtype=DTYPES[one_of(precision, "precision", DTYPES)],
         max_events=positive_count(max_events, "max_events", MAX_EVENTS),
         capacity=capacity,
         given={name: str(text) for name, text in spelled.items() if text},
     )
+
+
+def _refuse_deterministic(definition: Definition) -> None:
+    for name in definition.rate_rules:
+        raise ModelError(
+            f"the rate rule for {name!r} has no stochastic form: it changes a value continuously, "
+            "and a stochastic run changes only at reactions and events. Use solve, or write the "
+            "change as reactions"
+        )
+    formulas = [(f"the formula for {name!r}", value) for name, value in definition.start.items()]
+    formulas += [(f"reaction {each.label!r}", each.law) for each in definition.channels]
+    for trigger in definition.triggers:
+        read = (trigger.condition, *(value for _, value in trigger.assignments))
+        formulas += [(f"event {trigger.label!r}", formula) for formula in read]
+    for where, formula in formulas:
+        if "delay" in getattr(formula, "operators", ()):
+            raise ModelError(
+                f"delay() in {where} has no stochastic form: it reads a past value, but does not "
+                "say which molecules are on their way. Use solve, or delay a reaction's products "
+                "with Reaction(delay=) or Network.with_delay"
+            )
 
 
 def _read_pending(

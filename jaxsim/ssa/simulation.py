@@ -24,10 +24,10 @@ from jaxsim.ssa.inputs import gather
 from jaxsim.ssa.messages import describe_failure
 from jaxsim.ssa.pending import first_slots, more_slots
 from jaxsim.ssa.plan import Plan, plan_for
-from jaxsim.ssa.program import Program
+from jaxsim.ssa.program import Completion, Law, Program
 from jaxsim.ssa.request import Request
 from jaxsim.ssa.ring import entry_bytes
-from jaxsim.ssa.tile import Saved, Shared, Tile
+from jaxsim.ssa.tile import Own, Saved, Shared, Tile
 
 _CPU_RING_BYTES, _ACCELERATOR_RING_BYTES = 2**28, 2**31
 
@@ -49,7 +49,7 @@ def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile
 
 
 def _lanes_under_jit(program: Program) -> int:
-    updates = [*program.laws, *program.completions]
+    updates: list[Law | Completion] = [*program.laws, *program.completions]
     formulas = [law.propensity for law in program.laws]
     for rule in program.events:
         formulas += [rule.condition, *(value for _, value in rule.assignments)]
@@ -71,14 +71,27 @@ def whole_ensemble(plan: Plan, request: Request, slots: int) -> Chunk:
     if dtype == "float32" and not is_traced(times, t0) and times[-1] - t0 > 1e35:
         raise ModelError('the run is too long for single precision; pass precision="double"')
     own, batched = gather(plan, request, slots)
+    for valid in filter(is_traced, (dose.valid for dose in request.doses)):
+        own, batched = _failing_unless(valid, own, batched)
     outputs = clock.elapsed(times, t0, dtype, clock.AFTER_EVERYTHING)
     shared = Shared(jax.random.key_data(request.key), outputs)
     return Chunk(shared, own, np.int32(0), np.int32(request.values.size or 1), batched)
 
 
+def _failing_unless(
+    valid: Any, own: Own, batched: tuple[bool, ...]
+) -> tuple[Own, tuple[bool, ...]]:
+    def with_limit(tree: Own, limit: Any) -> Own:
+        return tree._replace(numbers=tree.numbers._replace(step_limit=limit))
+
+    limit = jnp.where(valid, own.numbers.step_limit, -1)
+    has_rows = with_limit(jax.tree.unflatten(jax.tree.structure(own), batched), limit.ndim > 0)
+    return with_limit(own, limit), tuple(jax.tree.leaves(has_rows))
+
+
 def simulate_network(request: Request, throw: bool, progress: Progress | None) -> Outputs:
-    definition, values = request.definition, request.values
-    plan = plan_for(definition, request.dtype)
+    definition, values = request.declared, request.values
+    plan = plan_for(request.definition, request.dtype)
     with arithmetic(plan.program):
         saved, counts = _run(plan, request, throw, progress)
     if throw and not is_traced(saved):
@@ -87,6 +100,7 @@ def simulate_network(request: Request, throw: bool, progress: Progress | None) -
                 lambda column, row=replicate: np.asarray(column)[row], saved.ending
             )
             raise SimulationError(describe_failure(request, replicate, ending))
+    variables = saved.variables[..., : len(definition.variables)]
     return Outputs(
         times=request.times,
         events=jax.device_put(saved.ending.reactions),
@@ -96,12 +110,13 @@ def simulate_network(request: Request, throw: bool, progress: Progress | None) -
         params={name: values.by_name[name] for name in definition.parameters},
         initial=dict(zip(definition.species, counts, strict=False)),
         _pending=request.pending,
+        _doses=tuple({dose.species: dose.numbers} for dose in request.doses),
         _counts=jax.device_put(saved.counts),
-        _variables=jax.device_put(saved.variables.astype(jnp.result_type(float))),
+        _variables=jax.device_put(variables.astype(jnp.result_type(float))),
         _recorded=jax.device_put(saved.ending.recorded),
         precision="double" if plan.program.dtype == "float64" else "single",
         _definition=definition,
-        _batched=values.batched,
+        _batched=values.batched.intersection(definition.start),
     )
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +12,13 @@ import numpy as np
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.definition import find_channel
+from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.network import Network
 from jaxsim.model.values import as_numbers
 from jaxsim.ssa.blocks import step_lanes
 from jaxsim.ssa.checks import diagnose
+from jaxsim.ssa.dosing import doses_given
 from jaxsim.ssa.inputs import gather
 from jaxsim.ssa.labels import kind_of, reaction_names
 from jaxsim.ssa.messages import describe_fault
@@ -56,6 +58,7 @@ class Stepper:
         params: Mapping[str, Any] | None = None,
         initial: Mapping[str, Any] | None = None,
         pending: Mapping[str, Any] | None = None,
+        doses: Sequence[Dose] | None = None,
         t0: float = 0,
         precision: str = "double",
         capacity: int | None = None,
@@ -68,6 +71,7 @@ class Stepper:
             params=params,
             initial=initial,
             pending=pending,
+            doses=doses,
             t0=t0,
             precision=precision,
             max_events=MAX_EVENTS,
@@ -120,7 +124,7 @@ class Stepper:
         cancels one of `n` completions, that is number `floor(u_cancel * n)` from the earliest.
 
         Returns:
-            "reaction", "initiation", "completion", "event" or "none".
+            "reaction", "initiation", "completion", "dose", "event" or "none".
         """
         u_time, u_select = _uniform(u_time, "u_time"), _uniform(u_select, "u_select")
         with arithmetic(self._program):
@@ -134,6 +138,8 @@ class Stepper:
                 lane = self._step(before, far, u_time, u_select, u_cancel)
             self._lane, fired = self._settled(lane)
         action = lane.state.action.item()
+        if action < 0 and self._doses_given(self._lane) > self._doses_given(before):
+            return "dose"
         return kind_of(self._program, EVENTS if action < 0 and fired else action)
 
     def initiate(
@@ -148,9 +154,14 @@ class Stepper:
             self._lane = self._settled(self._stored(_Lane(state, before.ring), added, u_cancel))[0]
 
     def advance(self, time: float) -> None:
-        """Move to `time` through the completions and events on the way. No reaction fires."""
+        """Move to `time` through the completions, doses and events on the way, with no reaction."""
         with arithmetic(self._program):
             self._lane = self._advanced(time)
+
+    def _doses_given(self, lane: _Lane) -> float:
+        request = self._request
+        given = doses_given(request.definition, lane.state.variables, len(request.doses))
+        return sum(count.item() for count in given)
 
     def _advanced(self, time: float) -> _Lane:
         time, t0, dtype = as_numbers(time, "time"), self._request.t0, self._program.dtype

@@ -8,6 +8,7 @@ from jaxsim.ensemble.arguments import LARGEST_COUNT, positive_count
 from jaxsim.ensemble.clock import Clock, to_float
 from jaxsim.ensemble.driver import tracing
 from jaxsim.model.errors import ModelError
+from jaxsim.ssa.dosing import doses_given
 from jaxsim.ssa.labels import kind_of, reaction_names
 from jaxsim.ssa.messages import describe_fault
 from jaxsim.ssa.plan import plan_for
@@ -54,6 +55,15 @@ def _columns(request: Request, program: Program, log: Log) -> dict[str, Any]:
     if state.watch is not None:
         events = np.array([trigger.label for trigger in definition.triggers], object)
         subjects = np.where(state.action == EVENTS, events[state.watch.last_event], subjects)
+    if request.doses:
+        given = np.diff(
+            doses_given(definition, state.variables, len(request.doses)), prepend=np.nan
+        )
+        for row in np.flatnonzero((given[:, :-1] > 0).any(0)):
+            # Doses are the first events, and one of the model's may share their step.
+            assert state.watch is not None
+            fired = {*np.flatnonzero(given[:, row] > 0), state.watch.last_event[row]}
+            kinds[row], subjects[row] = "dose", ", ".join(events[sorted(fired)])
 
     def time(reading: Clock) -> np.ndarray:
         times = request.t0 + to_float(reading)
@@ -82,7 +92,7 @@ def _columns(request: Request, program: Program, log: Log) -> dict[str, Any]:
         queue = {f"pending.{name}": count for name, count in pending}
         queue |= {"due": time(log.due), "next_completion": time(log.next_completion)}
     values = dict(zip(program.species, state.counts, strict=False))
-    values |= dict(zip(program.variables, state.variables, strict=True))
+    values |= dict(zip(request.declared.variables, state.variables, strict=False))
     for name, column in values.items():
         title = name
         while title in columns or title in queue or title != name and title in values:
