@@ -26,6 +26,7 @@ lint: $(VENV)/.installed-dev
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/ssa.py
 	$(BIN)/python benchmarks/delays.py
+	$(BIN)/python benchmarks/dde.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

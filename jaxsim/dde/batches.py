@@ -26,7 +26,7 @@ Rows = tuple[bool, ...]  # for each leaf of the inputs, whether it has a row for
 
 def solve_batch(task: Task, inputs: Inputs, rows: Rows) -> Solved:
     if not (tracing() or is_traced(inputs)):
-        return _run(task, rows, (False,) * len(rows), inputs)[0]
+        return _at_once(task, rows, (False,) * len(rows), inputs)[0]
     axes = axes_of(inputs, rows) if any(rows) else None
     return differentiable(functools.partial(_run, task, rows), axes)(inputs)
 
@@ -36,8 +36,10 @@ def axes_of(inputs: Inputs, rows: Rows) -> Any:
 
 
 def _run(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
-    if tracing() or is_traced(inputs):
-        return _traced(task, rows, wanted, inputs)
+    return (_traced if tracing() or is_traced(inputs) else _at_once)(task, rows, wanted, inputs)
+
+
+def _at_once(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
     if default_device().platform != "cpu":
         return _on_accelerator(task, rows, wanted, inputs)
     leaves, structure = jax.tree.flatten(inputs)

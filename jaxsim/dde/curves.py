@@ -21,6 +21,8 @@ from jaxsim.model.values import as_numbers
 if TYPE_CHECKING:
     import pandas
 
+_part = jax.jit(Layout.part, static_argnums=(0, 2))
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Curves:
@@ -66,7 +68,7 @@ class Curves:
     def __getitem__(self, name: str) -> jax.Array:
         """One quantity, as `(times,)` or `(members, times)`, and then any axes of its own."""
         if name in self.names:
-            return self._columns.part(self._values, name)
+            return _part(self._columns, self._values, name)
         if name not in self.params:
             raise UnknownNameError(describe_unknown("name", name, [*self.names, *self.params]))
         shared = name not in self._batched and any(self._rows)
@@ -80,7 +82,7 @@ class Curves:
         """The amount of a network's delayed reaction that is initiated and not yet complete."""
         delayed = self._model._definition.delayed if isinstance(self._model, Network) else ()
         index = find_channel(delayed, name, "delayed reaction")
-        return self._columns.part(self._values, pending_state(index))
+        return _part(self._columns, self._values, pending_state(index))
 
     def concentration(self, name: str) -> jax.Array:
         """A species' amount divided by the size of its compartment."""

@@ -102,8 +102,8 @@ class Recording:
 
 def record(function: Callable[..., Any], *examples: Any) -> tuple[Recording, list[Any]]:
     """The trace, and the arrays that it closed over."""
-    closed, result = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*examples)
-    return Recording(closed.jaxpr, result), list(closed.consts)
+    jaxpr, closed, result = jaxprs.trace(function, *examples)
+    return Recording(jaxpr, result), closed
 
 
 def _held(

@@ -64,7 +64,7 @@ def one_of(value: Any, name: str, choices: Collection[str]) -> str:
 
 def require_memory(output_bytes: int, advice: str) -> None:
     """Chunks and the joined result exist together, so the output must fit twice."""
-    available = None if tracing() else _memory_bytes()
+    available = None if output_bytes < 2**24 or tracing() else _memory_bytes()
     if available is not None and 2 * output_bytes > available:
         raise ModelError(
             f"the output is too large for memory: it takes {output_bytes / 1e9:,.1f} GB, twice "

@@ -26,7 +26,8 @@ def tracing() -> bool:
 
 
 def default_device() -> Any:
-    return next(iter(jax.device_put(np.int32(0)).devices()))
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 def run_job(

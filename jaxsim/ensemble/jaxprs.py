@@ -5,7 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+
+
+def trace(function: Callable[..., Any], *examples: Any) -> tuple[Any, list[Any], Any]:
+    """The jaxpr of a user's function, the arrays that it closed over, and its result's shapes."""
+    # A new function each time, or JAX would reuse a trace that closed over other values.
+    closed, result = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*examples)
+    jaxpr = closed.jaxpr
+    # While JAX's version of a NumPy array lives, it stands for that array in either precision.
+    consts = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
+    return jaxpr, consts, result
 
 
 def interpret(

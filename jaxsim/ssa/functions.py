@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxsim.ensemble import jaxprs
 from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate
@@ -19,7 +20,12 @@ from jaxsim.ssa.intervals import enclose
 def call(
     function: Callable[..., Any], time: Any, counts: Mapping[str, Any], params: Mapping[str, Any]
 ) -> Any:
-    return function(time, Named("species", counts), Named("parameter", params))
+    def named(t: Any, x: Any, p: Any) -> Any:
+        return jnp.asarray(function(t, Named("species", x), Named("parameter", p)))
+
+    arguments = (time, dict(counts), dict(params))
+    jaxpr, consts, _ = jaxprs.trace(named, *arguments)
+    return jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(arguments))[0]
 
 
 def reads_time(channel: Channel, definition: Definition) -> bool:

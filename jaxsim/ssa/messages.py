@@ -67,6 +67,11 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
                 f"the propensity of {culprit} is negative ({value:g}). Check its law and "
                 "parameters; a net rate must be written as a forward and a reverse reaction."
             )
+        if math.isinf(value) and channel and channel.law.operators & {"time", "function"}:
+            return (
+                f"the propensity of {culprit} is infinite or, if it reads the time, no finite bound "
+                "can be proved for it here, as for sin(t) / t. Check its law and parameters."
+            )
         size = "NaN" if math.isnan(value) else "infinite" if math.isinf(value) else f"{value:g}"
         advice = ' If a term is beyond 1e30 or 1e-30, pass precision="double".' * (
             ending.propensity.itemsize == 4
