@@ -20,7 +20,7 @@ from jaxsim.ensemble.driver import default_device, tracing
 from jaxsim.ensemble.kernels import CPU_OPTIONS, fits_one_kernel
 from jaxsim.model.values import is_traced
 
-_CHUNK = 32
+_CHUNK = 64
 Rows = tuple[bool, ...]  # for each leaf of the inputs, whether it has a row for each member
 
 

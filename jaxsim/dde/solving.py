@@ -29,7 +29,7 @@ from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, compute, is_traced, read_overrides, resolve
 
 MAX_STEPS = 1_000_000
-_FIRST_CAPACITY, _TRACED_CAPACITY, _LARGEST_CAPACITY, _GROWTH = 1024, 4096, 2**24, 8
+_FIRST_CAPACITY, _TRACED_CAPACITY, _LARGEST_CAPACITY, _GROWTH = 512, 4096, 2**24, 8
 
 _systems: weakref.WeakKeyDictionary[Any, System] = weakref.WeakKeyDictionary()
 
