@@ -22,6 +22,7 @@ from jaxsim.model.expression import ONE, TIME, ZERO, Expression, apply
 from jaxsim.model.values import Values, compute, is_traced
 
 _ROUNDING = 2.0**-50
+_BEGUN = "doses have begun"
 # These pass every check, and stand in for traced numbers while the others are checked.
 _VALID = {"time": 0.0, "amount": 0.0, "duration": 0.0, "every": 1e300, "count": 1.0}
 
@@ -93,7 +94,7 @@ def _name(index: int, field: str) -> str:
 
 
 def dosed_values(values: Values, boluses: Sequence[Bolus]) -> Values:
-    added: dict[str, Any] = {}
+    added: dict[str, Any] = {_BEGUN: np.zeros(())} if boluses else {}
     for index, (_, dose, _) in enumerate(boluses):
         own = {
             **dose,
@@ -118,6 +119,14 @@ def dosed_definition(definition: Definition, boluses: Sequence[Bolus]) -> Defini
 
 def _with_events(definition: Definition, targets: Sequence[str]) -> Definition:
     doses, variables = [], list(definition.variables)
+    begun, opening = ONE, []
+    if any(
+        not each.fires_at_start and each.condition.names.intersection(targets)
+        for each in definition.triggers
+    ):
+        # A dose at t0 can turn such a trigger true, so an unnamed event lets it look first.
+        begun, opening = ex.name(_BEGUN), [Trigger("", ONE, ((_BEGUN, ONE),), True, True, True)]
+        variables.append(_BEGUN)
     after_doses = {species: ex.name(species) for species in targets}
     for index, species in enumerate(targets):
         first, amount, every, count, upcoming, given = (
@@ -126,7 +135,8 @@ def _with_events(definition: Definition, targets: Sequence[str]) -> Definition:
         )
         # Due a rounding early, so that 0.1 + 0.2 ties with whatever happens at 0.3.
         early = apply("min", *(upcoming * ex.number(1 + sign * _ROUNDING) for sign in (-1, 1)))
-        arrived, left = Expression("reached", (early,), -clock.TIE), apply("lt", given, count)
+        arrived = Expression("reached", (early,), -clock.TIE)
+        left = apply("and", begun, apply("lt", given, count))
         # The plain comparison is what stops the clock there.
         condition = apply("and", left, apply("or", arrived, apply("geq", TIME, upcoming)))
         assignments = (
@@ -141,14 +151,19 @@ def _with_events(definition: Definition, targets: Sequence[str]) -> Definition:
     events = [
         dataclasses.replace(
             trigger,
-            condition=ex.substitute(trigger.condition, after_doses),
+            condition=apply(
+                "and",
+                begun if trigger.fires_at_start else ONE,
+                ex.substitute(trigger.condition, after_doses),
+            ),
             assignments=tuple(
                 (target, ex.substitute(value, after_doses)) for target, value in trigger.assignments
             ),
         )
         for trigger in definition.triggers
     ]
-    return dataclasses.replace(definition, variables=tuple(variables), triggers=(*doses, *events))
+    triggers = (*doses, *events, *opening)
+    return dataclasses.replace(definition, variables=tuple(variables), triggers=triggers)
 
 
 def doses_given(definition: Definition, variables: Sequence[Any], count: int) -> list[Any]:

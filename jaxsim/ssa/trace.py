@@ -56,6 +56,7 @@ def _columns(request: Request, program: Program, log: Log) -> dict[str, Any]:
         events = np.array([trigger.label for trigger in definition.triggers], object)
         subjects = np.where(state.action == EVENTS, events[state.watch.last_event], subjects)
     if request.doses:
+        kinds[(kinds == "event") & (subjects == "")] = "none"
         given = np.diff(
             doses_given(definition, state.variables, len(request.doses)), prepend=np.nan
         )

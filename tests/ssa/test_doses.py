@@ -106,6 +106,21 @@ def test_completions_go_first_then_all_doses_then_events(moments, from_trigger):
     assert stepper.counts == {"X": 10, "seen": 10, "between": 0, "stayed": 1}
 
 
+def test_a_dose_at_the_start_can_turn_a_trigger_true():
+    model = js.Network(
+        {"X": 1, "turned": 0, "already": 0, "first": 0},
+        events=[
+            js.Event("X > 5", {"turned": "X"}),
+            js.Event("X > 0", {"already": "X"}),
+            js.Event("X > 0", {"first": "first + X"}, fires_at_start=True, name="opening"),
+        ],
+    )
+    table = js.trace(model, [0], key=KEY, doses=[js.Dose(0, "X", 6), js.Dose(0, "X", 3)])
+    assert table[list(model.species)].iloc[-1].tolist() == [10, 10, 0, 10]
+    assert table.kind.tolist() == ["start", "none", "dose"]
+    assert table.reaction.iloc[-1] == "dose 0, dose 1, opening"
+
+
 def test_a_stepper_stops_at_a_dose():
     stepper = js.Stepper(DECAY, doses=NAMED, params={"k": 1})
     assert stepper.counts == {"X": 10}
