@@ -110,14 +110,15 @@ def first_crossing(
         sample = jnp.where(
             count == _SAMPLES - 1, end, start + (end - start) * (count + 1) / _SAMPLES
         )
-        time = jnp.where(found, low + (high - low) / 2, sample)
+        time = jnp.where(count < _SAMPLES, sample, low + (high - low) / 2)
         there = dynamics(time - start, segment.at(start, time - start), segment, notes)
         crossed = _standing(dynamics, time - start, there).overdue.any()
         signal = lax.stop_gradient(there.switches.signal[timed])
         signals = jnp.where((np.arange(_SAMPLES) == count)[:, None], signal[None], signals)
-        low, high = jnp.where(crossed, low, time), jnp.where(crossed, time, high)
+        within = time <= high
+        low, high = jnp.where(within & ~crossed, time, low), jnp.where(within & crossed, time, high)
         middle, found = low + (high - low) / 2, found | crossed
-        more = jnp.where(found, (low < middle) & (middle < high), count < _SAMPLES - 1)
+        more = (count < _SAMPLES - 1) | found & (low < middle) & (middle < high)
         return count + 1, low, high, found, signals, more & (count < _MOST_HALVINGS)
 
     signals = jnp.zeros((_SAMPLES, len(timed)), start.dtype)
@@ -126,4 +127,4 @@ def first_crossing(
     bend = jnp.abs(jnp.diff(signals, 2, axis=0)).max(0)
     rise = signals.max(0) - signals.min(0)
     noise = 1e-4 * jnp.abs(signals).max(0)
-    return Cut(found, time, ~found & jnp.any(bend > 0.2 * rise + noise))
+    return Cut(found, time, jnp.any(bend > 0.2 * rise + noise))

@@ -41,6 +41,8 @@ class Curves:
     steps: jax.Array
     t0: Any
     params: Mapping[str, Any]
+    _initial: Mapping[str, Any]  # at `t0`; of a DDE, those states that leave their history there
+    _doses: tuple[Mapping[str, Mapping[str, Any]], ...]  # each as {species: its numbers}
     _values: jax.Array  # (members, times, states and then derived outputs)
     _recorded: jax.Array
     _reached: jax.Array

@@ -15,7 +15,7 @@ from jaxsim.dde.schedule import Schedule
 from jaxsim.dde.step import Position
 from jaxsim.dde.store import Mark, Store, empty_store, line, tie
 from jaxsim.ensemble.arguments import in_order
-from jaxsim.ensemble.kernels import choose, inline, one_cpu_kernel
+from jaxsim.ensemble.kernels import choose, one_cpu_kernel
 from jaxsim.ensemble.status import Status
 
 MEMBERS = "jaxsim members"
@@ -81,7 +81,7 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
 
         return _while(task, unfinished, advance, _Carry(position, store, values, jnp.int32(0)))
 
-    position, store, values, recorded = (one_cpu_kernel if task.one_kernel else inline)(run)
+    position, store, values, recorded = one_cpu_kernel(run) if task.one_kernel else run()
     status = position.status
     if task.dense:
         store = store.with_latest(position.segment, position.mark)

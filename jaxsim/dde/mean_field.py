@@ -13,7 +13,7 @@ from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
-from jaxsim.model.values import Named
+from jaxsim.model.values import Named, before_start
 
 # One from `t0` on and zero before, when nothing was initiated. No model's name has a space.
 _STARTED = "has started"
@@ -107,15 +107,19 @@ def _is_continuous(node: Expression, smooth: set[str]) -> bool:
     return here or any(_is_continuous(operand, smooth) for operand in node.operands)
 
 
-def system_of(definition: Definition) -> System:
+def system_of(definition: Definition, overridden: frozenset[str]) -> System:
     _refuse_what_has_no_mean_field(definition)
     own = (*definition.species, *definition.variables)
     extra = [pending_state(index) for index in range(len(definition.delayed))]
     # A model in which nothing changes still needs a state to step.
     extra += [_STARTED] * bool(extra or not own)
 
+    moving = before_start(definition.start, overridden)
+
     def history(time: Any, params: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: params[name] for name in own} | dict.fromkeys(extra, 0.0)
+        before = _View(definition, time, {}, lambda lag: {}, params)
+        starts = {name: before(moving[name]) if name in moving else params[name] for name in own}
+        return starts | dict.fromkeys(extra, 0.0)
 
     def dynamics(*arguments: Any) -> tuple[dict[str, Any], list[Any]]:
         now = _View(definition, *arguments)

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -31,21 +31,26 @@ from jaxsim.model.values import Values, as_numbers, compute, is_traced, read_ove
 MAX_STEPS = 1_000_000
 _FIRST_CAPACITY, _TRACED_CAPACITY, _LARGEST_CAPACITY, _GROWTH = 512, 4096, 2**24, 8
 
-_systems: weakref.WeakKeyDictionary[Any, System] = weakref.WeakKeyDictionary()
+_systems: weakref.WeakKeyDictionary[Any, dict[Any, System]] = weakref.WeakKeyDictionary()
 
 
-def system_for(model: Any) -> System:
+def system_for(model: Any, overridden: Iterable[str] = ()) -> System:
     if not isinstance(model, Network | DDE):
         hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
         raise ModelError(f"a Network or a DDE is needed, not {type(model).__name__}{hint}")
-    if model not in _systems:
+    known, fixed = _systems.setdefault(model, {}), frozenset[str]()
+    if isinstance(model, Network):
+        # A start that is a formula of the time is also the history, unless it is overridden.
+        start = model._definition.start
+        fixed = frozenset(n for n in overridden if isinstance(start[n], ex.Expression))
+    if fixed not in known:
         # From a copy, since a value that held its key would never be let go.
-        _systems[model] = (
-            mean_field.system_of(model._definition)
+        known[fixed] = (
+            mean_field.system_of(model._definition, fixed)
             if isinstance(model, Network)
             else equations.system_of(dataclasses.replace(model))
         )
-    return _systems[model]
+    return known[fixed]
 
 
 def solve_model(
@@ -66,13 +71,17 @@ def solve_model(
     capacity: int | None,
 ) -> Curves:
     system, dtype = system_for(model), jnp.result_type(float)
-    problem, closed = problem_for(system, dtype)
     times, t0 = output_times(times, t0)
     overrides = read_overrides(params, initial, system.parameters, system.species, system.rules)
+    system = system_for(model, overrides)
+    problem, closed = problem_for(system, dtype)
     values = resolve(system.declared, overrides, t0)
     stiff = one_of(method, "method", ["explicit", "stiff"]) == "stiff"
-    listed = read_doses(doses, system.species, system.parameters)
-    dosed, formulas, table, traced_numbers = _dose_table(problem, listed, values, t0)
+    steady = [name for name in system.parameters if name not in problem.states.names]
+    listed = read_doses(
+        doses, system.species, [n for n in steady if not np.ndim(system.declared[n])]
+    )
+    dosed, formulas, table, traced_numbers, given_doses = _dose_table(problem, listed, values, t0)
 
     def cast(value: Any) -> Any:
         return value.astype(dtype) if is_traced(value) else np.asarray(value, dtype)
@@ -114,6 +123,8 @@ def solve_model(
         steps=solved.ending.steps,
         t0=t0,
         params={name: values.by_name[name] for name in system.parameters},
+        _initial={k: v for k, v in (shown | started).items() if k in system.species},
+        _doses=given_doses,
         _values=solved.values,
         _recorded=solved.ending.recorded,
         _reached=solved.ending.time,
@@ -177,7 +188,7 @@ def _settings(
 def _dose_table(problem: Problem, listed: list[Any], values: Values, t0: Any) -> tuple[Any, ...]:
     """Formulas and traced numbers stay out of the table, so that a derivative has few inputs."""
     table = {field: np.zeros(len(listed)) for field in FIELDS if listed}
-    components, formulas, traced = [], [], {}
+    components, formulas, traced, given = [], [], {}, []
     for index, (species, fields) in enumerate(listed):
         if dict(problem.states.shapes)[species]:
             raise ModelError(f"dose {index} goes to {species!r}, which is an array")
@@ -195,7 +206,8 @@ def _dose_table(problem: Problem, listed: list[Any], values: Values, t0: Any) ->
                 table[field][index] = value
         if not is_traced(found, t0):
             check_dose(index, found, t0)
-    return tuple(components), tuple(formulas), table, traced
+        given.append({species: found})
+    return tuple(components), tuple(formulas), table, traced, tuple(given)
 
 
 def _first_capacity(problem: Problem, capacity: int | None, dense: bool, inputs: Inputs) -> int:

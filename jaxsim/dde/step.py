@@ -118,7 +118,7 @@ def take(
     )
     new = choose(accepted, moved, old._replace(loose=old.loose | (attempt.excess == jnp.inf)))
     next_size = _next_size(task, old, lax.stop_gradient(size), attempt, cut.coarse, acts | lands)
-    stuck = ~accepted & (next_size < tie(time, 0) / 2)
+    stuck = ~accepted & (next_size < 2 * tie(time, 0))
     wild = (attempt.excess == jnp.inf) | (_magnitude(task, old.state) >= largest) & jnp.any(
         jnp.abs(old.slope) * size > 1e-3 * largest
     )

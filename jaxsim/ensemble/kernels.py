@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxsim.ensemble import jaxprs
+
 Tree = TypeVar("Tree")
 Stage = Callable[[Callable[[], Any]], Any]
 
@@ -43,18 +45,31 @@ def unsplit_lanes(operations: int, bytes_read: int) -> int:
 def one_cpu_kernel(compute: Callable[[], Tree]) -> Tree:
     """Have XLA:CPU compile `compute`, loops included, as one piece of machine code.
 
-    Without the hint each operation of a loop body is dispatched alone. Nested, it has a costly
-    value stored once where XLA would compute it again for each reader. The attribute is internal
+    Without the hint each operation of a loop body is dispatched alone. The attribute is internal
     to XLA: results never depend on it, and a test notices if it stops working. Keep scatter,
     sort and callbacks out of `compute`.
     """
+    jaxpr, inputs, shapes = jaxprs.trace(compute)
+    inputs = [jnp.asarray(x) for x in inputs]
+
+    def with_witness() -> tuple[Tree, Any]:
+        # JAX 0.10 aborts the process if optimisation leaves an input of the kernel unread.
+        firsts = [jnp.real(x[(0,) * x.ndim]).astype(jnp.float32) for x in inputs if x.size]
+        results = jax.core.eval_jaxpr(jaxpr, inputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results), sum(firsts)
+
+    return jax.lax.optimization_barrier(stored_once(with_witness))[0]
+
+
+def stored_once(compute: Callable[[], Tree]) -> Tree:
+    """Within `one_cpu_kernel`, keep a costly value that XLA would compute again for each reader."""
     # Tagging the result marks this call alone; as a context, the hint would also stop every
     # `jnp.where` inside from being fused.
     return set_xla_metadata(jax.jit(compute)(), xla_cpu_small_call="true", inlineable="false")
 
 
 def inline(compute: Callable[[], Tree]) -> Tree:
-    """What stands for `one_cpu_kernel` on an accelerator, which fuses best when left alone."""
+    """What stands for `stored_once` on an accelerator, which fuses best when left alone."""
     return compute()
 
 

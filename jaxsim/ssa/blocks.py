@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.kernels import Stage, inline, one_cpu_kernel
+from jaxsim.ensemble.kernels import Stage, inline, one_cpu_kernel, stored_once
 from jaxsim.ensemble.keys import Words, pack, unpack
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.ring import Addition, Ring
@@ -57,7 +57,7 @@ def run_block(
     ring: Ring | None,
 ) -> tuple[State, Ring | None]:
     """Take `form.block` steps in every lane. A lane that halts idles until the block ends."""
-    stage = inline if form.fused else one_cpu_kernel
+    stage = inline if form.fused else stored_once
 
     def take(state: State, draws: list[Words]) -> tuple[State, Addition | None]:
         uniforms = uniforms_from(draws, len(program.laws))

@@ -126,7 +126,8 @@ class Stepper:
         Returns:
             "reaction", "initiation", "completion", "dose", "event" or "none".
         """
-        u_time, u_select = _uniform(u_time, "u_time"), _uniform(u_select, "u_select")
+        u_time = max(_uniform(u_time, "u_time"), float(np.finfo(self._program.dtype).tiny))
+        u_select = _uniform(u_select, "u_select")
         with arithmetic(self._program):
             self._make_room()
             before = self._lane

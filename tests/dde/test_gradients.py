@@ -1,0 +1,160 @@
+"""Derivatives in both modes, above all where a discontinuity moves."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from delay_problems import ABSORPTION, LINEAR, MACKEY_GLASS, TWO_LAGS
+from numpy.testing import assert_allclose
+
+import jaxsim as js
+
+methods = pytest.mark.parametrize("method", ["explicit", "stiff"])
+
+
+def check(function, point, expected):
+    for mode in (jax.grad, lambda f: lambda x: _forward(f, x)):
+        assert_allclose(mode(function)(jnp.array(point, float)), expected, rtol=0, atol=1e-5)
+
+
+def _forward(function, point):
+    return [jax.jvp(function, (point,), (direction,))[1] for direction in jnp.eye(len(point))]
+
+
+def differences(function, point, size=1e-5):
+    moves = size * np.eye(len(point))
+    return [(function(point + move) - function(point - move)) / (2 * size) for move in moves]
+
+
+@methods
+@pytest.mark.parametrize(
+    ("point", "time", "expected"),
+    [
+        ((1, 1, 1, 1), 1.5, (-1.25, -0.5, -0.875, 0.5)),
+        ((1, 1, 0, 1), 1.5, (-0.5, 1, -0.875, 0.5)),
+        ((1, 0, 1, 1), 2, np.exp(-2) * np.array([-2, -2, 0, 1])),
+        ((1, 0, 0, 0), 20, (0, 0, 0, np.exp(-20))),
+        ((1, 1, 0, 0), 10, (0, 0, 0.0202411265432099 - 0.0529734347442681, 0.0529734347442681)),
+    ],
+)
+def test_the_linear_equation(point, time, expected, method):
+    def final(x):
+        params = dict(zip(LINEAR.params, x, strict=True))
+        return js.solve(LINEAR, [time], params=params, method=method)["y"][0]
+
+    check(final, point, expected)
+
+
+def test_two_lags():
+    check(
+        lambda x: js.solve(TWO_LAGS, [0.9], params={"lags": x})["y"][0],
+        (1 / 3, 1 / 5),
+        (-0.155, -0.514),
+    )
+
+
+def test_a_dose_and_a_lag():
+    def final(x):
+        params = dict(zip(ABSORPTION.params, x, strict=True))
+        dose = js.Dose("when", "u", "amount")
+        return js.solve(ABSORPTION, [24], params=params, doses=[dose])["v"][0]
+
+    assert_allclose(final([10, 12, 20]), 24.5304093870236, rtol=0, atol=1e-6)
+    by_amount = 1.5 / (1.5 - 1 / 30) * (np.exp(-2 / 30) - np.exp(-3))
+    check(final, (10, 12, 20), (-0.675931749508972, -0.889712107856086, by_amount))
+
+
+def test_doses_at_one_time_keep_their_own_derivatives():
+    model = js.DDE(lambda t, y, past, p: {"y": -y["y"]}, history={"y": 0})
+
+    def final(x):
+        doses = [js.Dose(x[0], "y", 1), js.Dose(x[1], "y", 2), js.Dose(x[2], "y", 3, duration=x[3])]
+        return js.solve(model, [3], doses=doses)["y"][0]
+
+    def exact(x):
+        infused = 3 / x[3] * jnp.exp(x[2] - 3) * jnp.expm1(x[3])
+        return jnp.exp(x[0] - 3) + 2 * jnp.exp(x[1] - 3) + infused
+
+    for point in ([1.0, 1, 1, 1], [0.0, 1, 0, 1]):
+        check(final, point, jax.grad(exact)(jnp.array(point)))
+
+
+def test_conditions_on_time_and_state_move_with_their_parameters():
+    def rhs(t, y, past, p):
+        return {"y": jnp.where(t > p["on"], jnp.where(y["y"] < p["level"], 2.0, 0.5), 0)}
+
+    model = js.DDE(rhs, history={"y": 0}, params={"on": 1, "level": 1})
+    check(
+        lambda x: js.solve(model, [5], params={"on": x[0], "level": x[1]})["y"][0],
+        (1, 2),
+        (-0.5, 0.75),
+    )
+
+
+@methods
+def test_a_state_dependent_lag_that_crosses_a_jump(method):
+    model = js.DDE(
+        lambda t, y, past, p: {"y": -past(p["tau"] + p["b"] * y["y"] ** 2)["y"]},
+        history={"y": 0.2},
+        initial={"y": 1},
+        params={"tau": 1, "b": 0.3},
+    )
+
+    def final(x):
+        return js.solve(model, [4], params={"tau": x[0], "b": x[1]}, rtol=1e-11, method=method)[
+            "y"
+        ][0]
+
+    check(final, (1, 0.3), differences(final, np.array([1, 0.3])))
+
+
+def test_a_sampled_history_with_a_jump_and_values_closed_over():
+    def final(x):
+        history = js.History([-2, -0.5, -0.5, 0], {"y": jnp.array([x[1], x[1], 3, 1])})
+        model = js.DDE(lambda t, y, past, p: {"y": past(x[0])["y"]}, history=history)
+        return js.solve(model, [0.75])["y"][0]
+
+    # y = 1 + h (tau - 0.5) + 3 w - 2 w^2, with w = 1.25 - tau.
+    assert_allclose(final(np.array([1, 7.0])), 5.125)
+    check(final, (1, 7), (5, 0.5))
+
+
+def test_derivatives_by_the_output_times_and_the_start():
+    def final(x):
+        return js.solve(LINEAR, x[:1], t0=x[1])["y"][0]
+
+    check(final, (1.5, 0), (-0.5, 0.5))
+
+
+def test_jit_and_vmap_agree_with_a_batch():
+    def final(tau):
+        return js.solve(MACKEY_GLASS, [60], params={"tau": tau})["y"][..., 0]
+
+    delays = jnp.array([9.0, 14, 20])
+    expected = (final(delays + 1e-3) - final(delays - 1e-3)) / 2e-3
+    assert_allclose(jax.jit(jax.vmap(jax.grad(final)))(delays), expected, atol=1e-4)
+    assert_allclose(jax.grad(lambda x: final(x).sum())(delays), expected, atol=1e-4)
+
+
+def test_a_failed_member_leaves_the_others_gradients_alone():
+    def loss(a, tau):
+        return jnp.nansum(
+            js.solve(LINEAR, [1.5], params={"a": a, "tau": tau}, throw=False)["y"] ** 2
+        )
+
+    by_rate, by_lag = jax.grad(loss, (0, 1))(1.0, jnp.array([1, -1, jnp.nan]))
+    assert_allclose([by_rate, *by_lag], [0.9375, 0.375, 0, 0], atol=1e-6)
+
+
+def test_the_memory_of_reverse_mode_does_not_depend_on_the_steps():
+    def gradient(tau, end):
+        return jax.grad(lambda x: js.solve(MACKEY_GLASS, end, params={"tau": x})["y"][0])(tau)
+
+    compiled = jax.jit(gradient).lower(14.0, jnp.ones(1)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4e6
+    assert np.isfinite(found := compiled(14.0, jnp.array([1e5]))) and found != 0
+
+
+def test_second_derivatives_are_refused():
+    with pytest.raises(js.ModelError, match="first derivatives only"):
+        jax.hessian(lambda a: js.solve(LINEAR, [1.5], params={"a": a})["y"][0])(1.0)
