@@ -114,7 +114,8 @@ def main():
     for name, points in curves.items():
         print(f"{name}: rtol, error, ms for one solve, ms for {len(DELAYS):,}")
         for rtol, point in zip(TOLERANCES, points, strict=True):
-            line = f"  {rtol:.0e}{point['error']:10.1e}{point['one'] * 1e3:8.2f}{point['many'] * 1e3:9.0f}"
+            line = f"  {rtol:.0e}{point['error']:10.1e}"
+            line += f"{point['one'] * 1e3:8.2f}{point['many'] * 1e3:9.0f}"
             better = [own for own in ours["points"] if own["error"] <= point["error"]]
             if name != "jaxsim" and better:
                 one, many = (point[column] / better[0][column] for column in ("one", "many"))

@@ -58,7 +58,7 @@ def _at_once(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
         ]
         count = np.int32(min(_CHUNK, members - first))
         with jax.enable_x64(x64):
-            solved = _on_cpu(task, rows, wanted, structure.unflatten(own), count)
+            solved = _on_cpu(task, rows, wanted, jax.tree.unflatten(structure, own), count)
         return jax.tree.map(lambda part: np.asarray(part)[:count], solved)
 
     # Chunks of one size share compiled code, use every core, and leave room for Ctrl-C.
@@ -91,7 +91,7 @@ def _in_turn(member: Any, rows: Rows, inputs: Inputs, count: Any = None) -> Any:
 
     def one(index: jax.Array) -> Any:
         own = [leaf[index] if has else leaf for leaf, has in zip(leaves, rows, strict=True)]
-        given = structure.unflatten(own)
+        given = jax.tree.unflatten(structure, own)
         # A member past the end fails at its first step.
         return member(
             given if count is None else given._replace(max_steps=given.max_steps * (index < count))

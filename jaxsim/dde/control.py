@@ -44,7 +44,8 @@ def _with_derivatives(values: Any, tangents: Any) -> tuple[jax.Array, jax.Array]
     # Derivatives count too: at an equilibrium the state alone would allow any step.
     relative, absolute = values[3]
     floor = chosen_absolute(relative, jnp.abs(tangents[2]).max())
-    own = _ratio(*tangents[:3], Tolerance(relative, jnp.maximum(absolute, floor)))
+    error, before, after, _ = tangents
+    own = _ratio(error, before, after, Tolerance(relative, jnp.maximum(absolute, floor)))
     worst = jnp.maximum(_ratio(*values), lax.pmax(own, DIRECTIONS) / _LOOSER_FOR_DERIVATIVES)
     return worst, jnp.zeros_like(worst)
 

@@ -126,4 +126,5 @@ class Curves:
 
     def __repr__(self) -> str:
         members = f"{self.status.shape[-1]} members, " if self.status.ndim else ""
-        return f"<{type(self).__name__} of {self._model.name!r}: {members}{self._values.shape[-2]} times>"
+        times = self._values.shape[-2]
+        return f"<{type(self).__name__} of {self._model.name!r}: {members}{times} times>"

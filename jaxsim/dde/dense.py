@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 
 
 def _moment(task: Task, inputs: Inputs, store: Store, time: jax.Array) -> Moment:
-    finished = store._replace(count=jnp.maximum(store.count - 1, 0))
+    finished = store._replace(stored=jnp.maximum(store.stored - 1, 0))
     return Moment(
         task.problem,
         inputs,
         finished,
-        jax.tree.map(lambda part: part[finished.count], store.segments),
+        jax.tree.map(lambda part: part[finished.stored], store.segments),
         time,
     )
 
@@ -49,7 +49,7 @@ def states_at(
         return jnp.where(known, _state(moment, time, stored, before), jnp.nan)
 
     def member(*given: Any) -> jax.Array:
-        return jax.vmap(functools.partial(one, *given))(times.ravel()).reshape(*times.shape, -1)
+        return jax.vmap(one, (None, None, None, 0))(*given, times.ravel()).reshape(*times.shape, -1)
 
     if reached.ndim > any(rows):
         raise ModelError(
@@ -76,13 +76,13 @@ def steps_table(
 ) -> "pandas.DataFrame":
     import pandas
 
-    if is_traced(store) or store.count.ndim > any(rows):
+    if is_traced(store) or store.stored.ndim > any(rows):
         raise ModelError("trace returns a table, so it cannot be used with jit, grad or vmap")
-    member = positive_count(member, "member", store.count.size - 1, smallest=0)
+    member = positive_count(member, "member", store.stored.size - 1, smallest=0)
     if any(rows):
         leaves, structure = jax.tree.flatten(inputs)
-        inputs = structure.unflatten(
-            [x[member] if has else x for x, has in zip(leaves, rows, strict=True)]
+        inputs = jax.tree.unflatten(
+            structure, [x[member] if has else x for x, has in zip(leaves, rows, strict=True)]
         )
         store = jax.tree.map(lambda part: part[member], store)
     layout, (start, size, terms) = task.problem.states, jax.device_get(store.segments)
@@ -102,7 +102,7 @@ def steps_table(
         for lag in range(len(task.problem.lags)):
             columns += [(f"past{lag}.time", times[:, lag]), *named(f"past{lag}:", states[:, lag])]
     # Steps that only flip something, and the one that reaches just past the end, have no length.
-    real = (np.arange(len(size)) < int(store.count)) & (
+    real = (np.arange(len(size)) < int(store.stored)) & (
         size > 8 * np.asarray(tie(start, inputs.t0))
     )
     return pandas.DataFrame({title: np.asarray(column)[real] for title, column in columns})

@@ -57,7 +57,7 @@ def _reals(solved: Solved) -> Any:
 def differentiable(
     run: Callable[[Wanted, Inputs], tuple[Solved, Any]], axes: Any
 ) -> Callable[[Inputs], Solved]:
-    """`run` is `with_jacobian` for a batch, whose inputs have these `axes`; or, if None, for one."""
+    """`run` is `with_jacobian` for a batch, whose inputs have `axes`; or, if None, for one."""
 
     @jax.custom_jvp
     def solve(inputs: Inputs) -> Solved:
@@ -65,7 +65,7 @@ def differentiable(
 
     @functools.partial(solve.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> tuple[Solved, Solved]:
-        leaves, structure = jax.tree.flatten(tangents[0])
+        leaves = jax.tree.leaves(tangents[0])
         wanted = tuple(
             not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0 for t in leaves
         )
@@ -79,7 +79,9 @@ def differentiable(
         else:
             own = [
                 axis
-                for axis, want in zip(structure.flatten_up_to(axes), wanted, strict=True)
+                for axis, want in zip(
+                    jax.tree.leaves(axes, lambda axis: axis is None), wanted, strict=True
+                )
                 if want
             ]
             values, segments = jax.vmap(_product, (own, 0, 0))(moving, jacobian, solved.values)

@@ -49,7 +49,7 @@ def smallest_rtol(dtype: Any) -> float:
 
 def solve_member(task: Task, inputs: Inputs) -> Solved:
     problem, outputs = task.problem, inputs.outputs
-    # A zero that has a derivative, so that the derivatives' buffers too are made outside the kernel.
+    # A zero that has a derivative, so that the derivatives' buffers are made outside the kernel.
     zero = sum(
         (0 * jnp.where(False, x, 0).sum() for x in _reals(inputs)), jnp.zeros_like(inputs.t0)
     )
@@ -76,7 +76,7 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
                     marked & live,
                 )
             carry = _record(task, inputs, carry._replace(position=after, store=store), accepted)
-            counted = store._replace(count=store.count + accepted, marked=store.marked + marked)
+            counted = store._replace(stored=store.stored + accepted, marked=store.marked + marked)
             return carry._replace(store=counted)
 
         return _while(task, unfinished, advance, _Carry(position, store, values, jnp.int32(0)))
@@ -86,7 +86,7 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
     if task.dense:
         store = store.with_latest(position.segment, position.mark)
     ending = Ending(
-        status, lax.stop_gradient(position.time), position.attempts, store.count, recorded
+        status, lax.stop_gradient(position.time), position.attempts, store.stored, recorded
     )
     return Solved(values[:-1], store if task.dense else None, ending)
 

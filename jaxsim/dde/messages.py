@@ -39,6 +39,7 @@ def describe_failure(task: Task, ending: Ending, t0: Any, max_steps: int) -> str
         Status.BAD_ARGUMENT: "the times, a dose or max_step is not valid.",
     }
     return (
-        f"member {member} failed at t = {start[0] + times[member]:.7g}: {causes[Status(statuses[member])]} "
+        f"member {member} failed at t = {start[0] + times[member]:.7g}: "
+        f"{causes[Status(statuses[member])]} "
         "With throw=False the other members are kept, and `status` marks the failed ones."
     )

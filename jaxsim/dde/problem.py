@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.dde.recording import Reads, Recording
+from jaxsim.dde.recording import Reads
 from jaxsim.model.expression import Expression
 
 

@@ -54,7 +54,7 @@ class Dynamics:
     def __post_init__(self) -> None:
         store, cursors = self.store, self.cursors
         low = jnp.where(cursors > 0, store.mark(cursors - 1).first, 0)
-        high = jnp.where(cursors < store.marked, store.mark(cursors).first - 1, store.count)
+        high = jnp.where(cursors < store.marked, store.mark(cursors).first - 1, store.stored)
         object.__setattr__(self, "low", low)
         object.__setattr__(self, "high", jnp.maximum(high, low))
 
@@ -89,7 +89,7 @@ class _Held:
         kept = jnp.maximum(low, store.oldest)
         number = store.walk(current, time, kept, jnp.maximum(high, kept), hint)
         segment = store.segment(number, current)
-        overlaps = ~before & (number == store.count) & (shift > 0)
+        overlaps = ~before & (number == store.stored) & (shift > 0)
         forgotten = ~before & (low < kept) & ((segment.start > time) | (high < kept))
         self.flags = (self.flags[0] | overlaps.any(), self.flags[1] | forgotten.any())
         self.hints.append(number)
@@ -130,7 +130,7 @@ class Moment:
     def past(self, lag: jax.Array, reads: Reads) -> tuple[jax.Array, jax.Array, jax.Array]:
         store, margin = self.store, tie(self.time, self.inputs.t0)
         time = self.time - lag
-        number = store.bisect(self.current, time + margin, store.oldest, store.count)
+        number = store.bisect(self.current, time + margin, store.oldest, store.stored)
         segment, before = store.segment(number, self.current), time + margin < 0
         self.forgotten |= jnp.any(~before & (segment.start > time + margin))
         self.negative |= jnp.any(~(lag >= -margin))

@@ -92,7 +92,7 @@ def solve_model(
     settings = _settings(problem, times, t0, rtol, atol, max_step)
     numbers = jax.tree.map(cast, (shown, started, table, traced_numbers, t0, times - t0, settings))
     limit = np.int32(positive_count(max_steps, "max_steps"))
-    inputs = Inputs(*numbers[:2], closed, *numbers[2:], limit)
+    inputs = Inputs._make([*numbers[:2], closed, *numbers[2:], limit])
     rows = jax.tree.map(lambda _: False, inputs)._replace(
         params={name: name in values.batched for name in shown},
         initial={name: name in values.batched for name in started},
@@ -170,8 +170,9 @@ def _settings(
     if not is_traced(relative):
         if relative < smallest_rtol(problem.dtype):
             raise ModelError(
-                f"the tolerance rtol={relative:g} cannot be met in {'double' if double else 'single'} "
-                f"precision, whose smallest is {smallest_rtol(problem.dtype):.1e}{advice}"
+                f"the tolerance rtol={relative:g} cannot be met in "
+                f"{'double' if double else 'single'} precision,"
+                f" whose smallest is {smallest_rtol(problem.dtype):.1e}{advice}"
             )
         if not is_traced(span) and 0 < 100 * relative * span < np.finfo(problem.dtype).eps * abs(
             t0

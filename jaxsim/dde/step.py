@@ -100,7 +100,7 @@ def take(
         end = jnp.where(short, time + offset, end)
         state, lands = jnp.where(short, segment.at(time, offset), state), lands & ~short
     order = jnp.where(survey.fires, 0, jnp.where(acts, survey.flip.order, SMOOTH))
-    mark = Mark(end, jnp.where(lands, stop.order, order), store.count + 1)
+    mark = Mark(end, jnp.where(lands, stop.order, order), store.stored + 1)
     marked = accepted & schedule.worth_marking(mark, old.mark)
     moved = old._replace(
         time=end,
@@ -125,7 +125,7 @@ def take(
     faults = {
         Status.BUFFER_FULL: notes.forgotten
         | jnp.any(store.marked - old.cursors >= task.capacity - 1)
-        | task.dense & (store.count >= task.capacity - 1),
+        | task.dense & (store.stored >= task.capacity - 1),
         Status.NEGATIVE_LAG: accepted
         & ~cut.found
         & jnp.any(notes.lags < -tie(end, inputs.t0) - 100 * rtol * size),

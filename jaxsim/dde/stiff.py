@@ -16,7 +16,7 @@ from jaxsim.dde.control import Attempt, Sweep, Tolerance, combine, converge
 from jaxsim.dde.reading import Dynamics, Notes
 from jaxsim.dde.store import basis, line
 
-_NODES = np.sort((Legendre([0, 0, 0, -1, 1]).roots() + 1) / 2)
+_NODES = np.sort((np.real(Legendre([0, 0, 0, -1, 1]).roots()).astype(float) + 1) / 2)
 _NODES[-1] = 1
 _PROBES = np.array([0, 0.24, 0.6])
 _POINTS = np.concatenate([_PROBES, _NODES])
@@ -30,6 +30,7 @@ _UPPER = _VALUES.imag > 0
 _SPLIT = (np.linalg.inv(_VECTORS) @ _MATRIX)[_UPPER]
 _GATHER = np.vstack([np.zeros(2), 2 * np.linalg.solve(_AT_NODES, _VECTORS[:, _UPPER])])
 _ERROR_WEIGHT = 0.3
+LARGEST_IN_ONE_KERNEL = 12
 
 
 def attempt(dynamics: Dynamics, guess: Sweep, fresh: jax.Array, limits: Tolerance) -> Attempt:
@@ -49,7 +50,7 @@ def attempt(dynamics: Dynamics, guess: Sweep, fresh: jax.Array, limits: Toleranc
             found = dynamics(point * size, there, segment, notes)
             return found.notes, found.rates
 
-        notes, rates = lax.scan(evaluate, guess.notes, _POINTS.astype(dtype))
+        notes, rates = lax.scan(evaluate, guess.notes, jnp.asarray(_POINTS, dtype))
         defects = size * rates - combine(_SLOPES.astype(dtype), segment.terms)
         probed, missed = jnp.split(defects.astype(paired), [len(_PROBES)])
         solved = (inverses * combine(_SPLIT.astype(paired), missed)[:, None, :]).sum(-1)
@@ -61,9 +62,6 @@ def attempt(dynamics: Dynamics, guess: Sweep, fresh: jax.Array, limits: Toleranc
 
     guess = guess._replace(error=jnp.zeros((2 * len(_PROBES), len(state)), dtype))
     return converge(sweep, guess, limits, implicit=True, may_overlap=True)
-
-
-LARGEST_IN_ONE_KERNEL = 12
 
 
 def _jacobian(dynamics: Dynamics, guess: Sweep) -> jax.Array:

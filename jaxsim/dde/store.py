@@ -51,10 +51,10 @@ class Mark(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Segment number `count` is the step under way, which is passed beside the store."""
+    """Segment number `stored` is the step under way, which is passed beside the store."""
 
     segments: Segment
-    count: jax.Array
+    stored: jax.Array
     marks: Mark
     marked: jax.Array
 
@@ -64,7 +64,7 @@ class Store(NamedTuple):
 
     @property
     def oldest(self) -> jax.Array:
-        return jnp.maximum(self.count - self.capacity, 0)
+        return jnp.maximum(self.stored - self.capacity, 0)
 
     def _get(self, ring: Any, number: jax.Array) -> Any:
         slot = number & (self.capacity - 1)
@@ -86,18 +86,18 @@ class Store(NamedTuple):
                 newest,
             )
 
-        segments = put(self.segments, segment, self.count)
+        segments = put(self.segments, segment, self.stored)
         return self._replace(segments=segments, marks=put(self.marks, mark, self.marked))
 
     def start_of(self, number: jax.Array, current: Segment) -> jax.Array:
         stored = self._get(lax.stop_gradient(self.segments.start), number)
-        return jnp.where(number == self.count, lax.stop_gradient(current.start), stored)
+        return jnp.where(number == self.stored, lax.stop_gradient(current.start), stored)
 
     def segment(self, number: jax.Array, current: Segment) -> Segment:
         current = jax.tree.map(
             lambda part: jnp.broadcast_to(part, number.shape + part.shape), current
         )
-        return choose(number == self.count, current, self._get(self.segments, number))
+        return choose(number == self.stored, current, self._get(self.segments, number))
 
     def walk(self, current: Segment, time: jax.Array, low: Any, high: Any, guess: Any) -> jax.Array:
         """The last segment from `low` to `high` that starts by `time`, sought from a near guess."""

@@ -1,6 +1,7 @@
 """What to tell the user about a replicate that failed."""
 
 import math
+import re
 
 import jax
 
@@ -46,7 +47,8 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
         blameless = species and species not in channel.completion
         culprit = "a batch of completions" if blameless else f"the completion of {culprit}"
     if ending.event >= 0:
-        culprit = f"event {definition.triggers[ending.event].label!r}"
+        label = definition.triggers[ending.event].label
+        culprit = label if re.fullmatch(r"dose \d+", label) else f"event {label!r}"
 
     if status == Status.NEGATIVE_COUNT:
         advice = ""
@@ -69,8 +71,8 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
             )
         if math.isinf(value) and channel and channel.law.operators & {"time", "function"}:
             return (
-                f"the propensity of {culprit} is infinite or, if it reads the time, no finite bound "
-                "can be proved for it here, as for sin(t) / t. Check its law and parameters."
+                f"the propensity of {culprit} is infinite or, if it reads the time, no finite "
+                "bound can be proved for it here, as for sin(t) / t. Check its law and parameters."
             )
         size = "NaN" if math.isnan(value) else "infinite" if math.isinf(value) else f"{value:g}"
         advice = ' If a term is beyond 1e30 or 1e-30, pass precision="double".' * (

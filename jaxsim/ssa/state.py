@@ -71,15 +71,15 @@ class Watch(NamedTuple):
     subject: jax.Array  # the species that one of them could not set
 
 
-def start(program: Program, counts: tuple[Any, ...], variables: tuple[Any, ...]) -> State:
+def start(
+    program: Program, numbers: Numbers, counts: tuple[Any, ...], variables: tuple[Any, ...]
+) -> State:
     zero, nothing = jnp.zeros((), jnp.int32), jnp.int32(NOTHING)
-    was_true = tuple(jnp.asarray(not rule.fires_at_start) for rule in program.events)
-    watch = Watch(was_true, zero, nothing, zero, zero) if program.events else None
     time = jnp.zeros((), program.dtype)
     pending = counts[len(program.species) :]
     entry = Entry(Clock(time, time), zero if program.shares_queues else None)
     lengths = [sum((pending[index] for index in members), zero) for members in program.queues]
-    return State(
+    state = State(
         counts=counts,
         variables=variables,
         clock=Clock(time, time),
@@ -87,11 +87,15 @@ def start(program: Program, counts: tuple[Any, ...], variables: tuple[Any, ...])
         reactions=zero,
         action=nothing,
         last_reaction=nothing,
-        watch=watch,
+        watch=None,
         queues=tuple(Queue(zero, length, length, entry) for length in lengths),
         cancelling=nothing if program.cancels else None,
         window=time + _FIRST_WINDOW if program.timed else None,
     )
+    # Read here, since a completion that is pending for `t0` can turn a trigger true.
+    read = Reader(program, numbers, state)
+    truths = [(read(rule.condition) != 0) & (not rule.fires_at_start) for rule in program.events]
+    return state._replace(watch=Watch(tuple(truths), zero, nothing, zero, zero) if truths else None)
 
 
 class Reader:

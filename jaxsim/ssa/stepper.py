@@ -84,7 +84,7 @@ class Stepper:
         slots = first_slots(program, request)
         with arithmetic(program):
             own = gather(self._plan, request, slots)[0]
-            state = start(program, own.counts, own.variables)
+            state = start(program, own.numbers, own.counts, own.variables)
             ring = empty_ring(program, 1, slots)
             ring = ring and ring.begin(own.pending, jnp.ones(1, bool))
             self._numbers = own.numbers

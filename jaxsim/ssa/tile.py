@@ -112,8 +112,10 @@ class Tile:
 
     def _start(self, own: Own, axes: Own) -> State:
         begin = functools.partial(start, self.program)
-        each = jax.vmap(begin, (axes.counts, axes.variables), axis_size=self.form.lanes)
-        return each(own.counts, own.variables)
+        each = jax.vmap(
+            begin, (axes.numbers, axes.counts, axes.variables), axis_size=self.form.lanes
+        )
+        return each(own.numbers, own.counts, own.variables)
 
     def _diagnose(self, own: Own, axes: Own, lanes: Lanes) -> Ending:
         each = jax.vmap(functools.partial(diagnose, self.program), (axes.numbers, 0, 0))

@@ -122,7 +122,13 @@ def test_new_numbers_do_not_compile_again():
 @pytest.mark.parametrize("method", ["explicit", "stiff"])
 def test_the_accelerator_form_gives_the_same_solution_and_lowers(method):
     sol = js.solve(
-        VANISHING, [1, 2, 9], t0=0.1, initial={"y": [-2, 0, np.nan]}, method=method, throw=False
+        VANISHING,
+        [1, 2, 9],
+        t0=0.1,
+        initial={"y": [-2, 0, np.nan]},
+        method=method,
+        throw=False,
+        rtol=1e-11,
     )
     wanted = (False,) * len(sol._rows)
     lockstep = jax.jit(lambda inputs: batches.side_by_side(sol._task, sol._rows, wanted, inputs)[0])

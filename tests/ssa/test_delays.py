@@ -73,6 +73,14 @@ def test_completions_pending_at_the_start():
         js.simulate(BIRTH, [1], key=KEY, pending={"make": [0.3]})
 
 
+def test_a_completion_at_the_start_can_trigger_an_event():
+    model = js.Network(
+        BIRTH.species, BIRTH.reactions, BIRTH.params, events=[js.Event("X >= 1", {"X": 9})]
+    )
+    assert js.Stepper(model, pending={"make": [0]}).counts == {"X": 9}
+    assert js.Stepper(model, initial={"X": 1}).counts == {"X": 1}
+
+
 def test_a_completion_cannot_make_a_count_negative():
     model = js.Network({"X": 0}, [R("-> X", rate=1, delay=5, then="X ->"), R("X ->", rate=9)])
     with pytest.raises(js.SimulationError, match="completion of reaction '-> X'.*cancels="):

@@ -33,6 +33,12 @@ def test_a_varying_rate_with_a_delay_and_a_later_start():
     assert_poisson(run.pending("make")[:, 0], 7)
 
 
+def test_a_function_may_close_over_a_numpy_array():
+    steps = np.array([1.0, 2.0])
+    model = js.Network({"X": 0}, [R("-> X", propensity=lambda t, x, p: jnp.sum(t > steps))])
+    assert_poisson(js.simulate(model, [3], key=KEY, replicates=5000)["X"][:, 0], 3)
+
+
 def test_a_law_that_turns_negative_in_time_is_an_error():
     model = js.Network({"X": 0}, [R("-> X", propensity="3 - time", name="birth")])
     with pytest.raises(js.SimulationError, match="'birth' is negative"):
