@@ -31,8 +31,8 @@ def load(
     *,
     discrete_mass_action: bool = False,
     to_molecules: bool = False,
-) -> Network:
-    """Read a model.
+) -> Network | DDE:
+    """Read a model: a `Network` or, from Python, a `DDE`.
 
     Args:
         source: A path to SBML, to Antimony or to a Python file that defines `model`, or the name
@@ -41,19 +41,35 @@ def load(
             what exporters such as BioNetGen mean. By default laws are taken as written.
         to_molecules: Convert the substance units of SBML or Antimony to whole molecules.
     """
+    return read_source(source, discrete_mass_action, to_molecules)["model"]
+
+
+def read_source(
+    source: str | os.PathLike[str], discrete_mass_action: bool, to_molecules: bool
+) -> dict[str, Any]:
+    """`model`, and what else a Python file defines, such as `until` and `doses`."""
     path = _find(source)
     if path.suffix.lower() == ".py":
-        model = read_python(path)
-        if not isinstance(model, Network):
-            raise ModelError(f"`model` in {path} is a {type(model).__name__}, not a jaxsim model")
+        names = read_python(path)
         if to_molecules:
             raise ModelError("to_molecules=True needs the units of an SBML or Antimony file")
-        return replace(model, discrete_mass_action=True) if discrete_mass_action else model
+        if discrete_mass_action:
+            names["model"] = replace(stochastic(names["model"]), discrete_mass_action=True)
+        return names
     if _is_xml(path):
         from jaxsim.formats.sbml import read_sbml as read
     else:
         from jaxsim.formats.antimony import read_antimony as read
-    return read(path, discrete_mass_action=discrete_mass_action, to_molecules=to_molecules)
+    model = read(path, discrete_mass_action=discrete_mass_action, to_molecules=to_molecules)
+    return {"model": model}
+
+
+def stochastic(model: Network | DDE) -> Network:
+    if isinstance(model, DDE):
+        raise ModelError(
+            f"{model.name!r} is a DDE, which has no reactions and so no stochastic form. Use solve"
+        )
+    return model
 
 
 def _find(source: str | os.PathLike[str]) -> Path:
@@ -128,7 +144,7 @@ def simulate(
     if not (progress is None or callable(progress)):
         raise ModelError(f"progress must be a function of the fraction done, not {progress!r}")
     request = read_request(
-        model,
+        stochastic(model),
         times,
         key=key,
         replicates=replicates,
@@ -170,7 +186,7 @@ def trace(
         last: Keep only this many steps from the end. A table holds at most 1,000,000.
     """
     request = read_request(
-        model,
+        stochastic(model),
         times,
         key=key,
         replicates=None,

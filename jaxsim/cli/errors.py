@@ -27,6 +27,17 @@ _FLAGS = {
     r"\bmax_events\b=?": "--max-events",
     r"\b(?:params|initial)\['(\w+)'\]": r"--set \1",
     r"\b(?:params|initial)=": "--set",
+    r"^member 0 failed": "the solve failed",
+    r"\bUse solve\b": "Use jaxsim solve",
+    r"\buse simulate\b": "use jaxsim run",
+    r"\bwith Reaction\(delay=\) or Network\.with_delay": "with --delay",
+    r"\bt0 or later": "--start or later",
+    r"\bmethod=[\"'](\w+)[\"']": r"--method \1",
+    r"\bset jax_enable_x64": "pass --precision double",
+    # As words of their own, and not as a quoted name or a part of a path.
+    r"(?<!\S)(rtol|atol|max_steps?)=": r"\1 ",
+    r"(?<!\S)([ra]tol)(?=[.,;]?(\s|$))": r"--\1",
+    r"(?<!\S)max_(steps?)(?=[.,;]?(\s|$))": r"--max-\1",
 }
 
 

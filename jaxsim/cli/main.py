@@ -8,11 +8,12 @@ from jaxsim import __version__
 from jaxsim.cli.errors import reporting_errors
 from jaxsim.cli.models import models
 from jaxsim.cli.run import run
+from jaxsim.cli.solve import solve
 from jaxsim.cli.trace import trace
 from jaxsim.cli.validate import validate
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (run, trace, validate, models):
+for command in (run, trace, solve, validate, models):
     app.command()(reporting_errors(command))
 
 
@@ -29,7 +30,7 @@ def _options(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Simulate thousands of exact stochastic replicates at once."""
+    """Simulate thousands of exact stochastic replicates at once, and solve delay equations."""
 
 
 def main() -> None:

@@ -2,21 +2,23 @@
 
 import enum
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
+from jaxsim.dde.solving import system_for
+from jaxsim.dde.systems import System
 from jaxsim.formats.atomic import check_destination
-from jaxsim.formats.bundled import bundled_models
 from jaxsim.formats.plots import PLOT_SUFFIXES
-from jaxsim.formats.python_file import run_python
+from jaxsim.formats.saving import WRITERS
+from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.network import Network
-from jaxsim.result import WRITERS
 
 DEFAULT_DURATION = 100
 MOST_POINTS = 1_000_000
@@ -37,7 +39,7 @@ Until = Annotated[
     typer.Option(
         metavar="T",
         help=f"The end time. By default {DEFAULT_DURATION} after the start, "
-        "or what suits a bundled model.",
+        "or as long after as the model file's `until` says.",
     ),
 ]
 Points = Annotated[
@@ -53,7 +55,7 @@ Seed = Annotated[
 Settings = Annotated[
     list[str] | None,
     typer.Option(
-        "--set", metavar="NAME=VALUE", help="Set a parameter or an initial count. Repeatable."
+        "--set", metavar="NAME=VALUE", help="Set a parameter or an initial value. Repeatable."
     ),
 ]
 Out = Annotated[
@@ -62,19 +64,36 @@ Out = Annotated[
 Plot = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Save a plot as .png, .svg or .pdf.")
 ]
+Show = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME",
+        help="Plot this quantity, or pending.REACTION, in place of the usual ones. Repeatable.",
+    ),
+]
 
 
-def check_destinations(out: Path | None, plot: Path | None) -> None:
+def check_destinations(out: Path | None, plot: Path | None, show: list[str] | None) -> None:
+    if show and plot is None:
+        raise ModelError("--show chooses what to plot, so it needs --plot FILE")
     if out is not None:
         check_destination(out, WRITERS)
     if plot is not None:
         check_destination(plot, PLOT_SUFFIXES)
 
 
-def output_times(source: str, start: float, until: float | None, points: int) -> np.ndarray:
+def output_times(
+    defined: Mapping[str, Any], start: float, until: float | None, points: int
+) -> np.ndarray:
+    """`defined` holds the names of the model file."""
     if until is None:
-        bundled = bundled_models().get(source)
-        until = start + (run_python(bundled)["until"] if bundled else DEFAULT_DURATION)
+        duration = defined.get("until", DEFAULT_DURATION)
+        if not (isinstance(duration, numbers.Real) and 0 < float(duration) < math.inf):
+            raise ModelError(
+                f"`until` in the model file is {duration!r}, not a number above zero; "
+                "rename it, or pass --until"
+            )
+        until = start + float(duration)
     if not (math.isfinite(start) and math.isfinite(until)):
         raise ModelError("--start and --until must be finite")
     if until <= start:
@@ -89,28 +108,32 @@ def output_times(source: str, start: float, until: float | None, points: int) ->
 def read_settings(settings: Sequence[str] | None) -> dict[str, float]:
     values = {}
     for setting in settings or ():
-        name, _, text = (part.strip() for part in setting.partition("="))
+        name, _, text = (part.strip() for part in setting.rpartition("="))
         try:
             value = float(text)
         except ValueError:
             value = math.nan
-        if math.isnan(value):
+        if math.isnan(value) or not name:
             raise ModelError(f"--set needs NAME=NUMBER, as in --set k=0.5, not {setting!r}")
         values[name] = value
     return values
 
 
 def sort_settings(
-    model: Network, settings: Mapping[str, float]
+    model: Network | DDE, settings: Mapping[str, float]
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Sort `--set` options into parameters and initial counts."""
+    """Sort `--set` options into parameters and initial values."""
+    source = system_for(model) if isinstance(model, DDE) else model._definition
+    known = [*source.parameters, *source.species]
     params: dict[str, float] = {}
     initial: dict[str, float] = {}
     for name, value in settings.items():
-        if name in model.rules:
+        if name in source.rules:
             raise ModelError(f"--set: {name!r} is given by a rule; set what the rule reads instead")
-        if name not in model.species and name not in model.params:
-            known = [*model.params, *model.species]
-            raise ModelError(f"--set: {describe_unknown('parameter or species', name, known)}")
-        (initial if name in model.species else params)[name] = value
+        if name not in known:
+            kind = "parameter or state" if isinstance(model, DDE) else "parameter or species"
+            raise ModelError(f"--set: {describe_unknown(kind, name, known)}")
+        if np.ndim((source.declared if isinstance(source, System) else source.start)[name]):
+            raise ModelError(f"--set: {name!r} is an array; change it in the model file")
+        (initial if name in source.species else params)[name] = value
     return params, initial

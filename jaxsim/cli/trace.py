@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from jaxsim import api
-from jaxsim.cli.simulation import Simulation, simulating
+from jaxsim.cli.experiment import gathering
+from jaxsim.cli.simulation import Simulation
 from jaxsim.formats.atomic import check_destination, replacing
 from jaxsim.formats.tables import write_table
 from jaxsim.model.errors import SimulationError
@@ -15,7 +16,7 @@ from jaxsim.model.errors import SimulationError
 _STEPS_PRINTED = 20
 
 
-@simulating
+@gathering
 def trace(
     simulation: Simulation,
     replicate: Annotated[

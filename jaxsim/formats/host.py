@@ -1,42 +1,72 @@
-"""A result's arrays on the host, named for tables, datasets and plots."""
+"""The arrays of a result or a solution on the host, named for tables, datasets and plots."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 
 import jax
 import numpy as np
 
+from jaxsim.dde.curves import Curves
+from jaxsim.dde.mean_field import pending_state
 from jaxsim.ensemble.outputs import Outputs
+from jaxsim.model.dde import DDE
 from jaxsim.model.definition import Definition
 from jaxsim.model.errors import ModelError
 from jaxsim.model.values import as_numbers, is_traced
 
-# The same in every format, so that a quantity has one name in all of a run's files.
-RESERVED_NAMES = ("replicate", "time", "status", "events", "outputs_recorded")
+Run = Outputs | Curves
+
 MOST_QUANTITIES_SHOWN = 12
 _LONGEST_LABEL = 60  # characters of up to four bytes; a NetCDF name may have 256 bytes
+_LONGEST_NAME = 220  # bytes, which leaves room for `initial_` and an axis' number
 
 
-def require_one_ensemble(run: Outputs) -> None:
-    if is_traced(run.status):
-        raise ModelError("a result cannot be saved or plotted inside jit or vmap; return it first")
-    if run.status.ndim != 1:
+def has_rows(run: Run) -> bool:
+    """Whether its arrays have a leading axis of replicates or members."""
+    return isinstance(run, Outputs) or any(run._rows)
+
+
+def row_name(run: Run) -> str:
+    return "replicate" if isinstance(run, Outputs) else "member"
+
+
+def require_one_run(run: Run) -> None:
+    if is_traced(run):
+        raise ModelError(
+            "a result cannot be saved or plotted inside jit, grad or vmap; return it first"
+        )
+    if run.status.ndim != has_rows(run):
         raise ModelError(
             "this result has extra leading axes from vmap; "
-            "pick one ensemble with jax.tree.map(lambda array: array[i], result)"
+            "pick one with jax.tree.map(lambda array: array[i], result)"
         )
 
 
-def host_times(run: Outputs) -> np.ndarray:
+def host_times(run: Run) -> np.ndarray:
     return as_numbers(run.times, "times")
 
 
-def pending_names(definition: Definition) -> list[str]:
+def host_status(run: Run) -> np.ndarray:
+    return np.atleast_1d(run.status)
+
+
+def model_of(run: Run) -> Definition | DDE:
+    if isinstance(run, Outputs):
+        return run._definition
+    return run._model if isinstance(run._model, DDE) else run._model._definition
+
+
+def delayed_labels(model: Definition | DDE) -> list[str]:
+    return [] if isinstance(model, DDE) else [channel.label for channel in model.delayed]
+
+
+def pending_names(model: Definition | DDE) -> list[str]:
     """What each delayed reaction's pending count is called, such as `pending.A_to_B`.
 
-    No name in a model can have a dot, so these clash with none.
+    No name in a network can have a dot, so these clash with none.
     """
-    labels = [channel.label for channel in definition.delayed]
+    labels = delayed_labels(model)
     words = [
         "_".join(re.findall(r"\w+", label.replace("->", " to ")))[:_LONGEST_LABEL]
         for label in labels
@@ -60,17 +90,44 @@ def device_paths(run: Outputs, name: str) -> jax.Array:
     return run._counts[..., columns[name]] if name in columns else run[name]
 
 
-def saved_names(run: Outputs) -> list[str]:
-    return [*run.names, *pending_names(run._definition)]
+def saved_names(run: Run) -> list[str]:
+    return [*run.names, *pending_names(model_of(run))]
 
 
-def host_paths(run: Outputs, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Each quantity as `(replicates, times)`. Counts are views of one array."""
+def host_paths(run: Run, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Each quantity as `(rows, times)` and then any axes of its own. One member is one row."""
+    if isinstance(run, Curves):
+        return _host_curves(run, names)
     counts = np.asarray(run._counts)
     columns = count_columns(run._definition)
     return {
         name: counts[..., columns[name]] if name in columns else np.asarray(run[name])
         for name in names
+    }
+
+
+def _host_curves(run: Curves, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Sliced on the host, which keeps double precision whatever JAX is set to by now."""
+    values, layout = np.asarray(run._values), run._columns
+    columns = {name: name for name in run.names}
+    for index, name in enumerate(pending_names(model_of(run))):
+        columns[name] = pending_state(index)
+    shapes, found = dict(layout.shapes), {}
+    for name in names:
+        if name in columns:
+            part = values[..., layout.span(columns[name])]
+            paths = part.reshape(values.shape[:-1] + shapes[columns[name]])
+        else:
+            paths = np.asarray(run[name])
+        found[name] = paths if has_rows(run) else paths[None]
+    return found
+
+
+def elements(name: str, paths: np.ndarray) -> dict[str, np.ndarray]:
+    """A quantity as `(rows, times)` arrays: itself, or `x[0]`, `x[1]` and so on for an array."""
+    return {
+        name + "".join(f"[{each}]" for each in index): paths[..., *index]
+        for index in np.ndindex(paths.shape[2:])
     }
 
 
@@ -80,15 +137,36 @@ def unused_name(name: str, taken: Collection[str]) -> str:
     return name
 
 
-def stored_names(names: Sequence[str]) -> dict[str, str]:
-    """What each quantity is called in files: underscores follow a name that files reserve."""
-    taken = {*names, *RESERVED_NAMES}
-    return {name: unused_name(name, taken) if name in RESERVED_NAMES else name for name in names}
+def stored_names(run: Run) -> dict[str, str]:
+    """What each quantity and parameter is called, the same in all of a run's files."""
+    tally = "events" if isinstance(run, Outputs) else "steps"
+    reserved = {row_name(run), "time", "status", tally, "outputs_recorded"}
+    pending = pending_names(model_of(run))
+    safe = {name: _safe_name(name) for name in (*run.names, *run.params)}
+    # Names that need no change choose first, and so keep their spelling.
+    stored = {name: name for name in safe if safe[name] == name and name not in reserved}
+    taken = {*stored, *reserved}
+    for name in safe:
+        if name not in stored:
+            stored[name] = unused_name(safe[name], taken)
+            taken.add(stored[name])
+    return stored | {name: name for name in pending}
 
 
-def shown_names(run: Outputs) -> tuple[str, ...]:
+def _safe_name(name: str) -> str:
+    """A DDE's names are any text. This is a NetCDF name, and no formula to a spreadsheet."""
+    # Some spreadsheets start a new cell at a semicolon.
+    kept = "".join(each if each.isprintable() and each not in "/;" else "_" for each in name)
+    kept = unicodedata.normalize("NFC", kept).encode()[:_LONGEST_NAME].decode(errors="ignore")
+    return re.sub(r"^(?!\w)| $", "_", kept)
+
+
+def shown_names(run: Run) -> tuple[str, ...]:
     """The quantities that a plot or a summary has room for."""
     if len(run.names) <= MOST_QUANTITIES_SHOWN:
         return run.names
-    # A large network's rules are its observables, and say more than its first few species.
-    return tuple(dict.fromkeys([*run._definition.rules, *run.names]))[:MOST_QUANTITIES_SHOWN]
+    # A large model's derived outputs say more than its first few species.
+    derived = (
+        run._definition.rules if isinstance(run, Outputs) else run._task.problem.observed.names
+    )
+    return tuple(dict.fromkeys([*derived, *run.names]))[:MOST_QUANTITIES_SHOWN]

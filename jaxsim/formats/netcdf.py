@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +10,15 @@ import jax
 import jaxlib
 import numpy as np
 
+from jaxsim.dde.curves import Curves
 from jaxsim.ensemble.outputs import Outputs
 from jaxsim.ensemble.status import Status
-from jaxsim.formats.host import host_paths, host_times, pending_names, stored_names, unused_name
-from jaxsim.model.definition import Channel, Definition
+from jaxsim.formats import host
+from jaxsim.formats.descriptions import describe
+from jaxsim.formats.host import Run, host_paths, row_name, unused_name
+from jaxsim.model.dose import FIELDS
 from jaxsim.model.expression import Expression
+from jaxsim.model.values import as_numbers
 from jaxsim.version import __version__
 
 if TYPE_CHECKING:
@@ -23,94 +28,109 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 
-def write_netcdf(run: Outputs, path: Path) -> None:
+def write_netcdf(run: Run, path: Path) -> None:
     to_dataset(run).to_netcdf(path, engine="h5netcdf")
 
 
-def to_dataset(run: Outputs) -> "xarray.Dataset":
+def to_dataset(run: Run) -> "xarray.Dataset":
     import xarray
 
-    status = np.asarray(run.status)
+    host.require_one_run(run)
+    row, status = row_name(run), host.host_status(run)
+    tally = {"events": run.events} if isinstance(run, Outputs) else {"steps": run.steps}
+    tally["outputs_recorded"] = run._recorded
     meanings = {
         "flag_values": np.array(list(Status), status.dtype),
         "flag_meanings": " ".join(member.name.lower() for member in Status),
     }
-    doses, varying_doses = _doses(run)
+    quantities = _quantities(run)
+    doses, varying_doses = _doses(run, quantities)
     variables: dict[str, Any] = {
-        **_quantities(run),
+        **quantities,
         **_pending(run),
         **varying_doses,
-        "status": ("replicate", status, meanings),
-        "events": ("replicate", np.asarray(run.events)),
-        "outputs_recorded": ("replicate", np.asarray(run._recorded)),
+        "status": (row, status, meanings),
+        **{name: (row, np.atleast_1d(values)) for name, values in tally.items()},
     }
-    coordinates = {"replicate": np.arange(len(status)), "time": host_times(run)}
+    coordinates = {row: np.arange(len(status)), "time": host.host_times(run)}
     attributes = _attributes(run) | ({"doses": _json(doses)} if doses else {})
-    return xarray.Dataset(variables, coordinates, attributes)
+    dataset = xarray.Dataset(variables, coordinates, attributes)
+    return dataset if host.has_rows(run) else dataset.squeeze(row, drop=True)
 
 
-def _quantities(run: Outputs) -> dict[str, Any]:
-    """Every path, and every starting value that differs by replicate."""
-    stored = stored_names([*run.names, *run.params])
-    variables: dict[str, Any] = {
-        stored[name]: (("replicate", "time"), paths, {"quantity": name, "role": "path"})
-        for name, paths in host_paths(run, run.names).items()
-    }
+def _initial(run: Run) -> Mapping[str, Any]:
+    return run.initial if isinstance(run, Outputs) else run._initial
+
+
+def _quantities(run: Run) -> dict[str, Any]:
+    """Every path, and every starting value that differs by replicate or member."""
+    stored, variables = host.stored_names(run), {}
     taken = set(stored.values())
-    for role, values in (("parameter", run.params), ("initial", run.initial)):
+
+    def add(title: str, leading: tuple[str, ...], array: np.ndarray, name: str, role: str) -> None:
+        own = range(1, 1 + array.ndim - len(leading))
+        axes = [unused_name(f"{title}_axis_{axis}", taken) for axis in own]
+        variables[title] = ((*leading, *axes), array, {"quantity": _text(name), "role": role})
+        taken.update([title, *axes])
+
+    for name, paths in host_paths(run, run.names).items():
+        add(stored[name], (row_name(run), "time"), paths, name, "path")
+    for role, values in (("parameter", run.params), ("initial", _initial(run))):
         for name in sorted(run._batched.intersection(values)):
-            title = unused_name(f"initial_{name}", taken) if name in run.names else stored[name]
-            array = np.asarray(values[name])
-            axes = [unused_name(f"{title}_axis_{axis}", taken) for axis in range(1, array.ndim)]
-            variables[title] = (("replicate", *axes), array, {"quantity": name, "role": role})
-            taken.update([title, *axes])
+            title = stored[name]
+            title = unused_name(f"initial_{title}", taken) if name in run.names else title
+            add(title, (row_name(run),), np.asarray(values[name]), name, role)
     return variables
 
 
-def _pending(run: Outputs) -> dict[str, Any]:
+def _pending(run: Run) -> dict[str, Any]:
     """Each delayed reaction's pending count, and the completion times that it started with."""
     variables: dict[str, Any] = {}
-    counts = host_paths(run, pending_names(run._definition))
-    for channel, (name, paths) in zip(run._definition.delayed, counts.items(), strict=True):
-        about = {"quantity": channel.label}
-        variables[name] = (("replicate", "time"), paths, about | {"role": "pending"})
-        times = np.asarray(run._pending.get(channel.label, ()))
+    model = host.model_of(run)
+    counts = host_paths(run, host.pending_names(model))
+    for label, (name, paths) in zip(host.delayed_labels(model), counts.items(), strict=True):
+        about = {"quantity": label}
+        variables[name] = ((row_name(run), "time"), paths, about | {"role": "pending"})
+        times = np.asarray(run._pending.get(label, ()) if isinstance(run, Outputs) else ())
         if times.size:
             axes = ("replicate", f"initial_{name}.entry")[-times.ndim :]
             variables[f"initial_{name}"] = (axes, times, about | {"role": "initial_pending"})
     return variables
 
 
-def _doses(run: Outputs) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """Each dose's arguments, in which a number that differs by replicate names its variable."""
+def _doses(run: Run, taken: Mapping[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Each dose's arguments, in which a number that differs by row names its variable."""
     doses, variables = [], {}
     for index, ((species, numbers),) in enumerate(dose.items() for dose in run._doses):
         dose: dict[str, Any] = {"species": species}
-        for field in ("time", "amount", "every", "count"):
+        for field in FIELDS:
             array = np.asarray(numbers[field])
             if array.ndim:
-                dose[field] = title = f"dose.{index}.{field}"
-                variables[title] = ("replicate", array, {"quantity": species, "role": "dose"})
+                dose[field] = title = unused_name(f"dose.{index}.{field}", taken)
+                variables[title] = (
+                    row_name(run),
+                    array,
+                    {"quantity": _text(species), "role": "dose"},
+                )
             else:
                 dose[field] = None if field == "count" and array == np.inf else array
         doses.append(dose)
     return doses, variables
 
 
-def _attributes(run: Outputs) -> dict[str, Any]:
+def _attributes(run: Run) -> dict[str, Any]:
     def shared(values: Any) -> str:
         return _json({name: value for name, value in values.items() if name not in run._batched})
 
+    model = host.model_of(run)
     return {
         "format_version": FORMAT_VERSION,
-        "model_name": run._definition.name,
-        "model": _json(describe(run._definition)),
+        "model_name": _text(model.name),
+        "model": _json(describe(model)),
         "parameters": shared(run.params),
-        "initial": shared(run.initial),
-        "key": np.asarray(jax.random.key_data(run.key)),
-        "key_implementation": str(jax.random.key_impl(run.key)),
+        "initial": shared(_initial(run)),
         "t0": float(run.t0),
-        "precision": run.precision,
+        **(_sampling(run) if isinstance(run, Outputs) else _solving(run)),
         "device": jax.default_backend(),
         "jaxsim_version": __version__,
         "jax_version": jax.__version__,
@@ -120,43 +140,26 @@ def _attributes(run: Outputs) -> dict[str, Any]:
     }
 
 
-def describe(definition: Definition) -> dict[str, Any]:
-    """The model as declared. Keys are spelled out, so that renaming a field changes no file."""
+def _sampling(run: Outputs) -> dict[str, Any]:
     return {
-        "name": definition.name,
-        "species": {name: definition.start[name] for name in definition.species},
-        "parameters": {name: definition.start[name] for name in definition.parameters},
-        "rules": {name: definition.start[name] for name in definition.rules},
-        **({"rate_rules": dict(definition.rate_rules)} if definition.rate_rules else {}),
-        "reactions": [_describe_reaction(channel) for channel in definition.channels],
-        "events": [
-            {
-                "name": trigger.label,
-                "trigger": trigger.condition,
-                "assign": dict(trigger.assignments),
-                "fires_at_start": trigger.fires_at_start,
-                "persistent": trigger.persistent,
-                "values_from_trigger": trigger.values_from_trigger,
-            }
-            for trigger in definition.triggers
-        ],
-        "compartments": dict(definition.compartments),
-        "discrete_mass_action": definition.discrete_mass_action,
+        "key": np.asarray(jax.random.key_data(run.key)),
+        "key_implementation": str(jax.random.key_impl(run.key)),
+        "precision": run.precision,
     }
 
 
-def _describe_reaction(channel: Channel) -> dict[str, Any]:
-    description: dict[str, Any] = {
-        "name": channel.label,
-        "reactants": dict(channel.reactants),
-        "change": dict(channel.change),
-        "rate" if channel.mass_action else "propensity": channel.law,
+def _solving(run: Curves) -> dict[str, Any]:
+    settings = zip(("rtol", "atol", "max_step"), run._inputs.settings, strict=True)
+    return {
+        "method": "stiff" if run._task.stiff else "explicit",
+        **{name: float(as_numbers(value, name)) for name, value in settings},
+        "precision": "double" if run._task.problem.dtype == np.float64 else "single",
     }
-    if channel.delay is not None:
-        description |= {"delay": channel.delay, "completion": dict(channel.completion)}
-    if channel.cancels is not None:
-        description["cancels"] = channel.cancels
-    return description
+
+
+def _text(name: str) -> str:
+    """Escaped if need be, since HDF5 cannot hold every character."""
+    return name if name.isprintable() else repr(name)[1:-1]
 
 
 def _json(content: Any) -> str:

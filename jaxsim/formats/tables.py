@@ -1,12 +1,11 @@
-"""Results as CSV: a row for each replicate and time, and a column for each quantity."""
+"""Results as CSV: a row for each replicate or member and time, and a column for each quantity."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsim.ensemble.outputs import Outputs
-from jaxsim.formats.host import host_paths, host_times, saved_names, stored_names
+from jaxsim.formats import host
 
 if TYPE_CHECKING:
     import pandas
@@ -15,27 +14,37 @@ _CELLS_AT_ONCE = 1_000_000
 _FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
-def write_csv(run: Outputs, path: Path) -> None:
+def write_csv(run: host.Run, path: Path) -> None:
     import pandas as pd
 
-    names = saved_names(run)
-    stored = stored_names(names)
-    columns = {stored[name]: paths for name, paths in host_paths(run, names).items()}
+    columns = _columns(run)
     # Formatting floats is slow, so each time is formatted once.
-    times = host_times(run).astype(str).astype(object)
-    status = np.asarray(run.status)
+    times = host.host_times(run).astype(str).astype(object)
+    status = host.host_status(run)
     if status.any():
         columns["status"] = np.broadcast_to(status[:, None], (len(status), len(times)))
     step = max(1, _CELLS_AT_ONCE // (len(times) * (len(columns) + 2)))
     with path.open("w", encoding="utf-8", newline="") as file:
         for first in range(0, len(status), step):
-            replicates = np.arange(first, min(first + step, len(status)))
+            rows = np.arange(first, min(first + step, len(status)))
             table = {
-                "replicate": np.repeat(replicates, len(times)),
-                "time": np.tile(times, len(replicates)),
+                **({host.row_name(run): np.repeat(rows, len(times))} if host.has_rows(run) else {}),
+                "time": np.tile(times, len(rows)),
                 **{name: paths[first : first + step].ravel() for name, paths in columns.items()},
             }
             pd.DataFrame(table).to_csv(file, header=first == 0, index=False)
+
+
+def _columns(run: host.Run) -> dict[str, np.ndarray]:
+    stored = host.stored_names(run)
+    taken, columns = set(stored.values()), {}
+    for name, paths in host.host_paths(run, host.saved_names(run)).items():
+        for title, column in host.elements(stored[name], paths).items():
+            # Something else may be called `x[0]`.
+            title = host.unused_name(title, taken) if paths.ndim > 2 else title
+            columns[title] = column
+            taken.add(title)
+    return columns
 
 
 def write_table(table: "pandas.DataFrame", path: Path) -> None:

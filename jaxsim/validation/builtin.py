@@ -1,4 +1,4 @@
-"""The built-in suite: four processes whose moments are known exactly, and the delay oracles.
+"""The built-in suite: four processes with exact moments, delayed reactions and delay equations.
 
 Populations are large enough for a rate that is off by 1% to show in 10,000 replicates, except
 in dimerisation, which is small so that `P^2` differs from `P (P - 1)`.
@@ -8,20 +8,22 @@ import numpy as np
 
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
-from jaxsim.validation.case import MomentCase
+from jaxsim.validation.case import Case, MomentCase
 from jaxsim.validation.checks import Reference
 from jaxsim.validation.delays import delay_cases
+from jaxsim.validation.equations import equation_cases
 
 _TIMES = np.linspace(0, 10, 21)
 
 
-def builtin_cases() -> list[MomentCase]:
+def builtin_cases() -> list[Case]:
     return [
         birth_death(start=80, birth=0.45, death=0.5),
         immigration("immigration-death", batch=1, arrival=60, death=0.3),
         immigration("batch-immigration", batch=4, arrival=30, death=0.5),
         dimerization(monomers=30, binding=0.04, unbinding=0.3),
         *delay_cases(),
+        *equation_cases(),
     ]
 
 

@@ -61,7 +61,7 @@ class MomentCase:
         return sum(reference.tests for reference in self.references)
 
     def run(self, options: Options) -> list[Check]:
-        model = api.load(self.model) if isinstance(self.model, Path) else self.model
+        model = api.stochastic(api.load(self.model)) if isinstance(self.model, Path) else self.model
         run = api.simulate(model, self.references[0].times, **vars(options))
         checks = []
         for reference in self.references:

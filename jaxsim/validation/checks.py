@@ -20,6 +20,7 @@ class Check:
         p_values: Each is at most p with a chance of at most p in a correct run. A comparison
             that involves no chance gives 0 or 1.
         outside: Which scores are outside the range that the case itself sets.
+        random: Whether chance has a part. If not, a score is an error over its tolerance.
     """
 
     statistic: str
@@ -28,6 +29,7 @@ class Check:
     scores: np.ndarray
     p_values: np.ndarray
     outside: np.ndarray
+    random: bool = True
 
 
 @dataclass(frozen=True, eq=False)

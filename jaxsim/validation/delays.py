@@ -85,7 +85,7 @@ def held_gene(rate: float, tau: float) -> MomentCase:
 
 def bursts() -> MomentCase:
     """The reference has bursts of every size, so it checks the bundled model's cut-off too."""
-    model = api.load(bundled_models()["bursty"])
+    model = api.stochastic(api.load(bundled_models()["bursty"]))
     frequency, size, tau = (model.params[name] for name in ("frequency", "size", "tau"))
     rates = frequency / (1 + size) * (size / (1 + size)) ** np.arange(_MOST_IN_BURSTS)
     law = laws.compound_poisson(rates, np.minimum(_GENE_TIMES, tau))
@@ -94,7 +94,7 @@ def bursts() -> MomentCase:
 
 def telegraph() -> MomentCase:
     """The transcripts present are those begun within the last delay. The gene starts off."""
-    model = api.load(bundled_models()["telegraph"])
+    model = api.stochastic(api.load(bundled_models()["telegraph"]))
     on, off, rate, tau = (model.params[name] for name in ("on", "off", "transcription", "tau"))
     window = np.minimum(_GENE_TIMES, tau)
     starts_on = on * _survivors(on + off, _GENE_TIMES - window)

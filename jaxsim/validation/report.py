@@ -28,6 +28,13 @@ class Outcome:
         start = f"{self.name:<{width}}  {'pass' if self.passed else 'FAIL'}  "
         if not self.checks:
             return start + " ".join(str(self.error).split())
+        if not any(check.random for check in self.checks):
+            check = max(self.checks, key=lambda check: np.abs(check.scores).max())
+            point = np.abs(check.scores).argmax()
+            return (
+                f"{start}worst error: {abs(check.scores[point]):.2g} times the tolerance, "
+                f"for {check.quantity} at t = {check.times[point]:g}"
+            )
         counts = ", ".join(f"{name} {count:>2}" for name, count in _outside(self.checks).items())
         check = min(self.checks, key=lambda check: check.p_values.min())
         point = np.lexsort((-np.abs(check.scores), check.p_values))[0]
@@ -68,10 +75,8 @@ class Report:
     def summary(self) -> str:
         """The totals and the verdict, without the lines on each case."""
         cases = len(self._outcomes)
-        lines = [
-            f"{cases - len(self.failures)} of {cases} cases passed, "
-            f"with {self._replicates:,} replicates each."
-        ]
+        each = f", with {self._replicates:,} replicates in each ensemble" if self.outside else ""
+        lines = [f"{cases - len(self.failures)} of {cases} cases passed{each}."]
         if self.outside:
             counts = ", ".join(f"{name} {count:,}" for name, count in self.outside.items())
             lines += [
@@ -79,7 +84,7 @@ class Report:
                 f"A case fails if any of the suite's {self._tests:,} tests has "
                 f"p < {self._outcomes[0].level:.1e}.",
             ]
-        if self._replicates < _FEW_REPLICATES:
+        if self.outside and self._replicates < _FEW_REPLICATES:
             lines.append("So few replicates can reveal only gross errors.")
         lines.append(
             f"Verdict: {'PASS' if self.passed else 'FAIL'} "
@@ -98,6 +103,6 @@ class Report:
 
 def _outside(checks: Iterable[Check]) -> dict[str, int]:
     totals: dict[str, int] = {}
-    for check in checks:
+    for check in (check for check in checks if check.random):
         totals[check.statistic] = totals.get(check.statistic, 0) + int(check.outside.sum())
     return totals

@@ -124,8 +124,8 @@ def test_ctrl_c_exits_130_and_writes_nothing(tmp_path):
 
 
 def test_output_times_are_the_decimals_that_a_user_would_write():
-    assert output_times("model.xml", 0.0, 3.0, 11).tolist() == [step * 3 / 10 for step in range(11)]
-    assert output_times("model.xml", 5.0, None, 1).tolist() == [105]
+    assert output_times({}, 0.0, 3.0, 11).tolist() == [step * 3 / 10 for step in range(11)]
+    assert output_times({}, 5.0, None, 1).tolist() == [105]
 
 
 def test_messages_name_flags():

@@ -23,14 +23,14 @@ def test_the_main_block_is_left_out(tmp_path, encoding):
     path.write_text(
         SOURCE + "if __name__ == '__main__':\n    model = None\n", encoding, newline="\r\n"
     )
-    assert isinstance(read_python(path), Network)
+    assert isinstance(read_python(path)["model"], Network)
 
 
 def test_a_file_imports_its_neighbors_and_leaves_the_import_path_alone(tmp_path):
     (tmp_path / "neighboring_model.py").write_text(SOURCE)
     (tmp_path / "main.py").write_text("from neighboring_model import model")
     before = list(sys.path)
-    assert read_python(tmp_path / "main.py").species == {"X": 3}
+    assert read_python(tmp_path / "main.py")["model"].species == {"X": 3}
     assert sys.path == before
 
 

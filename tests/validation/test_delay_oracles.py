@@ -15,7 +15,7 @@ from jaxsim.validation.report import FALSE_ALARM_RATE
 from jaxsim.validation.suite import run_cases
 
 SUITE = builtin_cases()
-CASES = {case.name: case for case in SUITE if case.model._definition.delayed}
+CASES = {case.name: case for case in SUITE if case.tests and case.model._definition.delayed}
 SUITE_LEVEL = FALSE_ALARM_RATE / sum(case.tests for case in SUITE)
 
 

@@ -15,7 +15,7 @@ KEY = jax.random.key(0)
 
 def undelayed_cases():
     """The delay oracles have tests of their own."""
-    return [case for case in builtin_cases() if not case.model._definition.delayed]
+    return [case for case in builtin_cases() if case.tests and not case.model._definition.delayed]
 
 
 def failures_with(name, change):
@@ -34,7 +34,7 @@ def test_the_builtin_suite_passes():
     report = validate(key=KEY)
     assert report.passed and report.failures == ()
     assert report.outside.keys() == {"Z", "Y", "D"}
-    assert "10 of 10 cases passed" in str(report) and "at most 0.1%" in str(report)
+    assert "16 of 16 cases passed" in str(report) and "at most 0.1%" in str(report)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,86 @@
+"""The options that say what to run, which `run`, `trace` and `solve` share."""
+
+import dataclasses
+import functools
+import inspect
+import shlex
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from jaxsim.api import read_source
+from jaxsim.cli import delays, doses, options
+from jaxsim.model.dde import DDE
+from jaxsim.model.errors import ModelError
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """A model, what is done to it, and when it is looked at."""
+
+    source: options.Model
+    until: options.Until = None
+    start: options.Start = 0.0
+    points: options.Points = 201
+    settings: options.Settings = None
+    dose: doses.Doses = None
+    delay: delays.Delays = None
+    hold: delays.Held = None
+    no_hold: delays.NotHeld = None
+    to_molecules: Annotated[
+        bool, typer.Option("--to-molecules", help="Convert amounts in moles to molecules.")
+    ] = False
+
+    def _read(self) -> Mapping[str, Any]:
+        return read_source(self.source, False, self.to_molecules)
+
+    def arguments(self) -> dict[str, Any]:
+        """What `jaxsim.simulate`, `jaxsim.trace` and `jaxsim.solve` all take."""
+        defined, settings = self._read(), options.read_settings(self.settings)
+        model, delaying = defined["model"], (self.delay or [], self.hold or [], self.no_hold or [])
+        if not isinstance(model, DDE):
+            model = delays.attach(model, *delaying, settings)
+        elif any(delaying):
+            raise ModelError(
+                f"--delay, --hold and --no-hold are for reactions, and {model.name!r} is a DDE; "
+                "if its lag is a parameter, use --set"
+            )
+        params, initial = options.sort_settings(model, settings)
+        return {
+            "model": model,
+            "times": options.output_times(defined, self.start, self.until, self.points),
+            "params": params,
+            "initial": initial,
+            "doses": doses.read_regimen(self.dose or [], defined, self.start),
+            "t0": self.start,
+        }
+
+    def as_typed(self) -> str:
+        """The same options, for a shell."""
+        words = [f"./{self.source}" if self.source.startswith("-") else self.source]
+        for field in dataclasses.fields(self)[1:]:
+            value = getattr(self, field.name)
+            flag = "--set" if field.name == "settings" else f"--{field.name.replace('_', '-')}"
+            if value is True:
+                words.append(flag)
+            elif value != field.default:
+                for each in value if isinstance(value, list) else [value]:
+                    words += [flag, str(each)]
+        return shlex.join(words)
+
+
+def gathering(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command whose first argument is an `Experiment` an option for each of its fields."""
+    first, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(first.annotation).parameters
+
+    @functools.wraps(command)
+    def gathered(**given: Any) -> None:
+        command(first.annotation(**{name: given.pop(name) for name in shared}), **given)
+
+    source, *others = shared.values()
+    parameters = [source, *own, *others]
+    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {each.name: each.annotation for each in parameters}
+    return gathered
