@@ -64,13 +64,16 @@ def best_of(function, *arguments, repeats=3):
 class Benchmark:
     """A script whose `functions` are each measured in a process of their own, on one core."""
 
-    def __init__(self, script, description, functions):
+    def __init__(self, script, description, functions, path=None):
         parser = argparse.ArgumentParser(
             description=description, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         parser.add_argument("--no-peers", action="store_true", help="jaxsim alone, not pinned")
         parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
+        if path and "--worker" not in sys.argv:
+            parser.add_argument("path", help=path)
         arguments = parser.parse_args()
+        self.path = getattr(arguments, "path", None)
         if request := arguments.worker:
             function = next(each for each in functions if each.__name__ == request["function"])
             print(json.dumps(function(*request["arguments"]), default=float))

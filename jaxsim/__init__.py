@@ -3,6 +3,8 @@
 from jaxsim import validation
 from jaxsim.api import load, simulate, solve, trace
 from jaxsim.ensemble.status import Status
+from jaxsim.fitting.entry import fit, loss_function
+from jaxsim.fitting.estimates import Fit
 from jaxsim.model.dde import DDE
 from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError, SimulationError
@@ -19,6 +21,7 @@ __all__ = [
     "DDE",
     "Dose",
     "Event",
+    "Fit",
     "History",
     "ModelError",
     "Network",
@@ -29,7 +32,9 @@ __all__ = [
     "Status",
     "Stepper",
     "__version__",
+    "fit",
     "load",
+    "loss_function",
     "simulate",
     "solve",
     "trace",

@@ -11,7 +11,7 @@ from jaxsim.api import simulate
 from jaxsim.cli import options, output
 from jaxsim.cli.experiment import gathering
 from jaxsim.cli.options import Precision
-from jaxsim.cli.progress import progress_bar
+from jaxsim.ensemble.progress import progress_bar
 from jaxsim.cli.simulation import Simulation
 from jaxsim.cli.trace import suggest_trace
 from jaxsim.formats.host import count_columns

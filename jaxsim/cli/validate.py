@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from jaxsim.cli.errors import with_flags
 from jaxsim.cli.options import Precision, Seed
-from jaxsim.cli.progress import progress_bar
+from jaxsim.ensemble.progress import progress_bar
 from jaxsim.validation.case import Options
 from jaxsim.validation.suite import find_cases, run_cases
 

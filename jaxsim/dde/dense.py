@@ -48,8 +48,8 @@ def states_at(
         known = before | (time + tie(time, inputs.t0) < reached)
         return jnp.where(known, _state(moment, time, stored, before), jnp.nan)
 
-    def member(*given: Any) -> jax.Array:
-        return jax.vmap(one, (None, None, None, 0))(*given, times.ravel()).reshape(*times.shape, -1)
+    def member(inputs: Inputs, store: Store, reached: jax.Array) -> jax.Array:
+        return jax.vmap(one, (None, None, None, 0))(inputs, store, reached, times.ravel()).reshape(*times.shape, -1)
 
     if reached.ndim > any(rows):
         raise ModelError(

@@ -3,13 +3,16 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from tqdm import tqdm
+from jaxsim.model.errors import ModelError
 
 
 @contextlib.contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
     """Give a function that takes the fraction done."""
+    from tqdm import tqdm
+
     bar = None
 
     def show(fraction: float) -> None:
@@ -31,3 +34,12 @@ def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
     finally:
         if bar is not None:
             bar.close()
+
+
+def shown_progress(progress: object, title: str) -> contextlib.AbstractContextManager[Any]:
+    """The caller's function; or a bar, which by default is drawn only where a person watches."""
+    if progress is None:
+        progress = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if not (isinstance(progress, bool) or callable(progress)):
+        raise ModelError(f"progress must be True, False or a function, not {progress!r}")
+    return progress_bar(title) if progress is True else contextlib.nullcontext(progress or None)

@@ -1,0 +1,62 @@
+"""Levenberg and Marquardt's method in a unit box, as an optax optimiser."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxsim.ensemble.kernels import choose
+
+_LONGEST_MOVE = 0.25
+
+
+class Base(NamedTuple):
+    """The best point so far, from which each trial is made."""
+
+    point: jax.Array
+    value: jax.Array
+    gradient: jax.Array
+    curvature: jax.Array
+
+
+class State(NamedTuple):
+    base: Base
+    damping: jax.Array
+    growth: jax.Array
+
+
+def newton_step(base: Base, damping: Any) -> jax.Array:
+    """A parameter that is pressed against its bound stays there."""
+    pressed = (base.point <= 0) & (base.gradient > 0) | (base.point >= 1) & (base.gradient < 0)
+    matrix = jnp.where(pressed[:, None] | pressed[None, :], 0, base.curvature)
+    floor = 1e-13 * jnp.diag(matrix) + 1e-30
+    return jnp.linalg.solve(
+        matrix + jnp.diag(damping + floor), jnp.where(pressed, 0, -base.gradient)
+    )
+
+
+def _init(point: Any) -> State:
+    base = Base(point, jnp.inf + point[0], 0 * point, 0 * jnp.outer(point, point))
+    return State(base, 0 * point[0], 2 + 0 * point[0])
+
+
+def _update(
+    gradient: Any, state: Any, point: Any = None, *, value: Any, curvature: Any, **_: Any
+) -> tuple[jax.Array, State]:
+    old, moved = state.base, point - state.base.point
+    expected = -(old.gradient + old.curvature @ moved / 2) @ moved
+    better, gain = value < old.value, (old.value - value) / jnp.maximum(expected, 1e-300)
+    # Nielsen's rule: relax smoothly after a success, and stiffen ever faster after failures.
+    factor = jnp.where(
+        better, jnp.maximum(0.2, 1 - (2 * jnp.minimum(gain, 1) - 1) ** 3), state.growth
+    )
+    first = 0.01 * jnp.diag(curvature).max()
+    damping = jnp.where(old.value == jnp.inf, first, state.damping * factor)
+    base = choose(better, Base(point, value, gradient, curvature), old)
+    step = newton_step(base, damping)
+    step = step * _LONGEST_MOVE / jnp.maximum(jnp.abs(step).max(), _LONGEST_MOVE)
+    return base.point + step - point, State(base, damping, jnp.where(better, 2, 2 * state.growth))
+
+
+OPTIMIZER = optax.GradientTransformationExtraArgs(_init, _update)  # type: ignore[arg-type]

@@ -1,0 +1,108 @@
+"""Error models: how far a measurement is expected to lie from its prediction.
+
+An output's error has an overall size, whose best value follows from the residuals. So only the
+balance of a combined error's two parts is searched for.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble.arguments import one_of
+from jaxsim.fitting.observations import Observations
+from jaxsim.model.definition import require_known
+from jaxsim.model.errors import ModelError
+
+KINDS = ("known", "additive", "proportional", "combined", "lognormal")
+BALANCE_BOUNDS = (1e-4, 1e3)  # where the two parts are equal, as a multiple of the data's size
+_NEGLIGIBLE = 1e-9  # of the data's size
+
+
+class Measured(NamedTuple):
+    value: Any
+    sigma: Any
+    output: Any  # an index
+    scale: Any  # for each output, the size of its data
+
+
+class Residuals(NamedTuple):
+    misfit: jax.Array  # measured less predicted, on the scale where errors are normal
+    sd: jax.Array
+
+
+def choose_kinds(error: Any, data: Observations, outputs: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(error, Mapping):
+        require_known(error, outputs, "output", "error")
+    kinds = []
+    for output in outputs:
+        rows = data.output == output
+        kind = error.get(output) if isinstance(error, Mapping) else error
+        if kind is None:
+            kind = "additive" if np.isnan(data.sigma[rows]).all() else "known"
+        kinds.append(
+            one_of(kind.replace("-", "") if isinstance(kind, str) else kind, "error", KINDS)
+        )
+        for where in data.where[rows & np.isnan(data.sigma) & (kind == "known")][:1]:
+            raise ModelError(f"{where} has no SD for {output!r}; give one, or choose an error=")
+        for where in data.where[rows & (data.value <= 0) & (kinds[-1] == "lognormal")][:1]:
+            raise ModelError(f"{where}: a log-normal error needs {output!r} to be above zero")
+    return tuple(kinds)
+
+
+def residuals(
+    outputs: Sequence[str],
+    kinds: Sequence[str],
+    data: Measured,
+    predicted: jax.Array,
+    given: Mapping[str, Any],
+) -> tuple[Residuals, dict[str, jax.Array]]:
+    """The residuals, and the size of each error: as `given`, or else the one that fits best."""
+    misfit, sd, sizes = jnp.zeros_like(predicted), jnp.ones_like(predicted), {}
+    for index, (name, kind) in enumerate(zip(outputs, kinds, strict=True)):
+        rows, scale = data.output == index, data.scale[index]
+        own, shape, floor = data.value - predicted, jnp.ones_like(predicted), _NEGLIGIBLE * scale
+        label = f"{'sd' if kind in ('additive', 'lognormal') else 'cv'}.{name}"
+        if kind == "lognormal":
+            own = jnp.log(jnp.where(rows, data.value, 1) / jnp.maximum(predicted, floor))
+        elif kind in ("proportional", "combined"):
+            if kind == "combined":
+                floor = _balance(name, given, scale)
+            shape = jnp.sqrt(predicted**2 + floor**2)
+        if kind == "known":
+            shape = jnp.where(rows, data.sigma, 1)
+        else:
+            least = _NEGLIGIBLE * (scale if kind == "additive" else 1)
+            best = jnp.sqrt(jnp.where(rows, (own / shape) ** 2, 0).sum() / rows.sum() + least**2)
+            sizes[label] = given.get(label, best)
+            shape = shape * sizes[label]
+        if kind == "combined":
+            sizes[f"sd.{name}"] = sizes[label] * floor
+        misfit, sd = jnp.where(rows, own, misfit), jnp.where(rows, shape, sd)
+    return Residuals(misfit, sd), sizes
+
+
+def _balance(name: str, given: Mapping[str, Any], scale: Any) -> Any:
+    if f"balance.{name}" in given:
+        return given[f"balance.{name}"] * scale
+    if not {f"sd.{name}", f"cv.{name}"} <= given.keys():
+        raise ModelError(f"a combined error needs values for 'sd.{name}' and 'cv.{name}'")
+    return given[f"sd.{name}"] / given[f"cv.{name}"]
+
+
+def deviance(kinds: Sequence[str], data: Measured, found: Residuals) -> jax.Array:
+    """Minus twice the log-likelihood, less a constant. With known SDs it is chi-square."""
+    estimated = jnp.array([kind != "known" for kind in kinds])[data.output]
+    return ((found.misfit / found.sd) ** 2 + jnp.where(estimated, 2 * jnp.log(found.sd), 0)).sum()
+
+
+def information(
+    kinds: Sequence[str], data: Measured, found: Residuals, slopes: Residuals
+) -> jax.Array:
+    """Fisher's information, from the residuals' Jacobians, allowing for the estimated sizes."""
+    of_mean, of_sd = (part / found.sd[:, None] for part in slopes)
+    rows = jax.nn.one_hot(data.output, len(kinds), dtype=of_sd.dtype)
+    of_sd = of_sd - rows @ ((rows.T @ of_sd) / rows.sum(0)[:, None])
+    return of_mean.T @ of_mean + 2 * of_sd.T @ of_sd

@@ -1,0 +1,170 @@
+"""Runs an optimiser from many starts."""
+
+import concurrent.futures
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxsim.ensemble.chunks import Progress, cores
+from jaxsim.ensemble.driver import default_device
+from jaxsim.ensemble.kernels import choose
+from jaxsim.ensemble.status import Status
+from jaxsim.fitting import marquardt, noise
+from jaxsim.fitting.box import Box
+from jaxsim.fitting.marquardt import Base
+from jaxsim.fitting.objective import Objective
+
+_ROUND = 10  # iterations between looks at progress and at Ctrl-C
+_NOTHING_TO_GAIN, _LITTLE_TO_GAIN = 1e-5, 0.01  # of the loss, on which 1 is a standard error
+_PATIENCE = 8
+_FIRST_CAPACITY, _LARGEST_CAPACITY = 256, 2**17
+_ACCELERATOR_LANES = 64
+_FULL = Status.BUFFER_FULL.value
+
+
+class Start(NamedTuple):
+    best: Base
+    residuals: noise.Residuals  # at the best point, like `details`
+    details: Any
+    point: jax.Array
+    state: Any
+    iterations: jax.Array
+    idle: jax.Array  # iterations since the loss last fell by much
+    status: jax.Array  # of the last solve
+    converged: jax.Array
+    done: jax.Array
+
+
+def _iterate(
+    objective: Objective, box: Box, optimizer: Any, held: jax.Array, limit: Any, start: Start
+) -> Start:
+    kinds, data = objective.design.kinds, objective.measured
+
+    def residuals(point: jax.Array) -> tuple[noise.Residuals, Any]:
+        found, details = objective.residuals(box.named(jnp.where(held, start.point, point)))
+        return found, (found, details)
+
+    slopes, (found, (*details, statuses)) = jax.jacfwd(residuals, has_aux=True)(start.point)
+    value, by_residual = jax.value_and_grad(functools.partial(noise.deviance, kinds, data))(found)
+    gradient = by_residual.misfit @ slopes.misfit + by_residual.sd @ slopes.sd
+    curvature = 2 * noise.information(kinds, data, found, slopes)
+    sound = jnp.isfinite(value) & jnp.isfinite(curvature).all()
+    here = Base(
+        start.point,
+        jnp.where(sound, value, jnp.inf),
+        *choose(sound, (gradient, curvature), (0 * start.point, 0.0)),
+    )
+
+    def loss(point: jax.Array) -> jax.Array:
+        value = objective.loss(box.named(jnp.where(held, start.point, jnp.clip(point, 0, 1))))
+        return jnp.where(jnp.isnan(value), jnp.inf, value)
+
+    extras = {"curvature": here.curvature} if optimizer is marquardt.OPTIMIZER else {}
+    change, state = optax.with_extra_args_support(optimizer).update(
+        here.gradient,
+        start.state,
+        start.point,
+        value=here.value,
+        grad=here.gradient,
+        value_fn=loss,
+        **extras,
+    )
+    point = jnp.where(held, start.point, jnp.clip(start.point + change, 0, 1))
+    best, found, details = choose(
+        here.value < start.best.value, (here, found, tuple(details)), start[:3]
+    )
+    status = jnp.where((statuses == _FULL).any(), _FULL, statuses.max())
+    idle = jnp.where(best.value < start.best.value - _NOTHING_TO_GAIN / 10, 0, start.idle + 1)
+    # Damped, so that a direction in which the loss is flat promises no gain from a long way off.
+    gain = -best.gradient @ marquardt.newton_step(best, 1.0) / 2
+    still = (jnp.abs(point - start.point).max() < 1e-9) & sound
+    stalled = (idle >= _PATIENCE) & (gain < _LITTLE_TO_GAIN) | still & (
+        optimizer is marquardt.OPTIMIZER
+    )
+    converged = (best.value < jnp.inf) & ((gain < _NOTHING_TO_GAIN) | stalled)
+    lost = (best.value == jnp.inf) | (status == _FULL) | jnp.isnan(point).any()
+    done = converged | lost | (start.iterations + 1 >= limit)
+    return Start(
+        best, found, details, point, state, start.iterations + 1, idle, status, converged, done
+    )
+
+
+def _first(objective: Objective, box: Box, optimizer: Any, point: jax.Array) -> Start:
+    design, none, no = objective.design, jnp.int32(0), jnp.bool_(False)
+    nothing = jnp.full_like(objective.measured.value, jnp.nan)
+    found, sizes = noise.residuals(
+        design.outputs, design.kinds, objective.measured, nothing, box.named(point)
+    )
+    best = Base(point, jnp.inf + point[0], 0 * point, 0 * jnp.outer(point, point))
+    return Start(
+        best, found, (nothing, sizes), point, optimizer.init(point), none, none, none, no, no
+    )
+
+
+@jax.jit(static_argnums=2)
+def _begin(objective: Objective, box: Box, optimizer: Any, points: jax.Array) -> Start:
+    starts = jax.vmap(functools.partial(_first, objective, box, optimizer))(points)
+    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), starts)
+
+
+@jax.jit(static_argnums=2)
+def _advance(
+    objective: Objective, box: Box, optimizer: Any, held: Any, limit: Any, starts: Start
+) -> Start:
+    def one(start: Start) -> Start:
+        until = start.iterations + _ROUND
+        return jax.lax.while_loop(
+            lambda each: ~each.done & (each.iterations < until),
+            functools.partial(_iterate, objective, box, optimizer, held, limit),
+            start,
+        )
+
+    return jax.vmap(one)(starts)
+
+
+def descend(
+    objective: Objective,
+    box: Box,
+    points: np.ndarray,
+    iterations: int,
+    optimizer: Any = None,
+    held: int | None = None,
+    progress: Progress | None = None,
+) -> Start:
+    """Each start's outcome, on the host. The parameter `held` stays where it starts."""
+    optimizer, mask = optimizer or marquardt.OPTIMIZER, np.arange(len(box.names)) == held
+    # A CPU solves one member after another, so a start that shared its loop would only wait.
+    on_cpu = default_device().platform == "cpu"
+    lanes, stopping = 1 if on_cpu else _ACCELERATOR_LANES, []
+
+    def chunk(first: int) -> Start:
+        own, capacity = points.take(range(first, first + lanes), 0, mode="clip"), _FIRST_CAPACITY
+        with jax.enable_x64(True):
+            while True:
+                sized = objective.with_solver(capacity=capacity)
+                starts = _begin(sized, box, optimizer, own)
+                while not (stopping or np.asarray(starts.done).all()):
+                    starts = _advance(sized, box, optimizer, mask, np.int32(iterations), starts)
+                if (
+                    Status.BUFFER_FULL not in np.asarray(starts.status)
+                    or capacity >= _LARGEST_CAPACITY
+                ):
+                    return jax.device_get(starts._replace(state=None))
+                capacity *= 8
+
+    chunks = [chunk(0)]
+    with concurrent.futures.ThreadPoolExecutor(cores() if on_cpu else 1, "jaxsim") as pool:
+        try:
+            for outcome in pool.map(chunk, range(lanes, len(points), lanes)):
+                if progress is not None:
+                    progress(len(chunks) * lanes / len(points))
+                chunks.append(outcome)
+        finally:
+            stopping.append(True)
+    if progress is not None:
+        progress(1.0)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(points)], *chunks)
