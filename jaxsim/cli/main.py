@@ -6,6 +6,7 @@ import typer
 
 from jaxsim import __version__
 from jaxsim.cli.errors import reporting_errors
+from jaxsim.cli.fit import fit
 from jaxsim.cli.models import models
 from jaxsim.cli.run import run
 from jaxsim.cli.solve import solve
@@ -13,7 +14,7 @@ from jaxsim.cli.trace import trace
 from jaxsim.cli.validate import validate
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (run, trace, solve, validate, models):
+for command in (run, trace, solve, fit, validate, models):
     app.command()(reporting_errors(command))
 
 

@@ -1,0 +1,80 @@
+"""What a table's cell says, however it is spelt."""
+
+import math
+import numbers
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+Cell = str | float
+
+_MISSING = {"", ".", "-", "na", "n/a", "#n/a", "nan", "null"}
+_UNIT = re.compile(r"(?<=\S)\s*(\([^()]*\)|\[(?!\d+\])[^\[\]]*\])$")
+_SPACED = re.compile(r"[+-]?[1-9]\d{0,2}([ '’]\d{3})+([.,]\d*)?")
+_SPELLINGS = {
+    mark: re.compile(
+        rf"[+-]?((\d+|[1-9]\d{{0,2}}(\{other}\d{{3}})+(?![eE]))(\{mark}\d*)?|\{mark}\d+)"
+        r"([eE][+-]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+def tidy(cell: Any) -> Cell:
+    """A number, or text without stray spaces."""
+    long_identifier = isinstance(cell, int) and abs(cell) > 2**53  # floats would merge these
+    if isinstance(cell, numbers.Real) and not (isinstance(cell, bool) or long_identifier):
+        return float(cell)
+    text = unicodedata.normalize("NFC", str(cell))  # not NFKC, which makes 102 of 10²
+    return " ".join(re.sub("[\u200b\ufeff]", "", text).split())
+
+
+def label(cell: Any) -> str:
+    """As a name or a code, so that 1, 1.0 and "1" are alike."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", str(tidy(cell)))
+
+
+def is_missing(cell: Cell) -> bool:
+    return isinstance(cell, str) and cell.casefold() in _MISSING
+
+
+def without_unit(title: str) -> str:
+    return _UNIT.sub("", title)
+
+
+def alike(name: str, candidates: Iterable[str]) -> list[str]:
+    """Those that are `name`; or else but for letter case; or else but for a unit as well."""
+    candidates, folded = list(candidates), name.casefold()
+    return (
+        [each for each in candidates if each == name]
+        or [each for each in candidates if each.casefold() == folded]
+        or [each for each in candidates if without_unit(each).casefold() == folded]
+    )
+
+
+def readings(cell: Cell) -> dict[str, float]:
+    """The cell's value by each decimal mark that gives it one. `1,234` has two."""
+    if not isinstance(cell, str):
+        return dict.fromkeys(".,", cell) if math.isfinite(cell) else {}
+    text = cell.replace("\N{MINUS SIGN}", "-")
+    if _SPACED.fullmatch(text):
+        text = re.sub("[ '’]", "", text)
+    found = {
+        mark: float(text.replace(other, "").replace(mark, "."))
+        for mark, other in (".,", ",.")
+        if _SPELLINGS[mark].fullmatch(text)
+    }
+    return {mark: value for mark, value in found.items() if math.isfinite(value)}
+
+
+def decimal_marks(columns: Iterable[Iterable[Cell]]) -> tuple[set[str], bool]:
+    """The marks that columns of numbers prove to be decimal, and whether they group thousands."""
+    marks, grouped = set[str](), False
+    for column in columns:
+        read = {cell: readings(cell) for cell in set(column) if not is_missing(cell)}
+        for cell, found in read.items() if all(read.values()) else ():
+            if len(found) == 1:
+                marks |= found.keys()
+                grouped |= ("," if "." in found else ".") in str(cell)
+    return marks, grouped

@@ -1,0 +1,230 @@
+"""A file or a DataFrame as titled columns of cells, with rows numbered as in a spreadsheet."""
+
+import collections
+import csv
+import functools
+import io
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsim.fitting import cells
+from jaxsim.fitting.cells import Cell
+from jaxsim.model.errors import ModelError, describe_unknown
+
+Grid = list[list[Cell]]
+FindTime = Callable[[Sequence[str]], list[str]]
+
+_SEPARATORS = "\t;,| "
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """The rows below the header that are not empty. Masks have an entry for each."""
+
+    columns: dict[str, list[Cell]]
+    row_numbers: list[int]
+    separator: str
+    notes: list[str]
+
+    def place(self, index: int, title: str) -> str:
+        return f"row {self.row_numbers[index]}, column {title!r}"
+
+    def refuse(self, wrong: np.ndarray, title: str, cause: str) -> None:
+        """Raise for the first row of a mask, if it has one."""
+        for index in np.flatnonzero(wrong)[:1]:
+            cell = cells.label(self.columns[title][index])
+            shown = repr(cell) if cell else "an empty cell"
+            raise ModelError(f"{self.place(index, title)}: {shown} {cause}")
+
+    def find(self, title: Any, argument: str) -> str:
+        found = cells.alike(cells.label(title), self.columns)
+        if not found:
+            raise ModelError(f"{argument}: {describe_unknown('column', title, self.columns)}")
+        if len(found) > 1:
+            raise ModelError(f"{argument}: {title!r} could be column {found[0]!r} or {found[1]!r}")
+        return found[0]
+
+    def labels(self, title: str) -> np.ndarray:
+        return np.array([cells.label(cell) for cell in self.columns[title]], str)
+
+    def filled(self, title: str) -> np.ndarray:
+        return np.array([not cells.is_missing(cell) for cell in self.columns[title]], bool)
+
+    def numbers(self, title: str | None, wanted: np.ndarray) -> np.ndarray:
+        """NaN where a cell is missing or not wanted, or there is no such column."""
+        values = np.full(len(wanted), np.nan)
+        if title is None:
+            return values
+        mark = self._decimal_mark(title)
+        for index in np.flatnonzero(wanted & self.filled(title)).tolist():
+            cell = self.columns[title][index]
+            found = cells.readings(cell)
+            if not found:
+                raise ModelError(f"{self.place(index, title)}: {cell!r} is not a finite number")
+            # A mark is taken to group thousands only where another cell proves that some do.
+            settled = mark is not None and (mark in str(cell) or self._marks[1])
+            if len(set(found.values())) > 1 and not settled:
+                small, large = sorted(found.values(), key=abs)
+                raise ModelError(
+                    f"{self.place(index, title)}: {cell!r} is ambiguous, since its mark may be "
+                    f"decimal or may group thousands; write {small:.4f} or {large:.0f}"
+                )
+            values[index] = found[mark] if mark in found else next(iter(found.values()))
+        return values
+
+    @functools.cached_property
+    def _marks(self) -> tuple[set[str], bool]:
+        return cells.decimal_marks(self.columns.values())
+
+    def _decimal_mark(self, title: str) -> str | None:
+        """For cells such as 1.234, which have two readings; None if the table does not say."""
+        if marks := self._marks[0]:
+            return next(iter(marks)) if len(marks) == 1 else None
+        # Semicolons go with decimal commas, and 950 beside 1.234 suggests counts.
+        hundreds = any(re.fullmatch(r"[1-9]\d\d", str(cell)) for cell in self.columns[title])
+        return None if self.separator == ";" or (hundreds and self.separator != ",") else "."
+
+
+def read_sheet(data: Any, find_time: FindTime) -> Sheet:
+    """`find_time` gives the titles in a row that could be the time's, which mark the header."""
+    import pandas
+
+    if isinstance(data, pandas.DataFrame):
+        if data.columns.nlevels > 1:
+            raise ModelError("the DataFrame has several levels of column titles; give it one")
+        named = [name for name in data.index.names if name not in (None, *data.columns)]
+        data = data.reset_index(named) if named else data
+        return _below_header([list(map(cells.tidy, data.columns)), *_grid(data)], 0, "", [])
+    if not isinstance(data, str | os.PathLike):
+        raise ModelError(
+            f"data must be a DataFrame or the path of a CSV, TSV or xlsx file, "
+            f"not a {type(data).__name__}"
+        )
+    path = Path(data).expanduser()
+    try:
+        if path.suffix.lower() in (".xlsx", ".xlsm"):
+            return _read_workbook(path, find_time)
+        return _read_text(path.read_text(encoding="utf-8-sig"), find_time)
+    except OSError as error:
+        raise ModelError(f"cannot read {data}: {error.strerror or error}") from None
+    except UnicodeDecodeError:
+        raise ModelError(f"{data} is not UTF-8 text; save it as CSV UTF-8 or as xlsx") from None
+
+
+def _grid(frame: Any, for_nan: str = "") -> Grid:
+    rows = frame.astype(object).where(frame.notna(), for_nan).to_numpy()
+    return [list(map(cells.tidy, row)) for row in rows]
+
+
+def _read_workbook(path: Path, find_time: FindTime) -> Sheet:
+    import pandas
+
+    content = io.BytesIO(path.read_bytes())
+    try:
+        book = pandas.read_excel(
+            content, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+        )
+    except Exception as error:  # A damaged workbook can fail in the zip, the XML or openpyxl.
+        raise ModelError(f"cannot read {path} as an xlsx workbook: {error}") from None
+    # Here an empty cell is "", and NaN is what pandas makes of #DIV/0! and its kin.
+    grids = {name: _grid(frame, "#ERROR") for name, frame in book.items() if not frame.empty}
+    name, header = _choose(grids, find_time)
+    others = ", ".join(repr(other) for other in grids if other != name)
+    notes = [f"Only sheet {name!r} was read, and not {others}."] if others else []
+    return _below_header(grids[name], header, "", notes)
+
+
+def _read_text(text: str, find_time: FindTime) -> Sheet:
+    # Not pandas.read_csv, which pads short rows and renames repeated titles without a word.
+    grids: dict[str, Grid] = {}
+    broken = {}
+    for separator in _SEPARATORS:
+        grid = grids[separator] = []
+        lines = (line.strip(" \n") + "\n" for line in io.StringIO(text))
+        try:
+            for row in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
+                grid.append(list(map(cells.tidy, row)))
+        except csv.Error as error:
+            broken[separator] = f"row {len(grid) + 1} has a misplaced quotation mark ({error})"
+    if len(broken) == len(grids) and not any(grids.values()):
+        raise ModelError(broken[","])
+    separator, header = _choose(grids, find_time)
+    if separator in broken:
+        raise ModelError(broken[separator])
+    return _below_header(grids[separator], header, separator, [])
+
+
+def _choose(grids: dict[str, Grid], find_time: FindTime) -> tuple[str, int]:
+    """The grid that looks most like a table, the first among equals, and its header's index."""
+    found = {key: _header(grid, find_time) for key, grid in grids.items() if any(map(_width, grid))}
+    if not found:
+        raise ModelError("the table is empty")
+    best = max(found, key=lambda key: found[key][0])
+    return best, found[best][1]
+
+
+def _header(grid: Grid, find_time: FindTime) -> tuple[int, int]:
+    """How sure the header is, and its index. It is the last row to name a time before one is given.
+
+    Without one it is the row above the first numbers, so that a message can list its titles.
+    """
+    header, column, guess, above = None, 0, None, None
+    for index, row in enumerate(grid):
+        if _width(row) < 2:
+            continue
+        if header is not None and column < len(row) and cells.readings(row[column]):
+            return 3, header
+        titles = list(map(cells.label, row))
+        if times := find_time(titles):
+            header, column = index, titles.index(times[0])
+        if guess is None and any(map(cells.readings, row)):
+            guess = index if above is None else above
+        above = index
+    if header is not None:
+        return 2, header
+    return (
+        (0, next(i for i, row in enumerate(grid) if _width(row))) if guess is None else (1, guess)
+    )
+
+
+def _width(row: list[Cell]) -> int:
+    return max((index + 1 for index, cell in enumerate(row) if cell != ""), default=0)
+
+
+def _below_header(grid: Grid, header: int, separator: str, notes: list[str]) -> Sheet:
+    titles, width = list(map(cells.label, grid[header])), _width(grid[header])
+    body = {n: row for n, row in enumerate(grid[header + 1 :], header + 2) if _width(row)}
+    if not body:
+        raise ModelError(f"the table has no rows below its header, row {header + 1}")
+    usual = collections.Counter(map(len, body.values())).most_common(1)[0][0]
+    for number, row in body.items():
+        if len(row) < width or _width(row) > width or len(row) not in (usual, len(titles), width):
+            size = _width(row) if _width(row) > width else len(row)
+            at = (
+                f"column {titles[size]!r} has none"
+                if size < width
+                else f"column {size} has no title"
+            )
+            hint = "; a decimal comma needs quotes" if separator == "," and size > width else ""
+            raise ModelError(
+                f"row {number} has {size} cells and the header has {width}, so {at}{hint}"
+            )
+    columns: dict[str, list[Cell]] = {}
+    for index, title in enumerate(titles[:width]):
+        if title in columns:
+            raise ModelError(
+                f"row {header + 1}: column {title!r} is repeated, "
+                f"as columns {titles.index(title) + 1} and {index + 1}"
+            )
+        column = [row[index] for row in body.values()]
+        if title or _width(column):
+            columns[title or f"untitled {index + 1}"] = column
+    if above := sum(bool(_width(row)) for row in grid[:header]):
+        notes = [*notes, f"Rows left out for being above the header: {above}."]
+    return Sheet(columns, list(body), separator, notes)

@@ -1,0 +1,101 @@
+"""`jaxsim fit`."""
+
+import json
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from typer.testing import CliRunner
+
+from jaxsim.cli.main import app
+
+MODEL = """import jaxsim as js
+model = js.Network(
+    {"X": 0, "Y": 0}, [js.Reaction("X -> Y", rate="k")], params={"k": 1, "lag": 0}
+)
+doses = [js.Dose(0, "X", 1000)]
+"""
+FIT = (
+    "fit decay.py trial.csv --free k=0.01:5 --starts 2 --column time=age --output 1=X "
+    "--rows id=a --rows id=b --rows age=0:4 --dosed X --dose-lag lag --set lag=0.5"
+)
+TIMES, AMOUNTS, RATE, SD = np.arange(1.0, 5), {"a": 10, "b": 20}, 0.3, 0.05
+
+
+def jaxsim(command):
+    return CliRunner().invoke(app, shlex.split(command))
+
+
+def level(amount, time):
+    return amount * np.exp(-RATE * (time - 0.5))
+
+
+@pytest.fixture(autouse=True)
+def folder_with_a_trial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("decay.py").write_text(MODEL)
+    lines = ["id,age,amt,dv,dvid,sd", "c,1,.,999,1,1"]
+    for subject, amount in AMOUNTS.items():
+        lines += [f"{subject},0,{amount},.,.,.", f"{subject},9,.,999,1,1"]
+        lines += [f"{subject},{time},.,{level(amount, time)},1,{SD}" for time in TIMES]
+    Path("trial.csv").write_text("\n".join(lines))
+
+
+def test_a_fit_is_printed_saved_and_plotted():
+    outcome = jaxsim(f"{FIT} --profile --out fit.json --plot fit.png")
+    assert outcome.exit_code == 0, outcome.output
+    saved = json.loads(Path("fit.json").read_text(), parse_constant=pytest.fail)
+    slopes = [(TIMES - 0.5) * level(amount, TIMES) for amount in AMOUNTS.values()]
+    stderr, found = SD / np.linalg.norm(slopes), saved["parameters"]["k"]
+    assert found["estimate"] == pytest.approx(RATE, abs=stderr / 20)
+    assert found["stderr"] == pytest.approx(stderr, 1e-3)
+    assert found["high"] - found["low"] == pytest.approx(2 * 1.96 * stderr, 0.02)
+    assert (saved["format_version"], saved["points"], saved["converged"]) == (1, 8, True)
+    assert saved["correlation"]["k"]["k"] == pytest.approx(1) and len(saved["minima"]) == 1
+    assert f"{found['low']:.5g} to {found['high']:.5g}" in outcome.stdout
+    assert "100%" in outcome.stderr and Path("fit.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_fit_that_does_not_converge_is_saved_and_exits_1():
+    outcome = jaxsim(f"{FIT} --iterations 1 --error X=additive --out fit.csv")
+    assert outcome.exit_code == 1 and "did not converge" in outcome.stderr
+    assert "--iterations" in outcome.stdout
+    saved = pd.read_csv("fit.csv")
+    assert saved["name"].tolist() == ["k", "sd.X"] and not saved["converged"].any()
+
+
+@pytest.mark.slow
+def test_it_exits_1_and_saves_nothing_if_every_start_fails():
+    outcome = jaxsim(f"{FIT} --max-steps 1 --out fit.csv")
+    assert outcome.exit_code == 1 and "every start failed" in outcome.stderr
+    assert "--max-steps" in outcome.stderr and not Path("fit.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("k=0.01:5", "k=5", "--free needs NAME=LOW:HIGH"),
+        ("k=0.01:5", "k=5:1", "'k' are reversed"),
+        ("k=0.01:5", "kk=1:5", "--free: unknown"),
+        ("k=0.01:5", "k=1:5 --free k=1:2", "--free is given twice"),
+        ("--column time=age", "", "--column time=TITLE"),
+        ("time=age", "time=ages", "--column: unknown column 'ages'"),
+        ("--output 1=X", "", "--output chooses"),
+        ("1=X", "1=XX", "--output: unknown output 'XX'"),
+        ("id=b", "id=z", "--rows: column 'id'"),
+        ("id=b", "id=1:2", "--rows takes one range"),
+        ("--dosed X --dose-lag lag", "", "with --dosed"),
+        ("--dose-lag lag", "--dose-lag lagg", "--dose-lag: unknown"),
+        ("--starts 2", "--start 2", "an earlier --start"),
+        ("--starts 2", "--error normal", "--error: unknown kind"),
+        ("--starts 2", "--error additive --error X=known", "--error needs"),
+        ("--starts 2", "--out fit.nc", ".csv or .json"),
+        ("--starts 2", "--out trial.csv", "overwrite the data"),
+        ("trial.csv", "absent.csv", "cannot read absent.csv"),
+    ],
+)
+def test_bad_input_exits_2_and_names_the_flag(old, new, message):
+    outcome = jaxsim(FIT.replace(old, new))
+    assert outcome.exit_code == 2 and message in outcome.stderr, outcome.output
