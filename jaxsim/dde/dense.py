@@ -49,7 +49,9 @@ def states_at(
         return jnp.where(known, _state(moment, time, stored, before), jnp.nan)
 
     def member(inputs: Inputs, store: Store, reached: jax.Array) -> jax.Array:
-        return jax.vmap(one, (None, None, None, 0))(inputs, store, reached, times.ravel()).reshape(*times.shape, -1)
+        return jax.vmap(one, (None, None, None, 0))(inputs, store, reached, times.ravel()).reshape(
+            *times.shape, -1
+        )
 
     if reached.ndim > any(rows):
         raise ModelError(

@@ -171,7 +171,8 @@ def _record(task: Task, inputs: Inputs, carry: _Carry, accepted: jax.Array) -> _
         time, due = time_of(index), covered(index, status)
         row = position.segment.at(time, 0)
         if task.problem.observed.size:
-            moment = Moment(task.problem, inputs, carry.store, position.segment, time)
+            settled = step.with_tolerance(inputs, position.largest)
+            moment = Moment(task.problem, settled, carry.store, position.segment, time)
             row = jnp.concatenate([row, moment.call("observe", row)])
             faults = {Status.NEGATIVE_LAG: moment.negative, Status.BUFFER_FULL: moment.forgotten}
             status = jnp.where(due, step.first_fault(faults), status)

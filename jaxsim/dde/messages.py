@@ -21,7 +21,8 @@ def describe_failure(task: Task, ending: Ending, t0: Any, max_steps: int) -> str
     causes = {
         Status.NEGATIVE_LAG: "a lag is negative or NaN, and the future cannot be read.",
         Status.BLOW_UP: (
-            "the solution blows up, or it or its derivatives are not finite. Check the equations "
+            "the solution blows up, or it or its derivatives are not finite. Look for a root or "
+            "logarithm of a negative number, check the equations "
             "and parameters, and that the history reaches as far back as the longest lag."
         ),
         Status.STEP_LIMIT: (

@@ -68,6 +68,7 @@ class Problem:
     fires_at_start: tuple[bool, ...] = field(compare=False)
     reads_time: bool = field(compare=False)
     reads_past: bool = field(compare=False)
+    takes_roots: bool = field(compare=False)
     unscaled: tuple[str, ...] = field(compare=False)  # states that are no measure of the others
 
     @property

@@ -10,6 +10,8 @@ from jaxsim.dde.problem import Inputs, Problem
 from jaxsim.dde.recording import Reads, Switch
 from jaxsim.dde.store import Segment, Store, tie
 
+_STRAY = 100  # multiples of atol
+
 
 class Notes(NamedTuple):
     """What the evaluations of one step pass on to each other and to the loop."""
@@ -30,6 +32,14 @@ class Evaluation(NamedTuple):
 def _joined(parts: list[jax.Array], dtype: Any) -> jax.Array:
     flat = [part.astype(dtype).ravel() for part in parts]
     return jnp.concatenate(flat) if flat else jnp.zeros(0, dtype)
+
+
+def _in_domain(problem: Problem, inputs: Inputs, state: jax.Array) -> jax.Array:
+    """A state that has decayed to just below zero, within tolerance, still has a root."""
+    if not problem.takes_roots:
+        return state
+    stray = (state < 0) & (state > -_STRAY * inputs.settings[1])
+    return state - jax.lax.stop_gradient(jnp.where(stray, state, 0))
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,7 @@ class Dynamics:
         host = _Held(self, offset, current, notes)
         now = inputs.t0 + (self.time + offset)
         rates, truths = problem.functions.dynamics(
-            host, inputs.closed.dynamics, now, state, inputs.params
+            host, inputs.closed.dynamics, now, _in_domain(problem, inputs, state), inputs.params
         )
         switches = Switch(*(_joined([each[i] for each in host.switches], dtype) for i in range(3)))
         found = Notes(_joined(host.hints, jnp.int32), _joined(host.lags, dtype), *host.flags)
@@ -95,7 +105,8 @@ class _Held:
         self.hints.append(number)
         self.lags.append(lag)
         when = dynamics.inputs.t0 + jnp.where(before & (time <= 0), time, 0)
-        return segment.at(dynamics.time, shift), before, when
+        stored = _in_domain(dynamics.problem, dynamics.inputs, segment.at(dynamics.time, shift))
+        return stored, before, when
 
     def hold(self, switch: Switch, reads: Reads) -> jax.Array:
         mode = _next(self.dynamics.modes, [each.value for each in self.switches], switch.value)
@@ -125,7 +136,9 @@ class Moment:
             getattr(inputs.closed, function),
         )
         time = inputs.t0 + self.time if at is None else at
-        return recording(self, closed, time, state, inputs.params, *more)
+        return recording(
+            self, closed, time, _in_domain(self.problem, inputs, state), inputs.params, *more
+        )
 
     def past(self, lag: jax.Array, reads: Reads) -> tuple[jax.Array, jax.Array, jax.Array]:
         store, margin = self.store, tie(self.time, self.inputs.t0)
@@ -134,7 +147,7 @@ class Moment:
         segment, before = store.segment(number, self.current), time + margin < 0
         self.forgotten |= jnp.any(~before & (segment.start > time + margin))
         self.negative |= jnp.any(~(lag >= -margin))
-        stored = segment.at(self.time, -lag)
+        stored = _in_domain(self.problem, self.inputs, segment.at(self.time, -lag))
         self.reads.append((time, stored, before))
         return stored, before, self.inputs.t0 + jnp.where(before, time, 0)
 

@@ -18,6 +18,8 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxsim.ensemble import jaxprs
 from jaxsim.model.errors import ModelError
 
+ROOTS = ("pow", "sqrt")
+
 
 class Reads(enum.IntEnum):
     """The most changeable thing that a value depends on."""
@@ -46,7 +48,7 @@ def jaxsim_past(lag: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Ar
     return jnp.broadcast_to(lag[..., None], (*lag.shape, size)), lag != 0, lag + 0
 
 
-def _is_past(equation: JaxprEqn) -> bool:
+def is_past(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "jit" and equation.params["name"] == "jaxsim_past"
 
 
@@ -67,16 +69,18 @@ class Recording:
             values = [v if isinstance(v, _Value) else _Value(v, Reads.PARAMETERS) for v in given]
             operands = [value.array for value in values]
             reads = max((value.reads for value in values), default=Reads.PARAMETERS)
-            if _is_past(equation):
+            if is_past(equation):
                 stored, before, when = host.past(jnp.asarray(operands[0]), reads)
                 timed = max(reads, Reads.TIME)
                 return [_Value(stored, Reads.STATE), _Value(before, timed), _Value(when, timed)]
             if reads and (held := _held(equation, operands, lambda s: host.hold(s, reads))):
                 return [_Value(held[0].astype(equation.outvars[0].aval.dtype), reads)]  # type: ignore[attr-defined]
+            if equation.primitive.name in ROOTS and values[0].reads:
+                return [_Value(_root(equation, *operands), reads)]
             if equation.primitive.name in ("jit", "closed_call", "checkpoint", "remat2"):
                 inner = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
                 return jaxprs.interpret(inner, values, rule)
-            if any(map(_is_past, jaxprs.nested([equation]))):
+            if any(map(is_past, jaxprs.nested([equation]))):
                 raise ModelError(
                     f"past() is called inside {equation.primitive.name!r}; call it before that, "
                     "with an array of lags if you need several"
@@ -104,6 +108,13 @@ def record(function: Callable[..., Any], *examples: Any) -> tuple[Recording, lis
     """The trace, and the arrays that it closed over."""
     jaxpr, closed, result = jaxprs.trace(function, *examples)
     return Recording(jaxpr, result), closed
+
+
+def _root(equation: JaxprEqn, base: jax.Array, *exponent: Any) -> jax.Array:
+    """An infinite slope at zero is taken as none, or every derivative would be NaN from there."""
+    power = exponent[0] if exponent else 0.5
+    steep = (base == 0) & (power > 0) & (power < 1)
+    return jnp.where(steep, 0, jaxprs.bind(equation, jnp.where(steep, 1, base), *exponent))
 
 
 def _held(

@@ -54,16 +54,31 @@ class Schedule:
     def infusion(self, given: jax.Array) -> Any:
         if not self.task.dosed:
             return 0
-        slow = self.doses["duration"] > 0
-        rates = self.doses["amount"] / jnp.where(slow, self.doses["duration"], 1)
-        return self._spread(jnp.where(slow, rates * (given[0] - given[1]).astype(rates.dtype), 0))
+        # Over the length that the clock gives it, so that rounding does not change the amount.
+        start, finish = self._times(jnp.stack([given[1], given[1]]))
+        running = jnp.where(self._slow(), given[0] - given[1], 0).astype(start.dtype)
+        rates = self.doses["amount"] / jnp.where(running > 0, finish - start, 1)
+        return self._spread(rates * running)
+
+    def _slow(self) -> jax.Array:
+        """An infusion that is too brief for the clock is a bolus at its middle."""
+        doses = self.doses
+        repeats = jnp.where(doses["count"] > 1, (doses["count"] - 1) * doses["every"], 0)
+        return doses["duration"] > 8 * tie(
+            jnp.minimum(doses["time"] - self.t0 + repeats, self.end), 0
+        )
+
+    def _times(self, given: jax.Array) -> jax.Array:
+        """When each dose next starts, and when it next ends."""
+        first, duration = self.doses["time"] - self.t0, self.doses["duration"]
+        offsets = jnp.stack([jnp.where(self._slow(), 0, duration / 2), duration])
+        return (first[None] + given.astype(first.dtype) * self.doses["every"][None]) + offsets
 
     def next_stop(self, store: Store, cursors: jax.Array, given: jax.Array) -> Stop:
         stop = Stop(self.end, jnp.int32(SMOOTH), cursors, given, 0.0)
         if self.task.dosed:
             doses, count = self.doses, given.astype(self.end.dtype)
-            slow, first = doses["duration"] > 0, doses["time"] - self.t0
-            times = jnp.stack([first, first + doses["duration"]]) + count * doses["every"][None]
+            slow, times = self._slow(), self._times(given)
             open_ = (count < doses["count"][None]) & jnp.stack([jnp.ones_like(slow), slow])
             time, chosen = _earliest(jnp.where(open_, times, jnp.inf))
             bolus = self._spread(jnp.where(chosen[0] & ~slow, doses["amount"], 0))

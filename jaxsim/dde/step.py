@@ -58,11 +58,21 @@ def first_fault(faults: Mapping[Status, Any]) -> jax.Array:
     return status
 
 
+def with_tolerance(inputs: Inputs, largest: jax.Array) -> Inputs:
+    """The inputs with `atol` settled, given the largest state so far."""
+    rtol, atol, longest = lax.stop_gradient(inputs.settings)
+    atol = jnp.where(jnp.isnan(atol), chosen_absolute(rtol, largest), atol + 1e-30)
+    return inputs._replace(settings=[rtol, atol, longest])
+
+
 def take(
     task: Task, inputs: Inputs, schedule: Schedule, store: Store, old: Position
 ) -> tuple[Position, jax.Array, jax.Array]:
     """The new position, whether it has a new segment, and whether it has a new mark."""
     problem, time, no = task.problem, old.time, jnp.bool_(False)
+    largest = lax.stop_gradient(jnp.maximum(old.largest, _magnitude(task, old.state)))
+    inputs = with_tolerance(inputs, largest)
+    rtol, limits = inputs.settings[0], Tolerance(*inputs.settings[:2])
     held = Dynamics(
         problem, inputs, store, time, old.cursors, old.modes, schedule.infusion(old.given)
     )
@@ -76,11 +86,6 @@ def take(
     # A stop that rounding puts just behind us still gives the step its derivative.
     size = jnp.where(lands, room - lax.stop_gradient(jnp.minimum(room, 0)), proposal)
     size = jnp.where(acts, survey.flip.size, size)
-    largest = lax.stop_gradient(jnp.maximum(old.largest, _magnitude(task, old.state)))
-    rtol, atol, _ = lax.stop_gradient(inputs.settings)
-    limits = Tolerance(
-        rtol, jnp.where(jnp.isnan(atol), chosen_absolute(rtol, largest), atol + 1e-30)
-    )
     last = old.segment
     secant = jnp.where(
         old.fresh | (last.size == 0), 0, last.terms[1] / jnp.where(last.size > 0, last.size, 1)

@@ -10,7 +10,8 @@ import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxsim.dde.problem import Closed, Layout, Problem
-from jaxsim.dde.recording import Reads, Recording, Switch, jaxsim_past, record
+from jaxsim.dde.recording import ROOTS, Reads, Recording, Switch, is_past, jaxsim_past, record
+from jaxsim.ensemble.jaxprs import nested
 from jaxsim.model.errors import ModelError
 from jaxsim.model.values import Named, is_traced
 
@@ -117,6 +118,7 @@ def _trace(system: System, dtype: np.dtype) -> tuple[Problem, Closed]:
     counts = [_Census(states.size, *traces[index], *given) for index in (0, 2)]
     jaxpr, observed = functions.dynamics.jaxpr, Layout(tuple(shapes.items()))
     structure = (states, observed, tuple(params), system.fires_at_start, system.unscaled)
+    equations = [each for function in functions for each in nested(function.jaxpr.eqns)]
     problem = Problem(
         identity=(structure, *(function.fingerprint() for function in functions)),
         dtype=dtype,
@@ -127,7 +129,8 @@ def _trace(system: System, dtype: np.dtype) -> tuple[Problem, Closed]:
         switches=tuple(counts[0].switches),
         fires_at_start=system.fires_at_start,
         reads_time=dce_jaxpr(jaxpr, True)[1][0],
-        reads_past=any("jaxsim_past" in str(function.jaxpr) for function in functions),
+        reads_past=any(map(is_past, equations)),
+        takes_roots=any(equation.primitive.name in ROOTS for equation in equations),
         unscaled=system.unscaled,
     )
     return problem, closed

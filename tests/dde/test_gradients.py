@@ -158,3 +158,27 @@ def test_the_memory_of_reverse_mode_does_not_depend_on_the_steps():
 def test_second_derivatives_are_refused():
     with pytest.raises(js.ModelError, match="first derivatives only"):
         jax.hessian(lambda a: js.solve(LINEAR, [1.5], params={"a": a})["y"][0])(1.0)
+
+
+@pytest.mark.parametrize("duration", [0, 1e-15, 1e-6, 1])
+def test_the_duration_of_an_infusion_down_to_zero(duration):
+    model = js.DDE(lambda t, y, past, p: {"y": -y["y"]}, history={"y": 0})
+
+    def final(x):
+        return js.solve(model, [3], doses=js.Dose(1, "y", 1, duration=x[0]))["y"][0]
+
+    check(final, [duration], np.exp(-2) * (1 if duration == 1 else 0.5))
+
+
+def test_a_fractional_power_of_a_drug_that_starts_and_ends_at_zero():
+    def rhs(t, y, past, p):
+        return {"c": -p["k"] * y["c"], "e": past(2.0)["c"] ** 0.8}
+
+    model = js.DDE(rhs, history={"c": 0, "e": 0}, params={"k": 3})
+
+    def final(x):
+        return js.solve(model, [168], params={"k": x[0]}, doses=js.Dose(1, "c", 1))["e"][0]
+
+    check(final, [3], -1 / 0.8 / 9)
+    with jax.enable_x64(False):
+        assert_allclose(final([3]), 1 / 2.4, rtol=1e-3)

@@ -75,3 +75,10 @@ def test_what_has_no_mean_field_is_refused_by_name():
     model = js.Network({"I": 0}, reactions[:1], events=[js.Event("I == 3", {"I": 0}, name="full")])
     with pytest.raises(js.ModelError, match="event 'full' tests"):
         js.solve(model, [1])
+
+
+@pytest.mark.parametrize("duration", [1e-6, 1 / 3600, 1 / 60, 0.1])
+def test_brief_infusions_keep_their_amount_in_single_precision(duration):
+    with jax.enable_x64(False):
+        dose = js.Dose(0, "A", 100, duration=duration, every=24)
+        assert_allclose(js.solve(js.Network({"A": 0}), [8759], doses=dose)["A"], 36_500, rtol=1e-5)
