@@ -1,10 +1,11 @@
 """Thousands of exact stochastic replicates at once, with JAX."""
 
-from jaxsim import validation
+from jaxsim import lattice, validation
 from jaxsim.api import load, simulate, solve, trace
 from jaxsim.ensemble.status import Status
 from jaxsim.fitting.entry import fit, loss_function
 from jaxsim.fitting.estimates import Fit
+from jaxsim.lattice_result import LatticeResult
 from jaxsim.model.dde import DDE
 from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError, SimulationError
@@ -23,6 +24,7 @@ __all__ = [
     "Event",
     "Fit",
     "History",
+    "LatticeResult",
     "ModelError",
     "Network",
     "Reaction",
@@ -33,6 +35,7 @@ __all__ = [
     "Stepper",
     "__version__",
     "fit",
+    "lattice",
     "load",
     "loss_function",
     "simulate",

@@ -12,6 +12,11 @@ from jaxsim.ensemble.arguments import one_of
 from jaxsim.ensemble.chunks import Progress
 from jaxsim.formats.bundled import bundled_models
 from jaxsim.formats.python_file import read_python
+from jaxsim.lattice import request as lattice_request
+from jaxsim.lattice.model import Model
+from jaxsim.lattice.simulation import simulate_lattice
+from jaxsim.lattice.stepper import trace_lattice
+from jaxsim.lattice_result import LatticeResult
 from jaxsim.model.dde import DDE
 from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError, describe_unknown
@@ -100,7 +105,7 @@ def _is_xml(path: Path) -> bool:
 
 
 def simulate(
-    model: Network,
+    model: Network | Model,
     times: Any,
     *,
     key: jax.Array,
@@ -116,11 +121,12 @@ def simulate(
     max_events: int = MAX_EVENTS,
     capacity: int | None = None,
     progress: Progress | None = None,
-) -> Result:
-    """Run independent exact replicates of a model.
+    audit: bool = False,
+) -> Any:
+    """Run independent exact replicates of a model, for a `Result` or a `LatticeResult`.
 
     Args:
-        model: A `Network`.
+        model: A `Network` or a lattice model.
         times: The output times, in increasing order and not before `t0`.
         key: A JAX key. Replicate `i` depends on the key and `i` alone.
         replicates: How many; by default one, or as many as `params` or `initial` give values for.
@@ -131,18 +137,38 @@ def simulate(
         doses: Boluses of whole molecules. At a tie they follow completions and precede events.
             With any, the arithmetic is in double precision.
         t0: The start time.
-        save: "paths" keeps every replicate at every output time.
+        save: "paths" keeps every replicate at every output time. For a lattice, "grids" also
+            keeps every site and field.
         precision: "single" or "double", for the arithmetic. Counts are always integers.
         throw: Whether a failed replicate raises `SimulationError`. If not, and under `jit`,
             it has a nonzero `status`, and counts of -1 from the failure on.
         max_events: A replicate that needs more steps than this fails.
         capacity: The most completions that each delayed reaction may have pending. By default
-            it grows as needed, except under `jit`, where it is 1,024.
+            it grows as needed, except under `jit`, where it is 1,024. For a lattice, the most
+            agents.
         progress: Called now and then with the fraction done.
+        audit: For a lattice, whether to check its invariants at every step.
     """
-    one_of(save, "save", ["paths"])
+    one_of(save, "save", ["paths", "grids"] if isinstance(model, Model) else ["paths"])
     if not (progress is None or callable(progress)):
         raise ModelError(f"progress must be a function of the fraction done, not {progress!r}")
+    if isinstance(model, Model):
+        _refuse_for_lattice(pending=pending, doses=doses, max_events=max_events != MAX_EVENTS)
+        asked = lattice_request.read_request(
+            model,
+            times,
+            key=key,
+            replicates=replicates,
+            params=params,
+            initial=initial,
+            t0=t0,
+            precision=precision,
+            capacity=capacity,
+        )
+        found = simulate_lattice(model, asked, save == "grids", bool(audit), throw, progress)
+        return LatticeResult(**vars(found))
+    if audit:
+        raise ModelError("audit= is for lattice models; a network's counts are always checked")
     request = read_request(
         stochastic(model),
         times,
@@ -160,8 +186,14 @@ def simulate(
     return Result(**vars(simulate_network(request, throw, progress)))
 
 
+def _refuse_for_lattice(**arguments: Any) -> None:
+    for name in filter(arguments.get, arguments):
+        hint = "; give a lattice its doses through a Hook" * (name == "doses")
+        raise ModelError(f"{name}= is for networks{hint}")
+
+
 def trace(
-    model: Network,
+    model: Network | Model,
     times: Any,
     *,
     key: jax.Array,
@@ -176,7 +208,7 @@ def trace(
     max_events: int = MAX_EVENTS,
     capacity: int | None = None,
 ) -> "pandas.DataFrame":
-    """Replay one replicate of `simulate`, as a table with a row for each step.
+    """Replay one replicate of `simulate`, as a table with a row for each step or turn.
 
     Give the ensemble's own arguments. If the replicate fails, so does the last row, and
     `table.attrs["failure"]` says why; otherwise that is None.
@@ -185,6 +217,20 @@ def trace(
         replicate: Its number in the ensemble.
         last: Keep only this many steps from the end. A table holds at most 1,000,000.
     """
+    if isinstance(model, Model):
+        _refuse_for_lattice(pending=pending, doses=doses, max_events=max_events != MAX_EVENTS)
+        asked = lattice_request.read_request(
+            model,
+            times,
+            key=key,
+            replicates=None,
+            params=params,
+            initial=initial,
+            t0=t0,
+            precision=precision,
+            capacity=capacity,
+        )
+        return trace_lattice(asked, replicate, last)
     request = read_request(
         stochastic(model),
         times,

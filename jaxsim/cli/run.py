@@ -11,9 +11,9 @@ from jaxsim.api import simulate
 from jaxsim.cli import options, output
 from jaxsim.cli.experiment import gathering
 from jaxsim.cli.options import Precision
-from jaxsim.ensemble.progress import progress_bar
 from jaxsim.cli.simulation import Simulation
 from jaxsim.cli.trace import suggest_trace
+from jaxsim.ensemble.progress import progress_bar
 from jaxsim.formats.host import count_columns
 from jaxsim.formats.plots import check_plotted
 from jaxsim.model.errors import SimulationError

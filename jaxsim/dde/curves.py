@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxsim.dde import dense
 from jaxsim.dde.mean_field import pending_state
 from jaxsim.dde.problem import Inputs, Layout, Task
 from jaxsim.dde.store import Store
-from jaxsim.ensemble.outputs import constant_paths, static
+from jaxsim.ensemble.outputs import constant_paths, recorded_outputs, static
 from jaxsim.model.dde import DDE
 from jaxsim.model.definition import find_channel
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
@@ -77,8 +76,7 @@ class Curves:
         return constant_paths(self.params[name], self._valid(), 2 if shared else 1)
 
     def _valid(self) -> jax.Array:
-        outputs = jnp.arange(self._values.shape[-2], dtype=jnp.int32)
-        return jnp.expand_dims(outputs, range(self._recorded.ndim)) < self._recorded[..., None]
+        return recorded_outputs(self._recorded, self._values.shape[-2])
 
     def pending(self, name: str) -> jax.Array:
         """The amount of a network's delayed reaction that is initiated and not yet complete."""

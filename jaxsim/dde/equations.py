@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.dde.problem import Layout
-from jaxsim.dde.systems import System, guarded
+from jaxsim.dde.systems import System
 from jaxsim.model.dde import DDE
 from jaxsim.model.definition import refuse_repeats, require_known
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
+from jaxsim.model.functions import guarded
 from jaxsim.model.parsing import parse
 from jaxsim.model.values import Named, as_numbers
 

@@ -7,12 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxsim.dde.problem import Layout
-from jaxsim.dde.systems import System, guarded
+from jaxsim.dde.systems import System
 from jaxsim.model import expression as ex
 from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
+from jaxsim.model.functions import guarded
 from jaxsim.model.values import Named, before_start
 
 # One from `t0` on and zero before, when nothing was initiated. No model's name has a space.

@@ -12,7 +12,6 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxsim.dde.problem import Closed, Layout, Problem
 from jaxsim.dde.recording import ROOTS, Reads, Recording, Switch, is_past, jaxsim_past, record
 from jaxsim.ensemble.jaxprs import nested
-from jaxsim.model.errors import ModelError
 from jaxsim.model.values import Named, is_traced
 
 
@@ -39,16 +38,6 @@ class System:
     unscaled: tuple[str, ...] = ()
     hidden_from_functions: frozenset[str] = frozenset()
     problems: dict[Any, tuple[Problem, Closed]] = field(default_factory=dict)
-
-
-def guarded(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a user's function, and say which it was if it fails."""
-    try:
-        return function(*arguments)
-    except (ModelError, TypeError, ValueError, IndexError) as error:
-        traceable = isinstance(error, jax.errors.JAXTypeError)
-        hint = " Use jax.numpy, and jnp.where in place of if." if traceable else ""
-        raise ModelError(f"{what} failed: {str(error).splitlines()[0]}{hint}") from error
 
 
 def problem_for(system: System, dtype: Any) -> tuple[Problem, Closed]:

@@ -1,11 +1,13 @@
 """Checks on the arguments that every kind of run takes, made before any long work."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +16,12 @@ from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.values import as_numbers, is_traced
 
 LARGEST_COUNT = 2**31 - 1
+DTYPES = {"single": "float32", "double": "float64"}
+
+
+def arithmetic(dtype: str) -> contextlib.AbstractContextManager[Any]:
+    """Allows double precision if a run has it, whatever the caller's setting."""
+    return jax.enable_x64(True) if dtype == "float64" else contextlib.nullcontext()
 
 
 def output_times(times: Any, t0: Any) -> tuple[Any, Any]:

@@ -36,10 +36,12 @@ def run_job(
     row_bytes: int,
     fatal: Sequence[int],
     progress: Progress | None,
+    lane_bytes: int = 0,
 ) -> Any:
     """The job's saved rows for every replicate: on the host for a CPU, else on the device.
 
-    Rows after the first with a `fatal` status may be missing or unfinished.
+    Rows after the first with a `fatal` status may be missing or unfinished. `lane_bytes` is what a
+    replicate needs while it runs, which on an accelerator all of a chunk do at once.
     """
     replicates = int(everything.count)
     if tracing() or is_traced(everything):
@@ -47,7 +49,7 @@ def run_job(
     device = default_device()
     on_cpu = device.platform == "cpu"
     workers = min(cores(), math.ceil(replicates / _FEWEST_FOR_A_CORE)) if on_cpu else 1
-    size = _chunk_size(replicates, row_bytes, workers, on_cpu)
+    size = _chunk_size(replicates, row_bytes + lane_bytes * (not on_cpu), workers, on_cpu)
     # Rounded up, so that similar numbers of replicates share compiled code.
     job = make_job(on_cpu, 1 << (size - 1).bit_length())
     chunks = Runner(job, everything, device, size, fatal).run(workers, progress)

@@ -28,7 +28,8 @@ _PLAIN = frozenset(
     iota is_finite jit le le_to lgamma log log1p logistic lt lt_to max min mul ne neg not or pad pow
     reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt
     scan select_n sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh
-    transpose unstack while xor""".split()  # noqa: SIM905
+    transpose unstack while xor bitcast_convert_type complex imag real shift_left
+    shift_right_arithmetic shift_right_logical""".split()  # noqa: SIM905
 )
 
 
@@ -42,7 +43,7 @@ def unsplit_lanes(operations: int, bytes_read: int) -> int:
     return 1 << max(lanes.bit_length() - 1, 0)
 
 
-def one_cpu_kernel(compute: Callable[[], Tree]) -> Tree:
+def one_cpu_kernel(compute: Callable[[], Tree], if_it_fits: bool = False) -> Tree:
     """Have XLA:CPU compile `compute`, loops included, as one piece of machine code.
 
     Without the hint each operation of a loop body is dispatched alone. The attribute is internal
@@ -58,6 +59,8 @@ def one_cpu_kernel(compute: Callable[[], Tree]) -> Tree:
         results = jax.core.eval_jaxpr(jaxpr, inputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), results), sum(firsts)
 
+    if if_it_fits and not fits_one_kernel(jaxprs.nested(jaxpr.eqns)):
+        return with_witness()[0]
     return jax.lax.optimization_barrier(stored_once(with_witness))[0]
 
 

@@ -83,8 +83,7 @@ class Outputs:
         return self._counts[..., len(self.species) + index]
 
     def _valid(self) -> jax.Array:
-        outputs = jnp.arange(self._counts.shape[-2], dtype=jnp.int32)
-        return jnp.expand_dims(outputs, range(self._recorded.ndim)) < self._recorded[..., None]
+        return recorded_outputs(self._recorded, self._counts.shape[-2])
 
     def _rule(self, name: str, dtype: Any) -> jax.Array:
         rule = self._definition.rules[name]
@@ -104,11 +103,11 @@ class Outputs:
 
     def mean(self, name: str) -> jax.Array:
         """The mean over replicates at each time; NaN once any replicate has failed."""
-        return _moments(self[name], self._valid(), 0)[0]
+        return moments(self[name], self._valid(), 0)[0]
 
     def std(self, name: str, ddof: int = 0) -> jax.Array:
         """The standard deviation over replicates at each time; NaN once any has failed."""
-        return _moments(self[name], self._valid(), ddof)[1]
+        return moments(self[name], self._valid(), ddof)[1]
 
     def __repr__(self) -> str:
         replicates, times = self._counts.shape[-3:-1]
@@ -118,6 +117,12 @@ class Outputs:
         )
 
 
+def recorded_outputs(recorded: jax.Array, outputs: int) -> jax.Array:
+    """Which outputs came before a failure, given how many did."""
+    numbers = jnp.arange(outputs, dtype=jnp.int32)
+    return jnp.expand_dims(numbers, range(recorded.ndim)) < recorded[..., None]
+
+
 def constant_paths(value: Any, valid: jax.Array, lacking: int) -> jax.Array:
     """A value that lacks the last axes of `valid`, spread over them; NaN where it is not valid."""
     value = jnp.expand_dims(jnp.asarray(value, float), range(valid.ndim - lacking, valid.ndim))
@@ -125,7 +130,7 @@ def constant_paths(value: Any, valid: jax.Array, lacking: int) -> jax.Array:
 
 
 @jax.jit(static_argnums=2)
-def _moments(values: jax.Array, valid: jax.Array, ddof: int) -> tuple[jax.Array, jax.Array]:
+def moments(values: jax.Array, valid: jax.Array, ddof: int) -> tuple[jax.Array, jax.Array]:
     axis, dtype = valid.ndim - 2, jnp.result_type(float)
     valid = jnp.expand_dims(valid, range(valid.ndim, values.ndim))
     # Counts are centred while they are integers, so that large ones keep their last digits.

@@ -21,3 +21,4 @@ class Status(enum.IntEnum):
     BLOW_UP = 12
     STEP_LIMIT = 13
     TOLERANCE_NOT_MET = 14
+    AUDIT_FAILED = 15

@@ -10,10 +10,10 @@ from jaxsim.ensemble.arguments import positive_count
 from jaxsim.ensemble.chunks import Progress
 from jaxsim.ensemble.driver import tracing
 from jaxsim.ensemble.keys import typed_key
+from jaxsim.ensemble.progress import shown_progress
 from jaxsim.fitting.box import Box, make_box, starting_points
 from jaxsim.fitting.estimates import Fit
 from jaxsim.fitting.objective import Objective, prepare
-from jaxsim.ensemble.progress import shown_progress
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.network import Network

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxsim.ensemble.arguments import one_of, output_times, positive_count
+from jaxsim.ensemble.arguments import DTYPES, one_of, output_times, positive_count
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.model.definition import Definition, find_channel
 from jaxsim.model.dose import Dose
@@ -16,7 +16,6 @@ from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
 from jaxsim.ssa.dosing import Bolus, dosed_definition, dosed_values, read_boluses
 
-DTYPES = {"single": "float32", "double": "float64"}
 MAX_EVENTS = 2_000_000_000
 LARGEST_CAPACITY = 2**25
 

@@ -1,6 +1,5 @@
 """One stochastic run of a network, from checked arguments to arrays."""
 
-import contextlib
 import functools
 import weakref
 from typing import Any
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.ensemble import clock
-from jaxsim.ensemble.arguments import require_memory
+from jaxsim.ensemble.arguments import arithmetic, require_memory
 from jaxsim.ensemble.chunks import Chunk, Progress
 from jaxsim.ensemble.driver import run_job, tracing
 from jaxsim.ensemble.kernels import unsplit_lanes
@@ -61,11 +60,6 @@ def _lanes_under_jit(program: Program) -> int:
     return unsplit_lanes(operations, arrays * np.dtype(program.dtype).itemsize)
 
 
-def arithmetic(program: Program) -> contextlib.AbstractContextManager[Any]:
-    """Allows double precision if the program has it, whatever the caller's setting."""
-    return jax.enable_x64(True) if program.dtype == "float64" else contextlib.nullcontext()
-
-
 def whole_ensemble(plan: Plan, request: Request, slots: int) -> Chunk:
     times, t0, dtype = request.times, request.t0, plan.program.dtype
     if dtype == "float32" and not is_traced(times, t0) and times[-1] - t0 > 1e35:
@@ -92,7 +86,7 @@ def _failing_unless(
 def simulate_network(request: Request, throw: bool, progress: Progress | None) -> Outputs:
     definition, values = request.declared, request.values
     plan = plan_for(request.definition, request.dtype)
-    with arithmetic(plan.program):
+    with arithmetic(plan.program.dtype):
         saved, counts = _run(plan, request, throw, progress)
     if throw and not is_traced(saved):
         for replicate in np.flatnonzero(saved.ending.status)[:1]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.ensemble import clock
+from jaxsim.ensemble.arguments import arithmetic
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.definition import find_channel
 from jaxsim.model.dose import Dose
@@ -28,7 +29,6 @@ from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.request import MAX_EVENTS, read_request
 from jaxsim.ssa.ring import Ring, cancelled_queue, empty_ring
 from jaxsim.ssa.selection import COARSE_BITS, Uniforms
-from jaxsim.ssa.simulation import arithmetic
 from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, Reader, State, start
 from jaxsim.ssa.step import carry_out
 
@@ -82,7 +82,7 @@ class Stepper:
         self._plan = plan_for(request.definition, request.dtype)
         self._program = program = self._plan.program
         slots = first_slots(program, request)
-        with arithmetic(program):
+        with arithmetic(program.dtype):
             own = gather(self._plan, request, slots)[0]
             state = start(program, own.numbers, own.counts, own.variables)
             ring = empty_ring(program, 1, slots)
@@ -102,7 +102,7 @@ class Stepper:
     @property
     def propensities(self) -> dict[str, float]:
         """Each reaction's, at the current time."""
-        with arithmetic(self._program):
+        with arithmetic(self._program.dtype):
             sizes = Reader(self._program, self._numbers, _alone(self._lane.state)).propensities()
         return dict(zip(reaction_names(self._request.definition), map(float, sizes), strict=True))
 
@@ -111,7 +111,7 @@ class Stepper:
         index = find_channel(self._request.definition.delayed, reaction, "delayed reaction")
         home, (state, ring) = self._program.completions[index].queue, self._lane
         assert ring is not None
-        with arithmetic(self._program):
+        with arithmetic(self._program.dtype):
             entries = ring.read(ring.place(home, _positions(state, home)))
         times = self._request.t0 + clock.to_float(entries.due)
         own = True if entries.completion is None else np.asarray(entries.completion) == index
@@ -128,7 +128,7 @@ class Stepper:
         """
         u_time = max(_uniform(u_time, "u_time"), float(np.finfo(self._program.dtype).tiny))
         u_select = _uniform(u_select, "u_select")
-        with arithmetic(self._program):
+        with arithmetic(self._program.dtype):
             self._make_room()
             before = self._lane
             far = clock.split(np.array([_FAR]), self._program.dtype)
@@ -148,7 +148,7 @@ class Stepper:
     ) -> None:
         """Fire a reaction whatever its propensity, now or after advancing to the time `at`."""
         index = find_channel(self._request.definition.channels, reaction)
-        with arithmetic(self._program):
+        with arithmetic(self._program.dtype):
             self._make_room()
             before = self._lane if at is None else self._advanced(at)
             state, added = _force(self._program, self._numbers, before, np.int32(index))
@@ -156,7 +156,7 @@ class Stepper:
 
     def advance(self, time: float) -> None:
         """Move to `time` through the completions, doses and events on the way, with no reaction."""
-        with arithmetic(self._program):
+        with arithmetic(self._program.dtype):
             self._lane = self._advanced(time)
 
     def _doses_given(self, lane: _Lane) -> float:

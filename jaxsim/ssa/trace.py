@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxsim.ensemble.arguments import LARGEST_COUNT, positive_count
+from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, positive_count
 from jaxsim.ensemble.clock import Clock, to_float
 from jaxsim.ensemble.driver import tracing
 from jaxsim.model.errors import ModelError
@@ -15,7 +15,6 @@ from jaxsim.ssa.plan import plan_for
 from jaxsim.ssa.program import Program
 from jaxsim.ssa.replay import Log, replay
 from jaxsim.ssa.request import Request
-from jaxsim.ssa.simulation import arithmetic
 from jaxsim.ssa.state import EVENTS
 
 if TYPE_CHECKING:
@@ -31,7 +30,7 @@ def trace_network(request: Request, replicate: int, last: int | None) -> "pandas
     replicate = positive_count(replicate, "replicate", largest, smallest=0)
     last = None if last is None else positive_count(last, "last")
     plan = plan_for(request.definition, request.dtype)
-    with arithmetic(plan.program):
+    with arithmetic(plan.program.dtype):
         log, ending = replay(plan, request, replicate, last)
     table = pandas.DataFrame(_columns(request, plan.program, log))
     # The first row is the start only if no step was left out.

@@ -9,10 +9,9 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxsim.ensemble.arguments import one_of, positive_count
+from jaxsim.ensemble.arguments import DTYPES, one_of, positive_count
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.model.errors import ModelError, SimulationError
-from jaxsim.ssa.request import DTYPES
 from jaxsim.validation.builtin import builtin_cases
 from jaxsim.validation.case import Case, Options
 from jaxsim.validation.folders import folder_cases

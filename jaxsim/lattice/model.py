@@ -1,0 +1,108 @@
+"""Lattice models as users write them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from jaxsim.ensemble.arguments import one_of, positive_count
+from jaxsim.lattice.grid import Grid
+from jaxsim.lattice.rules import Rule
+from jaxsim.model.errors import ModelError
+
+SCHEDULES = ("sequential", "shuffle", "replacement", "simultaneous")
+MOST_REPEATS = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """Rules that compete: on its turn an agent, a pair or an empty site follows at most one.
+
+    Args:
+        schedule: "sequential", "shuffle", "replacement" or "simultaneous".
+        repeat: How many times the phase runs in a step, each lasting `dt / repeat`.
+    """
+
+    rules: Sequence[Rule]
+    _: KW_ONLY
+    schedule: str = "shuffle"
+    repeat: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rules, Sequence) or not all(isinstance(r, Rule) for r in self.rules):
+            raise ModelError("a Phase takes a list of rules, such as [Move('cell', prob=1)]")
+        one_of(self.schedule, "schedule", SCHEDULES)
+        object.__setattr__(self, "rules", tuple(self.rules))
+        object.__setattr__(self, "repeat", positive_count(self.repeat, "repeat", MOST_REPEATS))
+
+
+@dataclass(frozen=True, eq=False)
+class Hook:
+    """Between phases, a JAX function `(t, state, counts, p)` gives new values for the state."""
+
+    function: Callable[..., Mapping[str, Any]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Field:
+    """A concentration at every site. Each number may be a formula of parameters.
+
+    Args:
+        diffusion: In sites squared per unit of time.
+        decay: A rate.
+        secretion: For each kind, what one agent adds to its site per unit of time.
+        initial: A number, or an array of the grid's shape.
+    """
+
+    diffusion: Any = 0
+    decay: Any = 0
+    secretion: Mapping[str, Any] = field(default_factory=dict)
+    initial: Any = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """Agents on a grid, and the phases of one step. It cannot be changed once made.
+
+    Args:
+        initial: For every kind: a list of sites, a mask, or a number to place at random.
+        phases: Each `Phase` and `Hook` of a step, in order.
+        params: Numbers or arrays.
+        dt: The time that a step takes.
+        attributes: What agents carry, and its value in a new one: a number or a formula of
+            parameters, or a mapping of those by kind.
+        fields: Each `Field`, by name.
+        state: The starting values of what hooks update.
+        name: Shown in plots and saved with results.
+    """
+
+    grid: Grid
+    initial: Mapping[str, Any]
+    _: KW_ONLY
+    phases: Sequence[Phase | Hook] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+    dt: float = 1
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    fields: Mapping[str, Field] = field(default_factory=dict)
+    state: Mapping[str, Any] = field(default_factory=dict)
+    name: str = "lattice"
+    _program: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        from jaxsim.lattice.program import Program
+
+        if not isinstance(self.grid, Grid):
+            raise ModelError(f"a lattice model starts with a Grid, not {self.grid!r}")
+        for attribute in ("initial", "params", "attributes", "fields", "state"):
+            given = getattr(self, attribute)
+            if not isinstance(given, Mapping):
+                raise ModelError(f"{attribute} must map names to values, not {given!r}")
+            object.__setattr__(self, attribute, MappingProxyType(dict(given)))
+        phases = self.phases
+        if not isinstance(phases, Sequence) or not all(isinstance(p, Phase | Hook) for p in phases):
+            raise ModelError("phases must be a list of Phase and Hook objects")
+        object.__setattr__(self, "phases", tuple(phases))
+        object.__setattr__(self, "_program", Program(self))
+
+    def __repr__(self) -> str:
+        return f"<lattice Model {self.name!r}: {self.grid.shape}, kinds {', '.join(self.initial)}>"

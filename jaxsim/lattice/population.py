@@ -1,0 +1,152 @@
+"""Filling the table of agents: at the start, after a phase, and by influx."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble.status import Status
+from jaxsim.lattice.chances import choose_rule
+from jaxsim.lattice.draws import INFLUX, ORDER, Draws, below
+from jaxsim.lattice.program import TALLIES, Stage
+from jaxsim.lattice.tables import Patch, Tables, get, in_turn, only, put
+from jaxsim.lattice.turn import Outcome
+from jaxsim.lattice.world import Context, Numbers, Site, World, fail
+
+
+def populate(context: Context, numbers: Numbers, draws: Draws) -> tuple[Tables, jax.Array]:
+    """The tables at the start, and how many agents are wanted, whether or not they fit."""
+    layout, capacity = numbers.layout, context.form.capacity
+    slots, fixed = 2 * capacity + 1, jnp.sum(layout.kind > 0, dtype=jnp.int32)
+    given = {"site": layout.site[:capacity], "kind": layout.kind[:capacity]}
+    tables = {name: jnp.pad(column, (0, slots - len(column))) for name, column in given.items()}
+    ends = [sum(numbers.scattered[: index + 1]) for index in range(len(numbers.scattered))]
+
+    def place(number: jax.Array, word: jax.Array, tables: Tables, _: None) -> tuple[Patch, None]:
+        chosen = number + below(word, layout.free_count - number)
+        site, slot = get(tables["free"], chosen), fixed + number
+        kind = 1 + sum((number >= end).astype(jnp.int32) for end in ends)
+        free = [(chosen, get(tables["free"], number))]
+        return {
+            "free": free,
+            "cells": [(site, slot + 1)],
+            "site": [(slot, site)],
+            "kind": [(slot, kind)],
+        }, None
+
+    tables |= {"cells": jnp.asarray(layout.cells), "free": jnp.asarray(layout.free)}
+    count = jnp.clip(ends[-1], 0, jnp.minimum(capacity - fixed, layout.free_count))
+    tables, _ = in_turn(
+        context.form, count, capacity, lambda n: draws.words(ORDER, n)[0], place, tables
+    )
+    del tables["free"]
+    tables |= {"id": jnp.arange(slots, dtype=jnp.int32), "parent": jnp.full(slots, -1, jnp.int32)}
+    for name, formulas in context.program.attributes.items():
+        tables[name] = context.by_kind(formulas, tables["kind"])
+    return tables, fixed + ends[-1]
+
+
+def close_up(context: Context, world: World, daughters: Any) -> World:
+    """Drop the dead, and give ids to the daughters that lie in so many slots after the agents."""
+    form, old_size = context.form, world.size
+    columns = [name for name in world.tables if name != "cells"]
+
+    def moved(tables: Tables, slot: Any, to: Any, new_id: Any) -> Patch:
+        row = {name: get(tables[name], slot) for name in columns}
+        row["id"] = jnp.where(slot >= old_size, new_id, row["id"])
+        patch: Patch = {name: [(to, value)] for name, value in row.items()}
+        patch = only(row["kind"] > 0, patch | {"cells": [(row["site"], to + 1)]}, tables)
+        return patch | {"kind": [(slot, 0), *patch["kind"]]}
+
+    if form.parallel:
+        slots, alive = jnp.arange(2 * form.capacity, dtype=jnp.int32), world.tables["kind"][:-1] > 0
+        kept, born = (
+            jnp.cumsum(each, dtype=jnp.int32) for each in (alive, alive & (slots >= old_size))
+        )
+        tables = put(world.tables, moved(world.tables, slots, kept - 1, world.next_id + born - 1))
+        size, next_id = kept[-1], world.next_id + born[-1]
+    else:
+
+        def visit(slot: jax.Array, _: None, tables: Tables, counts: Any) -> Any:
+            alive = get(tables["kind"], slot) > 0
+            return moved(tables, slot, *counts), (
+                counts[0] + alive,
+                counts[1] + (alive & (slot >= old_size)),
+            )
+
+        tables, (size, next_id) = in_turn(
+            form,
+            old_size + daughters,
+            2 * form.capacity,
+            lambda _: None,
+            visit,
+            world.tables,
+            (jnp.int32(0), world.next_id),
+        )
+    return world._replace(tables=tables, size=size, next_id=next_id)
+
+
+def admit(
+    context: Context, stage: Stage, world: World, draws: Draws
+) -> tuple[World, jax.Array, Tables]:
+    """Let every empty site draw at once. Gives the new world, the tallies and the trace."""
+    program, tables = context.program, world.tables
+    masks = np.array([vars(rule)["where"].ravel() for rule in stage.influx])
+    sites = np.flatnonzero(masks.any(0)).astype(np.int32)
+
+    def draw(site: jax.Array, allowed: jax.Array) -> Any:
+        uniform = draws.uniforms(draws.bits(INFLUX, site, context.dtype), site, -2)[0]
+        applies = list(allowed & (get(tables["cells"], site) == 0))
+        views = [[Site(context, tables, site)]] * len(applies)
+        return uniform, choose_rule(
+            context, stage.influx, applies, views, float(program.dt) / stage.repeat, uniform
+        )
+
+    uniforms, choice = jax.vmap(draw)(sites, masks[:, sites].T)
+    kind, chosen = jnp.zeros(len(sites), jnp.int32), jnp.full(len(sites), -1, jnp.int32)
+    tallies = jnp.zeros_like(world.tallies)
+    for rule, fires in zip(stage.influx, choice.fires, strict=True):
+        index = program.rules.index(rule)
+        kind, chosen = (
+            jnp.where(fires, program.code(rule.kind), kind),
+            jnp.where(fires, index, chosen),
+        )
+        tallies = tallies.at[np.array([TALLIES.index("entries"), len(TALLIES) + index])].add(
+            fires.sum(dtype=jnp.int32)
+        )
+    enters = kind > 0
+    rank, count = jnp.cumsum(enters, dtype=jnp.int32) - 1, enters.sum(dtype=jnp.int32)
+    row = {name: context.by_kind(formulas, kind) for name, formulas in program.attributes.items()}
+    row |= {
+        "site": jnp.asarray(sites),
+        "kind": kind,
+        "id": world.next_id + rank,
+        "parent": 0 * kind - 1,
+    }
+    patch: Patch = {name: [(world.size + rank, value)] for name, value in row.items()}
+    patch["cells"] = [(sites, world.size + rank + 1)]
+    world = fail(world, ~choice.valid.all(), Status.BAD_PROPENSITY, stage.index)
+    world = world._replace(
+        tables=put(tables, only(enters, patch, tables)),
+        size=world.size + count,
+        next_id=world.next_id + count,
+    )
+    outcome = jnp.where(choice.valid, enters.astype(jnp.int32), Outcome.INVALID.value)
+    log = {
+        "agent": jnp.where(enters, row["id"], -1),
+        "other": row["parent"],
+        "site": row["site"],
+        "target": row["parent"],
+    }
+    log |= {
+        "rule": chosen,
+        "u": uniforms,
+        "threshold": choice.threshold,
+        "u_direction": uniforms * np.nan,
+    }
+    return (
+        world,
+        tallies,
+        log | {"outcome": jnp.where(get(tables["cells"], sites) == 0, outcome, -1)},
+    )

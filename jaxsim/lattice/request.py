@@ -1,0 +1,122 @@
+"""The arguments of a run of a lattice model, checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble.arguments import (
+    DTYPES,
+    LARGEST_COUNT,
+    in_order,
+    one_of,
+    output_times,
+    positive_count,
+)
+from jaxsim.ensemble.keys import typed_key
+from jaxsim.lattice.grid import MOST_SITES
+from jaxsim.lattice.model import Model
+from jaxsim.lattice.placement import Layout, lay_out, read_starts, replicates_in
+from jaxsim.lattice.program import Program
+from jaxsim.lattice.world import Numbers
+from jaxsim.model.errors import ModelError
+from jaxsim.model.values import Values, is_traced, read_overrides, resolve
+
+_FEWEST_SLOTS, GROWTH = 256, 8
+
+
+@dataclass(frozen=True)
+class Request:
+    program: Program
+    times: Any
+    t0: Any
+    key: jax.Array
+    values: Values
+    dtype: str
+    numbers: Numbers
+    batched: tuple[bool, ...]  # for each leaf of `numbers`
+    outputs: Any  # how many steps come before each time
+    capacity: int
+    room: int  # what the capacity may grow to
+
+
+def read_request(
+    model: Model,
+    times: Any,
+    *,
+    key: jax.Array,
+    replicates: int | None,
+    params: Mapping[str, Any] | None,
+    initial: Mapping[str, Any] | None,
+    t0: Any,
+    precision: str,
+    capacity: int | None,
+) -> Request:
+    program: Program = model._program
+    times, t0 = output_times(times, t0)
+    dtype = DTYPES[one_of(precision, "precision", DTYPES)]
+    named = dict.fromkeys(initial, 0) if isinstance(initial, Mapping) else initial
+    overrides = read_overrides(params, named, program.params, program.kinds)
+    starts = read_starts(program.grid, initial or {}, program.starts)
+    size = replicates_in(starts) if replicates is None else positive_count(replicates, "replicates")
+    if replicates_in(starts) not in (None, size):
+        raise ModelError(f"initial has values for {replicates_in(starts)} replicates, not {size}")
+    values = resolve(
+        program.params, {k: v for k, v in overrides.items() if k in program.params}, t0, size
+    )
+    program.check_numbers(values.by_name)
+    layout, wanted = lay_out(program.grid, starts), [start.number for start in starts.values()]
+    valid: Any = in_order(times, t0) if is_traced(times, t0) else np.True_
+    for number in filter(is_traced, wanted):
+        valid = valid & (number >= 0) & (number % 1 == 0) & (number <= MOST_SITES)
+    own = {name: value.astype(dtype) for name, value in values.by_name.items()}
+    numbers = Numbers(
+        own, layout, tuple(number.astype(np.int32) for number in wanted), t0.astype(dtype), valid
+    )
+    batched = jax.tree.map(lambda leaf: np.ndim(leaf) > 0, numbers)._replace(
+        params={name: name in values.batched for name in own},
+        layout=Layout(*[layout.cells.ndim > 1] * 5),
+    )
+    room = max(int((~program.grid.obstacles).sum()), 1)
+    if capacity is not None:
+        capacity = room = min(positive_count(capacity, "capacity"), room)
+    elif is_traced(wanted):
+        capacity = room
+    else:
+        agents = int(layout.kind.shape[-1] + np.max(sum(wanted)))
+        agents = max(4 * agents, _FEWEST_SLOTS) if program.grows else max(agents, 1)
+        capacity = min(1 << (agents - 1).bit_length(), room)
+    outputs = _steps_before(times, t0, float(program.dt))
+    return Request(
+        program,
+        times,
+        t0,
+        typed_key(key),
+        values,
+        dtype,
+        numbers,
+        tuple(jax.tree.leaves(batched)),
+        outputs,
+        capacity,
+        room,
+    )
+
+
+def _steps_before(times: Any, t0: Any, dt: float) -> Any:
+    """A step that ends at an output's time, to within rounding, comes before it."""
+    module = jnp if is_traced(times, t0) else np
+    if dt == 0:
+        if module is jnp or times[-1] > t0:
+            raise ModelError("with dt = 0 no time passes; use a Stepper to take single steps")
+        return np.zeros(len(times), np.int32)
+    # Times are often made in single precision, as by `jnp.linspace`.
+    rounding = module.minimum(3e-7 * (abs(times) + abs(t0)) / dt, 0.01 if module is np else 0.25)
+    steps = module.floor((times - t0) / dt + rounding)
+    if module is np and steps[-1] >= LARGEST_COUNT:
+        raise ModelError(
+            f"the run would take {steps[-1]:.3g} steps of dt = {dt:g}, which is too many"
+        )
+    return steps.astype(np.int32)

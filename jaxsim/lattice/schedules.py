@@ -1,0 +1,167 @@
+"""The turns of a phase: one after another, in rounds that cannot tell, or all at once."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.lattice.chances import any_direction
+from jaxsim.lattice.draws import ORDER, TURNS, Draws, below
+from jaxsim.lattice.grid import site_count
+from jaxsim.lattice.program import Stage
+from jaxsim.lattice.roster import Roster, is_blind, most_turns
+from jaxsim.lattice.tables import Patch, Tables, get, in_turn, only, put
+from jaxsim.lattice.turn import Outcome, Turn, take_turn
+from jaxsim.lattice.world import Agent, Context
+
+UNCLAIMED = 2**31 - 1
+
+
+class Taken(NamedTuple):
+    tables: Tables  # with a table `log.COLUMN` for each column of a trace, if one is kept
+    tallies: jax.Array
+    invalid: jax.Array
+    claims: Any
+
+
+class Turns:
+    def __init__(self, context: Context, stage: Stage, draws: Draws, roster: Roster, logged: bool):
+        self.context, self.stage, self.draws, self.roster = context, stage, draws, roster
+        self.most, self.logged = most_turns(context, stage), logged
+
+    def take(self) -> Taken:
+        world, schedule = self.context.world, self.stage.schedule
+        start = Taken(world.tables, jnp.zeros_like(world.tallies), jnp.bool_(False), world.claims)
+        if self.logged:
+            turn = jax.eval_shape(
+                lambda: self._turn(jnp.int32(0), self._prepare(jnp.int32(0)), world.tables)
+            )
+            columns = turn.record | {"outcome": turn.outcome}
+            log = {
+                f"log.{name}": jnp.full(self.most + 1, -1, each.dtype)
+                for name, each in columns.items()
+            }
+            start = start._replace(tables=start.tables | log)
+        if schedule == "simultaneous":
+            return self._at_once(start)
+        return (
+            self.in_rounds(start)
+            if self.context.form.parallel and schedule != "replacement"
+            else self.in_order(start)
+        )
+
+    def _prepare(self, turns: jax.Array) -> Any:
+        """The slots and the random bits of some turns."""
+        roster, numbers = self.roster, turns
+        if self.stage.schedule == "replacement":
+            numbers = below(self.draws.words(ORDER, turns)[0], roster.count)
+        elif roster.order is not None:
+            numbers = get(roster.order, turns)
+        slots = (
+            get(roster.first, numbers),
+            None if roster.second is None else get(roster.second, numbers),
+        )
+        return slots, self.draws.bits(TURNS, turns, self.context.dtype)
+
+    def _uniforms(self, row: Any, tables: Tables) -> list[jax.Array]:
+        (first, second), bits = row
+        ids = get(tables["id"], first), -1 if second is None else get(tables["id"], second)
+        return self.draws.uniforms(bits, *ids)
+
+    def _turn(self, turn: jax.Array, row: Any, tables: Tables) -> Turn:
+        nursery = self.context.world.size + turn
+        return take_turn(
+            self.context, self.stage, tables, row[0], self._uniforms(row, tables), nursery
+        )
+
+    def _log(self, index: jax.Array, turn: Turn) -> Patch:
+        columns = turn.record | {"outcome": turn.outcome} if self.logged else {}
+        return {f"log.{name}": [(index, value)] for name, value in columns.items()}
+
+    def in_order(self, start: Taken) -> Taken:
+        def visit(index: jax.Array, row: Any, tables: Tables, carry: Any) -> Any:
+            turn = self._turn(index, row, tables)
+            after = carry[0] + turn.tallies, carry[1] | (turn.outcome == Outcome.INVALID.value)
+            return turn.patch | self._log(index, turn), after
+
+        tables, (tallies, invalid) = in_turn(
+            self.context.form,
+            self.roster.count,
+            self.most,
+            self._prepare,
+            visit,
+            start.tables,
+            start[1:3],
+        )
+        return Taken(tables, tallies, invalid, start.claims)
+
+    def _everyone(self) -> tuple[jax.Array, Any, jax.Array]:
+        turns = jnp.arange(self.most, dtype=jnp.int32)
+        return turns, self._prepare(turns), turns < self.roster.count
+
+    def _earliest(
+        self, claims: jax.Array, sites: jax.Array, wanting: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Which turns are the earliest to want every one of their sites; and the claims, cleared."""
+        real = wanting[:, None] & (sites < site_count(self.context.program.grid))
+        places = jnp.where(real, sites, len(claims) - 1)
+        turns = jax.lax.broadcasted_iota(jnp.int32, sites.shape, 0)
+        claims = claims.at[places].min(turns, mode="clip")
+        first = wanting & (~real | (get(claims, places) == turns)).all(1)
+        # Cleared through its own result, so that XLA need not keep a copy to read.
+        return first, claims.at[places].max(
+            jnp.where(first[:, None], UNCLAIMED, UNCLAIMED - 1), mode="clip"
+        )
+
+    def _carry_out(
+        self, taken: Taken, turns: jax.Array, found: Turn, acting: jax.Array, seen: jax.Array
+    ) -> Taken:
+        patch = only(acting, found.patch, taken.tables) | only(
+            seen, self._log(turns, found), taken.tables
+        )
+        return taken._replace(
+            tables=put(taken.tables, patch),
+            tallies=taken.tallies
+            + jnp.where(acting[:, None], found.tallies, 0).sum(0, dtype=jnp.int32),
+            invalid=taken.invalid | jnp.any(seen & (found.outcome == Outcome.INVALID.value)),
+        )
+
+    def in_rounds(self, start: Taken) -> Taken:
+        """A turn is taken once no earlier one that is still waiting shares a site with it."""
+        turns, rows, waiting = self._everyone()
+
+        def footprint(row: Any) -> jax.Array:
+            agents = [
+                Agent(self.context, start.tables, slot) for slot in row[0] if slot is not None
+            ]
+            sites = [agent._site[None] for agent in agents]
+            if not is_blind(self.stage):
+                sites += [agent._adjacent for agent in agents]
+            elif not self.stage.pairwise:
+                adjacent, uniform = agents[0]._adjacent, self._uniforms(row, start.tables)[1]
+                sites.append(get(adjacent, any_direction(len(adjacent), uniform))[None])
+            return jnp.concatenate(sites)
+
+        sites = jax.vmap(footprint)(rows)
+
+        def one_round(loop: tuple[Taken, jax.Array]) -> tuple[Taken, jax.Array]:
+            taken, waiting = loop
+            ready, claims = self._earliest(taken.claims, sites, waiting)
+            found = jax.vmap(self._turn, (0, 0, None))(turns, rows, taken.tables)
+            return self._carry_out(
+                taken._replace(claims=claims), turns, found, ready, ready
+            ), waiting & ~ready
+
+        return jax.lax.while_loop(lambda loop: loop[1].any(), one_round, (start, waiting))[0]
+
+    def _at_once(self, start: Taken) -> Taken:
+        turns, rows, real = self._everyone()
+        found = jax.vmap(self._turn, (0, 0, None))(turns, rows, start.tables)
+        sites = jnp.stack([site for site, _ in found.patch["cells"]], 1)
+        wins, claims = self._earliest(start.claims, sites, real)
+        found = found._replace(
+            outcome=jnp.where(
+                wins | (found.outcome != Outcome.DONE.value), found.outcome, Outcome.LOST.value
+            )
+        )
+        return self._carry_out(start._replace(claims=claims), turns, found, wins, real)

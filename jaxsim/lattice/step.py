@@ -1,0 +1,161 @@
+"""One step of one replicate, as a pure function of its world and its draws."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.ensemble.arguments import LARGEST_COUNT
+from jaxsim.ensemble.status import Status
+from jaxsim.lattice import rules as lr
+from jaxsim.lattice.audit import audited, counts_of
+from jaxsim.lattice.draws import Draws
+from jaxsim.lattice.fields import spread
+from jaxsim.lattice.grid import BEYOND, site_count
+from jaxsim.lattice.model import Hook
+from jaxsim.lattice.population import admit, close_up, populate
+from jaxsim.lattice.program import TALLIES, Program, Stage
+from jaxsim.lattice.roster import draw_up
+from jaxsim.lattice.schedules import UNCLAIMED, Turns
+from jaxsim.lattice.tables import Form, Tables
+from jaxsim.lattice.turn import removes
+from jaxsim.lattice.world import Context, Numbers, World, fail
+from jaxsim.model.definition import require_known
+from jaxsim.model.errors import ModelError
+from jaxsim.model.functions import guarded
+from jaxsim.model.values import Named
+
+
+@dataclass(frozen=True)
+class Engine:
+    program: Program
+    form: Form
+    dtype: Any
+    audit: bool = False
+    logged: bool = False
+
+
+def takes_turns_at_once(program: Program) -> bool:
+    return any(
+        isinstance(each, Stage) and each.schedule == "simultaneous" for each in program.stages
+    )
+
+
+def start(engine: Engine, numbers: Numbers, draws: Draws) -> World:
+    program, zero = engine.program, jnp.int32(0)
+    context = Context(program, engine.form, engine.dtype, numbers.params)
+    tables, size = populate(context, numbers, draws.of_phase(jnp.int32(-1), 0, 0))
+    shape, claimed = program.grid.shape, engine.form.parallel or takes_turns_at_once(program)
+    world = World(
+        tables=tables,
+        size=size,
+        next_id=size,
+        tallies=jnp.zeros(len(TALLIES) + len(program.rules), jnp.int32),
+        fields={
+            k: jnp.broadcast_to(context.fixed(v.initial), shape).ravel()
+            for k, v in program.fields.items()
+        },
+        state={name: context.fixed(value) for name, value in program.state.items()},
+        steps=zero,
+        status=zero,
+        culprit=zero,
+        claims=jnp.full(site_count(program.grid) + BEYOND, UNCLAIMED, jnp.int32)
+        if claimed
+        else None,
+    )
+    crowded = sum(numbers.scattered) > numbers.layout.free_count
+    return _within_limits(engine, fail(world, ~numbers.valid | crowded, Status.BAD_ARGUMENT), 0)
+
+
+def _within_limits(engine: Engine, world: World, phase: int) -> World:
+    world = fail(world, world.size > engine.form.capacity, Status.BUFFER_FULL, phase)
+    world = fail(world, world.next_id < 0, Status.COUNT_OVERFLOW, phase)
+    # What is left of a failed replicate has no agents, and so costs nothing.
+    return world._replace(size=jnp.where(world.status == 0, world.size, 0))
+
+
+def step(
+    engine: Engine, numbers: Numbers, world: World, draws: Draws
+) -> tuple[World, dict[int, list[Tables]]]:
+    """The next world and, if the engine is `logged`, each phase's turns with a row for each repeat."""
+    program, before, logs = engine.program, world, {}
+    dt = float(program.dt)
+    time = numbers.t0 + world.steps.astype(engine.dtype) * dt
+    context = Context(program, engine.form, engine.dtype, numbers.params, time)
+    for stage in program.stages:
+        if isinstance(stage, Hook):
+            world = world._replace(state=_hooked(context, stage, world))
+            continue
+
+        def once(world: World, repeat: Any, stage: Stage = stage) -> tuple[World, list[Tables]]:
+            now = dataclasses.replace(
+                context, time=time + repeat.astype(engine.dtype) * (dt / stage.repeat)
+            )
+            return _phase(
+                engine, now, stage, world, draws.of_phase(world.steps, stage.index, repeat)
+            )
+
+        if stage.repeat == 1:
+            world, log = once(world, jnp.int32(0))
+            logs[stage.index] = jax.tree.map(lambda column: column[None], log)
+        else:
+            world, logs[stage.index] = jax.lax.scan(
+                once, world, jnp.arange(stage.repeat, dtype=jnp.int32)
+            )
+    world = world._replace(fields=spread(context, world))
+    for values in (*world.fields.values(), *world.state.values()):
+        world = fail(world, ~jnp.isfinite(values).all(), Status.BLOW_UP)
+    if engine.audit:
+        world = audited(program, numbers, before, world)
+    return world._replace(steps=world.steps + (before.status == 0)), logs
+
+
+def _phase(
+    engine: Engine, context: Context, stage: Stage, world: World, draws: Draws
+) -> tuple[World, list[Tables]]:
+    logs, added = [], jnp.zeros_like(world.tallies)
+    if stage.turns:
+        context = dataclasses.replace(context, world=world)
+        roster = draw_up(context, stage, draws)
+        tables, added, invalid, claims = Turns(context, stage, draws, roster, engine.logged).take()
+        logs.append(
+            {name[4:]: tables.pop(name)[:-1] for name in list(tables) if name.startswith("log.")}
+        )
+        world = fail(
+            world._replace(tables=tables, claims=claims),
+            invalid,
+            Status.BAD_PROPENSITY,
+            stage.index,
+        )
+        bears = any(isinstance(rule, lr.Divide) for rule in stage.turns)
+        if bears or any(removes(engine.program, rule) for rule in stage.turns):
+            world = close_up(context, world, roster.count if bears else 0)
+        world = _within_limits(engine, world, stage.index)
+    if stage.influx:
+        world, entered, log = admit(dataclasses.replace(context, world=world), stage, world, draws)
+        world, added = _within_limits(engine, world, stage.index), added + entered
+        logs.append(log)
+    tallies = world.tallies + jnp.minimum(added, LARGEST_COUNT - world.tallies)
+    return world._replace(tallies=tallies), logs if engine.logged else []
+
+
+def _hooked(context: Context, hook: Hook, world: World) -> dict[str, jax.Array]:
+    counts = dict(
+        zip(
+            context.program.kinds,
+            counts_of(context.program, world).astype(context.dtype),
+            strict=True,
+        )
+    )
+    given = Named("state", world.state), Named("kind", counts), Named("parameter", context.params)
+    new = guarded("a hook", hook.function, context.time, *given)
+    if not isinstance(new, Mapping):
+        raise ModelError(f"a hook must return a mapping of the state, not {type(new).__name__}")
+    require_known(new, world.state, "state", "a hook")
+    for name, value in new.items():
+        if jnp.shape(value) != world.state[name].shape:
+            raise ModelError(f"a hook changes the shape of {name!r} to {jnp.shape(value)}")
+    return world.state | {name: jnp.asarray(value, context.dtype) for name, value in new.items()}

@@ -1,0 +1,229 @@
+"""One replicate moved a step at a time, through the step function that ensembles use."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, positive_count
+from jaxsim.ensemble.chunks import Chunk
+from jaxsim.ensemble.driver import default_device, tracing
+from jaxsim.ensemble.keys import replicate_key
+from jaxsim.lattice.audit import counts_of
+from jaxsim.lattice.draws import ANY, Draws, Forced
+from jaxsim.lattice.fields import kinds_at_sites
+from jaxsim.lattice.grid import sites_of
+from jaxsim.lattice.job import Ending
+from jaxsim.lattice.logbook import MOST_ROWS, agents_table, turns_table
+from jaxsim.lattice.model import Model
+from jaxsim.lattice.program import TALLIES, Stage
+from jaxsim.lattice.request import Request, read_request
+from jaxsim.lattice.simulation import describe_fault
+from jaxsim.lattice.step import Engine, start, step
+from jaxsim.lattice.tables import Form
+from jaxsim.lattice.world import World
+from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.values import as_numbers, is_traced
+
+if TYPE_CHECKING:
+    import pandas
+
+_start, _step = jax.jit(start, static_argnums=0), jax.jit(step, static_argnums=0)
+_FORCED_ROWS = 16
+
+
+class Replicate:
+    """One replicate of a request, outside any ensemble."""
+
+    def __init__(self, request: Request, replicate: int, audit: bool) -> None:
+        if tracing() or is_traced(request.numbers, request.key, request.outputs):
+            raise ModelError("single steps cannot be taken under jit or vmap")
+        most = (request.values.size or LARGEST_COUNT) - 1
+        self.request, row = (
+            request,
+            np.int32(positive_count(replicate, "replicate", most, smallest=0)),
+        )
+        on_cpu, program = default_device().platform == "cpu", request.program
+        form = Form(request.room if program.grows else request.capacity, not on_cpu, hinted=False)
+        self.engine = Engine(program, form, request.dtype, audit, logged=True)
+        self.numbers = Chunk(None, request.numbers, 0, 1, request.batched).map_rows(
+            lambda leaf: leaf[row]
+        )
+        self.key = replicate_key(jax.random.key_data(request.key), jnp.asarray(row))
+        with arithmetic(request.dtype):
+            self.world: World = _start(self.engine, self.numbers, Draws(self.key))
+
+    def next(self, forced: Forced | None = None, logged: bool = True) -> tuple[World, Any]:
+        with arithmetic(self.request.dtype):
+            engine = dataclasses.replace(self.engine, logged=logged)
+            return _step(engine, self.numbers, self.world, Draws(self.key, forced))
+
+    def fault(self, world: World) -> str | None:
+        ending = Ending(*jax.device_get((world.status, world.culprit, world.steps, world.steps)))
+        return (
+            describe_fault(self.request, ending, self.engine.form.capacity)
+            if ending.status
+            else None
+        )
+
+
+def trace_lattice(request: Request, replicate: int, last: int | None) -> "pandas.DataFrame":
+    import pandas
+
+    one, kept, rows = Replicate(request, replicate, audit=False), collections.deque[Any](), 0
+    last = None if last is None else positive_count(last, "last", MOST_ROWS)
+    while one.world.steps < request.outputs[-1] and not one.world.status:
+        one.world, logs = one.next()
+        kept.append(turns_table(request.program, int(one.world.steps), logs))
+        rows += len(kept[-1])
+        while last is not None and rows - len(kept[0]) >= last:
+            rows -= len(kept.popleft())
+        if last is None and rows > MOST_ROWS:
+            raise ModelError(
+                f"a trace holds at most {MOST_ROWS:,} turns; pass last=, or end the times earlier"
+            )
+    table = pandas.concat(kept or [turns_table(request.program, 0, {})], ignore_index=True)
+    for first in np.flatnonzero(table["outcome"] == "invalid")[:1]:
+        table = table.iloc[: first + 1]
+    table = table.tail(last or len(table)).reset_index(drop=True)
+    table.attrs["failure"] = (
+        fault := one.fault(one.world)
+    ) and f"replicate {replicate} failed {fault}"
+    return table
+
+
+class Stepper:
+    """One replicate of a lattice model, with draws of your choice, for unit tests.
+
+    Draws that are not set are those of the replicate in `simulate` with the same arguments. The
+    audit is on. A step that fails raises `SimulationError` and changes nothing.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        key: jax.Array,
+        replicate: int = 0,
+        params: Mapping[str, Any] | None = None,
+        initial: Mapping[str, Any] | None = None,
+        t0: float = 0,
+        precision: str = "single",
+        capacity: int | None = None,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise ModelError(f"a lattice Model is needed, not {type(model).__name__}")
+        request = read_request(
+            model,
+            [t0],
+            key=key,
+            replicates=None,
+            params=params,
+            initial=initial,
+            t0=t0,
+            precision=precision,
+            capacity=capacity,
+        )
+        self._one, self._program = Replicate(request, replicate, audit=True), request.program
+        self._forced: dict[tuple[int, ...], list[float]] = {}
+        self._accept(self._one.world)
+
+    def _accept(self, world: World) -> None:
+        if fault := self._one.fault(world):
+            raise SimulationError(f"the replicate failed {fault}")
+        self._one.world = world
+
+    @property
+    def time(self) -> float:
+        return float(self._one.request.t0 + int(self._one.world.steps) * self._program.dt)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The number of each kind, and the births, deaths, entries and exits so far."""
+        world = self._one.world
+        numbers = counts_of(self._program, world).tolist() + world.tallies.tolist()
+        return dict(zip((*self._program.kinds, *TALLIES), numbers, strict=False))
+
+    @property
+    def grid(self) -> np.ndarray:
+        return np.asarray(kinds_at_sites(self._one.world)).reshape(self._program.grid.shape)
+
+    @property
+    def agents(self) -> "pandas.DataFrame":
+        """By id: each agent's kind, parent, position and attributes."""
+        return agents_table(self._program, self._one.world)
+
+    def set_draw(
+        self,
+        *,
+        agent: int | None = None,
+        pair: Sequence[int] | None = None,
+        site: Sequence[int] | None = None,
+        phase: int = 0,
+        repeat: int | None = None,
+        u: float | None = None,
+        direction: Any = None,
+    ) -> None:
+        """Choose the draws of one agent, pair of agents or influx site, for the next step alone.
+
+        Args:
+            phase: Its position among the model's phases.
+            repeat: One of its repeats, from 0. By default all of them.
+            u: The uniform that is compared with the rules' probabilities.
+            direction: The uniform that chooses a neighbour; or a step, such as `(1, 0)`, for the
+                uniform that gives it when all directions are equally likely.
+        """
+        program, ids = self._program, self.agents.index
+        stage = program.stages[positive_count(phase, "phase", len(program.stages) - 1, smallest=0)]
+        if not isinstance(stage, Stage) or [agent, pair, site].count(None) != 2:
+            raise ModelError("set_draw takes one of agent=, pair= and site=, in a phase of rules")
+        if not (
+            stage.influx if site is not None else stage.turns and stage.pairwise == (agent is None)
+        ):
+            raise ModelError(f"phase {phase} draws nothing for that; its rules are of another sort")
+        named = [agent] if agent is not None else sorted(pair or ())
+        born_meanwhile = program.grows and (phase > 0 or stage.repeat > 1)
+        for stray in (each for each in named if each not in ids and not born_meanwhile):
+            raise ModelError(f"there is no agent with the id {stray}")
+        if pair is not None and len(set(pair)) != 2:
+            raise ModelError(f"a pair is two different ids, not {pair!r}")
+        who = (
+            (int(sites_of(program.grid, [site], "site")[0]), -2)
+            if site is not None
+            else (*named, -1)[:2]
+        )
+        if np.ndim(direction):
+            steps = program.grid.directions.tolist()
+            if list(direction) not in steps:
+                raise ModelError(f"direction must be a uniform or one of the steps {steps}")
+            direction = (steps.index(list(direction)) + 0.5) / len(steps)
+        when = (
+            ANY
+            if repeat is None
+            else positive_count(repeat, "repeat", stage.repeat - 1, smallest=0)
+        )
+        row = self._forced.get((phase, when, *who), [np.nan, np.nan]).copy()
+        for index, (name, value) in enumerate({"u": u, "direction": direction}.items()):
+            if value is not None:
+                if np.ndim(number := as_numbers(value, name)) or not 0 <= number < 1:
+                    raise ModelError(f"{name} must be from 0 up to, but not, 1; not {value!r}")
+                row[index] = float(number)
+        self._forced[phase, when, *who] = row
+
+    def step(self) -> "pandas.DataFrame":
+        """Take one step, and return its turns as `jaxsim.trace` lists them."""
+        spare, dtype = (
+            _FORCED_ROWS - len(self._forced) % _FORCED_ROWS,
+            np.dtype(self._one.request.dtype),
+        )
+        places = np.array([*self._forced, *[(-1,) * 4] * spare], np.int32)
+        uniforms = np.array([*self._forced.values(), *[[np.nan] * 2] * spare], dtype)
+        uniforms = np.minimum(uniforms, 1 - np.finfo(dtype).epsneg)
+        world, logs = self._one.next(Forced._make([*places.T, uniforms]))
+        self._accept(world)
+        self._forced = {}
+        return turns_table(self._program, int(world.steps), logs)

@@ -1,0 +1,233 @@
+"""One turn of one agent or pair, as a pure function of the tables and two uniforms."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble.kernels import choose
+from jaxsim.lattice import rules as lr
+from jaxsim.lattice.chances import any_direction, choose_direction, choose_rule, number
+from jaxsim.lattice.grid import neighbor
+from jaxsim.lattice.placement import EXIT
+from jaxsim.lattice.program import TALLIES, Program, Stage
+from jaxsim.lattice.tables import Patch, Tables, get
+from jaxsim.lattice.world import Agent, Context
+from jaxsim.model.errors import ModelError
+
+
+class Outcome(enum.IntEnum):
+    NONE = 0
+    DONE = 1
+    BLOCKED = 2
+    LOST = 3  # to a rival, under the simultaneous schedule
+    DEAD = 4
+    INVALID = 5
+
+
+class Turn(NamedTuple):
+    patch: Patch
+    tallies: jax.Array
+    outcome: jax.Array
+    record: dict[str, jax.Array]  # for a trace
+
+
+class _Effect(NamedTuple):
+    """What a rule would do. A slot or site of -1 is left alone."""
+
+    possible: Any
+    valid: Any
+    target: Any
+    slots: tuple[Any, Any]
+    agents: tuple[dict[str, Any], dict[str, Any]]
+    cells: tuple[tuple[Any, Any], tuple[Any, Any]]
+    tallies: tuple[Any, ...]
+
+
+def removes(program: Program, rule: lr.Rule) -> bool:
+    leaves = isinstance(rule, lr.Move) and "absorbing" in program.grid.boundary
+    return leaves or isinstance(rule, lr.Die) or None in vars(rule).get("result", ())
+
+
+def _columns(program: Program, stage: Stage) -> tuple[set[str], set[str]]:
+    """What the phase can change of the agent whose turn it is, and of a daughter or partner."""
+    own, other = set[str](), set[str]()
+    for rule in stage.turns:
+        own |= set(vars(rule).get("update", ()))
+        own |= {"site"} if isinstance(rule, lr.Move) else set()
+        if removes(program, rule) or isinstance(rule, lr.Change | lr.Interact):
+            own.add("kind")
+        if isinstance(rule, lr.Divide):
+            other |= {"site", "kind", "parent", *program.attributes}
+        if isinstance(rule, lr.Interact):
+            other |= {"kind", *rule.other_update}
+    return (own | other, own | other) if stage.pairwise else (own, other)
+
+
+def _row(agent: Agent) -> dict[str, Any]:
+    return {"site": agent._site, "kind": agent._kind, "parent": agent.parent, **agent._attributes}
+
+
+def _updated(
+    context: Context, rule: lr.Rule, update: Mapping[str, Any], *views: Agent
+) -> dict[str, Any]:
+    return {name: number(context, given, rule, views) for name, given in update.items()}
+
+
+def _aim(
+    context: Context, rule: lr.Aimed, agent: Agent, uniform: jax.Array
+) -> tuple[Any, Any, Any]:
+    """The target, whether there is one, and whether the weights are valid."""
+    grid = context.program.grid
+    count = len(grid.directions)
+    if rule.weights is None and rule.blocked == "lost":
+        return (
+            neighbor(grid, agent._site, get(grid.directions, any_direction(count, uniform))),
+            True,
+            True,
+        )
+    weights = jnp.ones(count, context.dtype)
+    if callable(rule.weights):
+        weights = context.value(rule.weights, lr.label(rule), agent)
+        if weights.shape != (count,):
+            raise ModelError(f"the weights of {lr.label(rule)} must have the shape ({count},)")
+    elif rule.weights is not None:
+        weights = jnp.asarray(rule.weights, context.dtype)
+    valid = jnp.all(weights >= 0) & (weights.sum() < np.inf)
+    if rule.blocked == "redraw":
+        weights = jnp.where((agent._cells == 0) | (agent._cells == EXIT), weights, 0)
+    direction, found = choose_direction(weights, uniform)
+    return get(agent._adjacent, direction), found, valid
+
+
+def _alone(
+    context: Context, rule: lr.Rule, agent: Agent, uniform: jax.Array, nursery: Any
+) -> _Effect:
+    code, row, slot, site = context.program.code, _row(agent), agent._slot, agent._site
+    changed = row | _updated(context, rule, vars(rule).get("update", {}), agent)
+    if not isinstance(rule, lr.Aimed):
+        dies = isinstance(rule, lr.Die)
+        changed["kind"] = 0 if dies else code(vars(rule)["to"] or rule.kind)
+        cells = ((site, 0 if dies else slot + 1), (-1, 0))
+        return _Effect(True, True, -1, (slot, -1), (changed, row), cells, (0, dies, 0, 0))
+    target, found, valid = _aim(context, rule, agent, uniform)
+    there = get(agent._tables["cells"], target)
+    exits: Any = (there == EXIT) if "absorbing" in context.program.grid.boundary else False
+    possible, inside = found & ((there == 0) | exits), jnp.where(exits, -1, target)
+    if isinstance(rule, lr.Divide):
+        daughter = changed | _updated(context, rule, rule.daughter_update, agent)
+        daughter |= {"site": target, "kind": code(rule.daughter or rule.kind), "parent": agent.id}
+        slots, cells = (
+            (slot, jnp.where(exits, -1, nursery)),
+            ((site, slot + 1), (inside, nursery + 1)),
+        )
+        return _Effect(possible, valid, target, slots, (changed, daughter), cells, (1, 0, 0, exits))
+    changed |= {"site": target, "kind": jnp.where(exits, 0, agent._kind)}
+    cells = ((site, 0), (inside, slot + 1))
+    return _Effect(possible, valid, target, (slot, -1), (changed, row), cells, (0, 0, 0, exits))
+
+
+def _together(
+    context: Context, rule: lr.Interact, pair: tuple[Agent, Agent], possible: Any
+) -> _Effect:
+    assert rule.result is not None
+    parts = []
+    for agent, before, after, update in zip(
+        pair, (rule.kind, rule.other), rule.result, (rule.update, rule.other_update), strict=True
+    ):
+        row = _row(agent) | {"kind": context.program.code(after)}
+        for name, given in update.items():
+            # A formula reads the attributes of the agent that it updates.
+            row[name] = number(context, given, rule, pair if callable(given) else [agent])
+        touched = before != after or bool(update)
+        cell = (agent._site if touched else -1, 0 if after is None else agent._slot + 1)
+        parts.append((agent._slot if touched else -1, row, cell))
+    slots, agents, cells = zip(*parts, strict=True)
+    return _Effect(
+        possible, True, pair[1]._site, slots, agents, cells, (0, rule.result.count(None), 0, 0)
+    )
+
+
+def take_turn(
+    context: Context,
+    stage: Stage,
+    tables: Tables,
+    slots: tuple[Any, Any],
+    uniforms: list[jax.Array],
+    nursery: Any,
+) -> Turn:
+    """`slots` has an agent's and, for a pair, its partner's. A daughter takes the slot `nursery`."""
+    program, (u_rule, u_direction) = context.program, uniforms
+    agent = first = Agent(context, tables, slots[0])
+    alive, partner = agent._kind > 0, None
+    if stage.pairwise:
+        partner = Agent(context, tables, slots[1])
+        alive &= partner._kind > 0
+        # The lower kind goes first and, of two alike, either one.
+        swap = jnp.where(
+            agent._kind == partner._kind, u_direction >= 0.5, agent._kind > partner._kind
+        )
+        agent, partner = (Agent(context, tables, slot) for slot in choose(swap, slots[::-1], slots))
+    applies, views, effects = [], list[Any](), []
+    for rule in stage.turns:
+        own, can = program.code(rule.kind), agent._kind == program.code(rule.kind)
+        if not isinstance(rule, lr.Interact):
+            views.append((agent,))
+            effects.append(_alone(context, rule, agent, u_direction, nursery))
+        elif partner is not None:
+            views.append((agent, partner) if own <= program.code(rule.other) else (partner, agent))
+            can = (views[-1][0]._kind == own) & (views[-1][1]._kind == program.code(rule.other))
+            effects.append(_together(context, rule, views[-1], True))
+        else:
+            eligible = (agent._kinds == program.code(rule.other)).astype(context.dtype)
+            direction, found = choose_direction(eligible, u_direction)
+            views.append((agent, Agent(context, tables, get(agent._cells, direction) - 1)))
+            effects.append(_together(context, rule, views[-1], True))
+            can &= found
+        applies.append(can)
+    choice = choose_rule(
+        context, stage.turns, applies, views, float(program.dt) / stage.repeat, u_rule
+    )
+    effect, chosen = effects[0], jnp.int32(-1)
+    for rule, fires, own_effect in zip(stage.turns, choice.fires, effects, strict=True):
+        effect, chosen = (
+            choose(fires, own_effect, effect),
+            jnp.where(fires, program.rules.index(rule), chosen),
+        )
+    fired = chosen >= 0
+    done = fired & effect.possible
+
+    def place(index: Any, table: str) -> jax.Array:
+        return jnp.where(done & (index >= 0), index, len(tables[table]) - 1)
+
+    patch: Patch = {"cells": [(place(site, "cells"), value) for site, value in effect.cells]}
+    for slot, row, columns in zip(
+        effect.slots, effect.agents, _columns(program, stage), strict=True
+    ):
+        for column in sorted(columns):
+            patch.setdefault(column, []).append((place(slot, column), row[column]))
+    order = np.arange(len(TALLIES) + len(program.rules), dtype=np.int32)
+    tallies = (order == len(TALLIES) + chosen).astype(jnp.int32)
+    for index, amount in enumerate(effect.tallies):
+        tallies = jnp.where(order == index, jnp.int32(amount), tallies)
+    outcome = jnp.where(alive, Outcome.NONE.value, Outcome.DEAD.value)
+    outcome = jnp.where(fired, jnp.where(done, Outcome.DONE.value, Outcome.BLOCKED.value), outcome)
+    outcome = jnp.where(choice.valid & (~fired | effect.valid), outcome, Outcome.INVALID.value)
+    target = jnp.where(fired, effect.target, -1)
+    met = get(tables["cells"], target) if partner is None else slots[1] + 1
+    record = {
+        "agent": first.id,
+        "other": jnp.where(
+            (met > 0) & (stage.pairwise | (target >= 0)), get(tables["id"], met - 1), -1
+        ),
+        "site": first._site,
+        "target": target,
+        "rule": chosen,
+        "u": u_rule,
+        "threshold": choice.threshold,
+        "u_direction": u_direction,
+    }
+    return Turn(patch, jnp.where(done, tallies, 0), outcome.astype(jnp.int32), record)
