@@ -36,8 +36,8 @@ def load(
     *,
     discrete_mass_action: bool = False,
     to_molecules: bool = False,
-) -> Network | DDE:
-    """Read a model: a `Network` or, from Python, a `DDE`.
+) -> Network | DDE | Model:
+    """Read a model: a `Network` or, from Python, a `DDE` or a lattice model.
 
     Args:
         source: A path to SBML, to Antimony or to a Python file that defines `model`, or the name
@@ -58,6 +58,8 @@ def read_source(
         names = read_python(path)
         if to_molecules:
             raise ModelError("to_molecules=True needs the units of an SBML or Antimony file")
+        if discrete_mass_action and isinstance(names["model"], Model):
+            raise ModelError("discrete_mass_action=True is for networks, not for a lattice model")
         if discrete_mass_action:
             names["model"] = replace(stochastic(names["model"]), discrete_mass_action=True)
         return names
@@ -69,7 +71,9 @@ def read_source(
     return {"model": model}
 
 
-def stochastic(model: Network | DDE) -> Network:
+def stochastic(model: Network | DDE | Model) -> Network:
+    if isinstance(model, Model):
+        raise ModelError(f"{model.name!r} is a lattice model, and a network is needed")
     if isinstance(model, DDE):
         raise ModelError(
             f"{model.name!r} is a DDE, which has no reactions and so no stochastic form. Use solve"

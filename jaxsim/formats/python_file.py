@@ -6,17 +6,18 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from jaxsim.lattice.model import Model
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError
 from jaxsim.model.network import Network
 
 
 def read_python(path: str | Path) -> dict[str, Any]:
-    """The names that a model file defines, of which `model` is a `Network` or a `DDE`."""
+    """The names that a model file defines, of which `model` is a network, a DDE or a lattice."""
     names = run_python(Path(path))
     if "model" not in names:
         raise ModelError(f"{path} defines no `model`; add a line such as model = js.Network(...)")
-    if not isinstance(names["model"], Network | DDE):
+    if not isinstance(names["model"], Network | DDE | Model):
         kind = type(names["model"]).__name__
         raise ModelError(f"`model` in {path} is a {kind}, not a jaxsim model")
     return names
