@@ -27,6 +27,7 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/ssa.py
 	$(BIN)/python benchmarks/delays.py
 	$(BIN)/python benchmarks/dde.py
+	$(BIN)/python benchmarks/lattice.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

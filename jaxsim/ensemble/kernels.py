@@ -29,7 +29,7 @@ _PLAIN = frozenset(
     reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt
     scan select_n sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh
     transpose unstack while xor bitcast_convert_type complex imag real shift_left
-    shift_right_arithmetic shift_right_logical""".split()  # noqa: SIM905
+    shift_right_arithmetic shift_right_logical optimization_barrier xla_metadata_value""".split()  # noqa: SIM905
 )
 
 
@@ -51,7 +51,8 @@ def one_cpu_kernel(compute: Callable[[], Tree], if_it_fits: bool = False) -> Tre
     sort and callbacks out of `compute`.
     """
     jaxpr, inputs, shapes = jaxprs.trace(compute)
-    inputs = [jnp.asarray(x) for x in inputs]
+    # Hidden, or XLA would move a constant into the kernel and leave its input unread.
+    inputs = [jax.lax.optimization_barrier(x) if x.ndim == 0 else jnp.asarray(x) for x in inputs]
 
     def with_witness() -> tuple[Tree, Any]:
         # JAX 0.10 aborts the process if optimisation leaves an input of the kernel unread.

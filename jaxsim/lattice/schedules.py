@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsim.lattice.chances import any_direction
+from jaxsim.ensemble.kernels import inline, one_cpu_kernel
 from jaxsim.lattice.draws import ORDER, TURNS, Draws, below
 from jaxsim.lattice.grid import site_count
 from jaxsim.lattice.program import Stage
 from jaxsim.lattice.roster import Roster, is_blind, most_turns
 from jaxsim.lattice.tables import Patch, Tables, get, in_turn, only, put
-from jaxsim.lattice.turn import Outcome, Turn, take_turn
+from jaxsim.lattice.turn import Dice, Outcome, Turn, blind_target, take_turn
 from jaxsim.lattice.world import Agent, Context
 
 UNCLAIMED = 2**31 - 1
@@ -33,9 +33,8 @@ class Turns:
         world, schedule = self.context.world, self.stage.schedule
         start = Taken(world.tables, jnp.zeros_like(world.tallies), jnp.bool_(False), world.claims)
         if self.logged:
-            turn = jax.eval_shape(
-                lambda: self._turn(jnp.int32(0), self._prepare(jnp.int32(0)), world.tables)
-            )
+            turns, rows, _ = self._everyone()
+            turn = jax.eval_shape(jax.vmap(self._turn, (0, 0, None)), turns, rows, world.tables)
             columns = turn.record | {"outcome": turn.outcome}
             log = {
                 f"log.{name}": jnp.full(self.most + 1, -1, each.dtype)
@@ -50,7 +49,7 @@ class Turns:
             else self.in_order(start)
         )
 
-    def _prepare(self, turns: jax.Array) -> Any:
+    def _prepare(self, turns: jax.Array, stage: Any = inline) -> Any:
         """The slots and the random bits of some turns."""
         roster, numbers = self.roster, turns
         if self.stage.schedule == "replacement":
@@ -61,18 +60,24 @@ class Turns:
             get(roster.first, numbers),
             None if roster.second is None else get(roster.second, numbers),
         )
-        return slots, self.draws.bits(TURNS, turns, self.context.dtype)
+        bits = stage(lambda: self.draws.bits(TURNS, turns, self.context.dtype))
+        if self.stage.schedule == "replacement":
+            return slots, bits, None
+        # An agent stays where it is until its one turn, so a block of targets is found at once.
+        dice = jax.vmap(self._dice, (0, None))((slots, bits, None), self.context.world.tables)
+        return slots, bits, dice.blind
 
-    def _uniforms(self, row: Any, tables: Tables) -> list[jax.Array]:
-        (first, second), bits = row
+    def _dice(self, row: Any, tables: Tables) -> Dice:
+        (first, second), bits, blind = row
         ids = get(tables["id"], first), -1 if second is None else get(tables["id"], second)
-        return self.draws.uniforms(bits, *ids)
+        rule, direction = self.draws.uniforms(bits, *ids)
+        if blind is None:
+            blind = blind_target(self.context.program.grid, get(tables["site"], first), direction)
+        return Dice(rule, direction, blind)
 
     def _turn(self, turn: jax.Array, row: Any, tables: Tables) -> Turn:
         nursery = self.context.world.size + turn
-        return take_turn(
-            self.context, self.stage, tables, row[0], self._uniforms(row, tables), nursery
-        )
+        return take_turn(self.context, self.stage, tables, row[0], self._dice(row, tables), nursery)
 
     def _log(self, index: jax.Array, turn: Turn) -> Patch:
         columns = turn.record | {"outcome": turn.outcome} if self.logged else {}
@@ -84,11 +89,13 @@ class Turns:
             after = carry[0] + turn.tallies, carry[1] | (turn.outcome == Outcome.INVALID.value)
             return turn.patch | self._log(index, turn), after
 
+        # Kept apart on a CPU, where the bits would be drawn again, in scalar code, for the targets.
+        keep = inline if self.context.form.parallel else one_cpu_kernel
         tables, (tallies, invalid) = in_turn(
             self.context.form,
             self.roster.count,
             self.most,
-            self._prepare,
+            lambda turns: self._prepare(turns, keep),
             visit,
             start.tables,
             start[1:3],
@@ -138,8 +145,7 @@ class Turns:
             if not is_blind(self.stage):
                 sites += [agent._adjacent for agent in agents]
             elif not self.stage.pairwise:
-                adjacent, uniform = agents[0]._adjacent, self._uniforms(row, start.tables)[1]
-                sites.append(get(adjacent, any_direction(len(adjacent), uniform))[None])
+                sites.append(row[2][None])
             return jnp.concatenate(sites)
 
         sites = jax.vmap(footprint)(rows)

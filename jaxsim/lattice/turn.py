@@ -11,7 +11,7 @@ import numpy as np
 from jaxsim.ensemble.kernels import choose
 from jaxsim.lattice import rules as lr
 from jaxsim.lattice.chances import any_direction, choose_direction, choose_rule, number
-from jaxsim.lattice.grid import neighbor
+from jaxsim.lattice.grid import Grid, neighbor
 from jaxsim.lattice.placement import EXIT
 from jaxsim.lattice.program import TALLIES, Program, Stage
 from jaxsim.lattice.tables import Patch, Tables, get
@@ -26,6 +26,18 @@ class Outcome(enum.IntEnum):
     LOST = 3  # to a rival, under the simultaneous schedule
     DEAD = 4
     INVALID = 5
+
+
+class Dice(NamedTuple):
+    """A turn's two uniforms, and the site that the second picks if all are equally likely."""
+
+    rule: jax.Array
+    direction: jax.Array
+    blind: jax.Array
+
+
+def blind_target(grid: Grid, site: jax.Array, uniform: jax.Array) -> jax.Array:
+    return neighbor(grid, site, get(grid.directions, any_direction(len(grid.directions), uniform)))
 
 
 class Turn(NamedTuple):
@@ -77,18 +89,12 @@ def _updated(
     return {name: number(context, given, rule, views) for name, given in update.items()}
 
 
-def _aim(
-    context: Context, rule: lr.Aimed, agent: Agent, uniform: jax.Array
-) -> tuple[Any, Any, Any]:
+def _aim(context: Context, rule: lr.Aimed, agent: Agent, dice: Dice) -> tuple[Any, Any, Any]:
     """The target, whether there is one, and whether the weights are valid."""
     grid = context.program.grid
     count = len(grid.directions)
     if rule.weights is None and rule.blocked == "lost":
-        return (
-            neighbor(grid, agent._site, get(grid.directions, any_direction(count, uniform))),
-            True,
-            True,
-        )
+        return dice.blind, True, True
     weights = jnp.ones(count, context.dtype)
     if callable(rule.weights):
         weights = context.value(rule.weights, lr.label(rule), agent)
@@ -99,13 +105,11 @@ def _aim(
     valid = jnp.all(weights >= 0) & (weights.sum() < np.inf)
     if rule.blocked == "redraw":
         weights = jnp.where((agent._cells == 0) | (agent._cells == EXIT), weights, 0)
-    direction, found = choose_direction(weights, uniform)
+    direction, found = choose_direction(weights, dice.direction)
     return get(agent._adjacent, direction), found, valid
 
 
-def _alone(
-    context: Context, rule: lr.Rule, agent: Agent, uniform: jax.Array, nursery: Any
-) -> _Effect:
+def _alone(context: Context, rule: lr.Rule, agent: Agent, dice: Dice, nursery: Any) -> _Effect:
     code, row, slot, site = context.program.code, _row(agent), agent._slot, agent._site
     changed = row | _updated(context, rule, vars(rule).get("update", {}), agent)
     if not isinstance(rule, lr.Aimed):
@@ -113,7 +117,7 @@ def _alone(
         changed["kind"] = 0 if dies else code(vars(rule)["to"] or rule.kind)
         cells = ((site, 0 if dies else slot + 1), (-1, 0))
         return _Effect(True, True, -1, (slot, -1), (changed, row), cells, (0, dies, 0, 0))
-    target, found, valid = _aim(context, rule, agent, uniform)
+    target, found, valid = _aim(context, rule, agent, dice)
     there = get(agent._tables["cells"], target)
     exits: Any = (there == EXIT) if "absorbing" in context.program.grid.boundary else False
     possible, inside = found & ((there == 0) | exits), jnp.where(exits, -1, target)
@@ -156,11 +160,11 @@ def take_turn(
     stage: Stage,
     tables: Tables,
     slots: tuple[Any, Any],
-    uniforms: list[jax.Array],
+    dice: Dice,
     nursery: Any,
 ) -> Turn:
     """`slots` has an agent's and, for a pair, its partner's. A daughter takes the slot `nursery`."""
-    program, (u_rule, u_direction) = context.program, uniforms
+    program, (u_rule, u_direction) = context.program, dice[:2]
     agent = first = Agent(context, tables, slots[0])
     alive, partner = agent._kind > 0, None
     if stage.pairwise:
@@ -176,7 +180,7 @@ def take_turn(
         own, can = program.code(rule.kind), agent._kind == program.code(rule.kind)
         if not isinstance(rule, lr.Interact):
             views.append((agent,))
-            effects.append(_alone(context, rule, agent, u_direction, nursery))
+            effects.append(_alone(context, rule, agent, dice, nursery))
         elif partner is not None:
             views.append((agent, partner) if own <= program.code(rule.other) else (partner, agent))
             can = (views[-1][0]._kind == own) & (views[-1][1]._kind == program.code(rule.other))
