@@ -71,6 +71,15 @@ def read_source(
     return {"model": model}
 
 
+def continuous(model: Network | DDE | Model) -> Network | DDE:
+    if isinstance(model, Model):
+        raise ModelError(
+            f"{model.name!r} is a lattice model, which has no equations to solve or fit; "
+            "use simulate"
+        )
+    return model
+
+
 def stochastic(model: Network | DDE | Model) -> Network:
     if isinstance(model, Model):
         raise ModelError(f"{model.name!r} is a lattice model, and a network is needed")
@@ -291,4 +300,5 @@ def solve(
         capacity: How many steps of the past are stored. By default it grows as needed, except
             under `jit` or `vmap`, where it is 4,096.
     """
+    continuous(model)
     return Solution(**vars(solve_model(**locals())))

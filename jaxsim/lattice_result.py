@@ -1,13 +1,63 @@
 """What `simulate` returns for a lattice model."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import jax
 
+from jaxsim.formats import grid_plots
+from jaxsim.formats.netcdf import to_dataset
+from jaxsim.formats.plots import plot_ensemble
+from jaxsim.formats.saving import save_run
 from jaxsim.lattice.census import Census
+
+if TYPE_CHECKING:
+    import xarray
+    from matplotlib.figure import Figure
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
 class LatticeResult(Census):
     """An ensemble of lattices, read by name: `run["tumor"]` is `(replicates, times)` counts."""
+
+    def to_xarray(self) -> "xarray.Dataset":
+        """The counts and any grids and fields, with the model, key, parameters and versions."""
+        return to_dataset(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.csv` table of counts or a `.nc` NetCDF file. It appears whole or not at all."""
+        save_run(self, path)
+
+    def plot(self, names: str | Sequence[str] | None = None) -> "Figure":
+        """Draw the mean, the 5th to 95th percentile and a few paths, and return the figure.
+
+        Args:
+            names: The quantities to draw, a panel each. By default the kinds and the state.
+        """
+        return plot_ensemble(self, names)
+
+    def plot_snapshots(self, times: Any = None, replicate: int = 0) -> "Figure":
+        """Draw one replicate's grid; in three dimensions, the middle of the last axis.
+
+        Args:
+            times: Some of the output times. By default up to six, from the first to the last.
+        """
+        return grid_plots.plot_snapshots(self, times, replicate)
+
+    def plot_occupancy(self, kind: str | None = None, time: float | None = None) -> "Figure":
+        """Draw the share of replicates that have an agent on each site.
+
+        In three dimensions it is averaged along the last axis, obstacles aside.
+
+        Args:
+            kind: By default any.
+            time: One of the output times. By default the last.
+        """
+        return grid_plots.plot_occupancy(self, kind, time)
+
+    def animate(self, path: str | os.PathLike[str], replicate: int = 0) -> None:
+        """Write a `.gif` of one replicate's snapshots. It appears whole or not at all."""
+        grid_plots.animate(self, path, replicate)

@@ -15,6 +15,7 @@ _FLAGS = {
     # Only Python can do these, so the sentences go.
     r" With throw=False[^.]*\.": "",
     r" To see its last steps, call jaxsim\.trace\(.*?last=\d+\)\.": "",
+    r" To see its turns, call jaxsim\.trace with .*?last=\d+\.": "",
     r"\bin pending=": "in pending=, from Python",
     r"\bcapacity=(?=\d)": "--capacity ",
     r"\ba smaller capacity\b": "a smaller --capacity",

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxsim.api import read_source
+from jaxsim.api import continuous, read_source
 from jaxsim.cli import delays, doses, options
+from jaxsim.lattice.model import Model
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError
 
@@ -22,7 +23,7 @@ class Experiment:
     source: options.Model
     until: options.Until = None
     start: options.Start = 0.0
-    points: options.Points = 201
+    points: options.Points = None
     settings: options.Settings = None
     dose: doses.Doses = None
     delay: delays.Delays = None
@@ -33,13 +34,18 @@ class Experiment:
     ] = False
 
     def _read(self) -> Mapping[str, Any]:
-        return read_source(self.source, False, self.to_molecules)
+        defined = read_source(self.source, False, self.to_molecules)
+        continuous(defined["model"])
+        return defined
 
     def arguments(self) -> dict[str, Any]:
         """What `jaxsim.simulate`, `jaxsim.trace` and `jaxsim.solve` all take."""
         defined, settings = self._read(), options.read_settings(self.settings)
         model, delaying = defined["model"], (self.delay or [], self.hold or [], self.no_hold or [])
-        if not isinstance(model, DDE):
+        if isinstance(model, Model):
+            given = dict(zip(("--delay", "--hold", "--no-hold"), delaying, strict=True))
+            options.refuse(given | {"--dose": self.dose}, "a network", model.name)
+        elif not isinstance(model, DDE):
             model = delays.attach(model, *delaying, settings)
         elif any(delaying):
             raise ModelError(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from jaxsim.api import read_source
+from jaxsim.api import continuous, read_source
 from jaxsim.cli import doses, fit_options, fit_output, options, output
 from jaxsim.cli.errors import with_flags
 from jaxsim.cli.solve import Method
@@ -93,7 +93,7 @@ def fit(
     # The model file is read inside too, or the JAX arrays that it makes would be rounded.
     with jax.enable_x64(True):
         defined = read_source(source, False, False)
-        model = defined["model"]
+        model = continuous(defined["model"])
         params, initial = options.sort_settings(model, options.read_settings(settings))
         # The table's doses replace the model file's, which would otherwise be given as well.
         regimen = doses.read_regimen(dose or [], {} if dosed else defined, start)

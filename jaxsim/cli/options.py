@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from jaxsim import lattice
 from jaxsim.dde.solving import system_for
 from jaxsim.dde.systems import System
 from jaxsim.formats.atomic import check_destination
@@ -21,6 +22,7 @@ from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.network import Network
 
 DEFAULT_DURATION = 100
+DEFAULT_POINTS = 201
 MOST_POINTS = 1_000_000
 
 
@@ -43,9 +45,13 @@ Until = Annotated[
     ),
 ]
 Points = Annotated[
-    int,
+    int | None,
     typer.Option(
-        metavar="N", min=1, max=MOST_POINTS, help="Evenly spaced output times, both ends included."
+        metavar="N",
+        min=1,
+        max=MOST_POINTS,
+        help=f"Evenly spaced output times, both ends included. By default {DEFAULT_POINTS}, "
+        "or each step of a lattice model if that is fewer.",
     ),
 ]
 # JAX would drop the high bits of a larger seed, and two seeds would give the same run.
@@ -83,7 +89,7 @@ def check_destinations(out: Path | None, plot: Path | None, show: list[str] | No
 
 
 def output_times(
-    defined: Mapping[str, Any], start: float, until: float | None, points: int
+    defined: Mapping[str, Any], start: float, until: float | None, points: int | None
 ) -> np.ndarray:
     """`defined` holds the names of the model file."""
     if until is None:
@@ -98,11 +104,24 @@ def output_times(
         raise ModelError("--start and --until must be finite")
     if until <= start:
         raise ModelError(f"--until ({until:g}) must be later than --start ({start:g})")
+    points = points or _default_points(defined.get("model"), until - start)
     if points == 1:
         return np.array([until])
     # In decimal, since linspace gives 0.8999999999999999 for 0.9 and would miss an event there.
     first, last = Decimal(repr(start)), Decimal(repr(until))
     return np.array([float(first + (last - first) * step / (points - 1)) for step in range(points)])
+
+
+def _default_points(model: Any, duration: float) -> int:
+    if isinstance(model, lattice.Model) and duration < float(model.dt) * (DEFAULT_POINTS - 1):
+        return max(round(duration / float(model.dt)), 1) + 1
+    return DEFAULT_POINTS
+
+
+def refuse(given: Mapping[str, Any], meant_for: str, name: str) -> None:
+    """`given` has the values of options that the model of this name has no use for."""
+    for flag in filter(given.get, given):
+        raise ModelError(f"{flag} is for {meant_for}, and {name!r} is not one")
 
 
 def read_settings(settings: Sequence[str] | None) -> dict[str, float]:
@@ -120,20 +139,27 @@ def read_settings(settings: Sequence[str] | None) -> dict[str, float]:
 
 
 def sort_settings(
-    model: Network | DDE, settings: Mapping[str, float]
+    model: Network | DDE | lattice.Model, settings: Mapping[str, float]
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Sort `--set` options into parameters and initial values."""
-    source = system_for(model) if isinstance(model, DDE) else model._definition
-    known = [*source.parameters, *source.species]
+    if isinstance(model, lattice.Model):
+        starts, rules, kind = list(model.initial), [], "parameter or kind"
+        known = [*model.params, *starts]
+        declared: Mapping[str, Any] = {**model.params, **dict.fromkeys(starts, 0)}
+    else:
+        source = system_for(model) if isinstance(model, DDE) else model._definition
+        starts, rules = list(source.species), list(source.rules)
+        known = [*source.parameters, *starts]
+        kind = "parameter or state" if isinstance(model, DDE) else "parameter or species"
+        declared = source.declared if isinstance(source, System) else source.start
     params: dict[str, float] = {}
     initial: dict[str, float] = {}
     for name, value in settings.items():
-        if name in source.rules:
+        if name in rules:
             raise ModelError(f"--set: {name!r} is given by a rule; set what the rule reads instead")
         if name not in known:
-            kind = "parameter or state" if isinstance(model, DDE) else "parameter or species"
             raise ModelError(f"--set: {describe_unknown(kind, name, known)}")
-        if np.ndim((source.declared if isinstance(source, System) else source.start)[name]):
+        if np.ndim(declared[name]):
             raise ModelError(f"--set: {name!r} is an array; change it in the model file")
-        (initial if name in source.species else params)[name] = value
+        (initial if name in starts else params)[name] = value
     return params, initial

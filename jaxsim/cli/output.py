@@ -9,6 +9,7 @@ import typer
 from jaxsim.cli.doses import spell_dose
 from jaxsim.formats import host
 from jaxsim.formats.plots import save_figure
+from jaxsim.lattice_result import LatticeResult
 from jaxsim.model.dose import Dose
 from jaxsim.result import Result
 from jaxsim.solution import Solution
@@ -18,11 +19,12 @@ _MOST_ELEMENTS_SHOWN = 6
 
 
 def deliver(
-    result: Result | Solution,
+    result: Result | LatticeResult | Solution,
     lines: Sequence[str],
     out: Path | None,
     plot: Path | None,
     show: list[str] | None,
+    animation: Path | None = None,
 ) -> None:
     # Files first: a closed pipe on standard output must not lose the run.
     if out is not None:
@@ -34,7 +36,7 @@ def deliver(
         figure = result.plot(show or None)
         save_figure(figure, plot)
         plt.close(figure)
-    typer.echo("\n".join([*lines, *(f"Wrote {path}" for path in (out, plot) if path)]))
+    typer.echo("\n".join([*lines, *(f"Wrote {path}" for path in (out, plot, animation) if path)]))
 
 
 def dose_lines(doses: Sequence[Dose]) -> list[str]:

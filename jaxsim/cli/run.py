@@ -1,7 +1,8 @@
 """`jaxsim run`."""
 
 import time
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import jax
 import numpy as np
@@ -14,10 +15,12 @@ from jaxsim.cli.options import Precision
 from jaxsim.cli.simulation import Simulation
 from jaxsim.cli.trace import suggest_trace
 from jaxsim.ensemble.progress import progress_bar
-from jaxsim.formats.host import count_columns
+from jaxsim.formats.atomic import check_destination
+from jaxsim.formats.grid_plots import ANIMATION_SUFFIXES
+from jaxsim.formats.host import Ensemble, count_names
 from jaxsim.formats.plots import check_plotted
-from jaxsim.model.errors import SimulationError
-from jaxsim.result import Result
+from jaxsim.lattice.model import Model
+from jaxsim.model.errors import ModelError, SimulationError
 
 
 @gathering
@@ -27,12 +30,24 @@ def run(
     out: options.Out = None,
     plot: options.Plot = None,
     show: options.Show = None,
+    grids: Annotated[
+        bool,
+        typer.Option("--grids", help="Save a lattice's sites and fields too, in --out FILE.nc."),
+    ] = False,
+    audit: Annotated[
+        bool, typer.Option("--audit", help="Check a lattice's invariants at every step.")
+    ] = False,
+    animate: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save a lattice's first replicate as .gif.")
+    ] = None,
 ) -> None:
     """Simulate exact stochastic replicates of a model."""
     options.check_destinations(out, plot, show)
     arguments = simulation.arguments()
     model, seed = arguments["model"], simulation.seed
-    check_plotted(model._definition, show or ())
+    _check_lattice_options(model, grids, audit, animate, out)
+    check_plotted(model if isinstance(model, Model) else model._definition, show or ())
+    arguments |= {"save": "grids" if grids else "paths", "audit": audit}
     began = time.perf_counter()
     with progress_bar(model.name) as progress:
         try:
@@ -46,15 +61,31 @@ def run(
         f"{model.name}: {replicates:,} replicate{'s' if replicates > 1 else ''}, seed {seed}, "
         f"{events:,} events in {seconds:.1f} s on {jax.default_backend()}, compiling included"
     )
+    if animate is not None:
+        # The first replicate is the same when run alone, so the others' grids need not be kept.
+        arguments["save"] = "grids"
+        (result if grids else simulate(**arguments)).animate(animate)
     # Rules are evaluated as they are read, in the precision that is then in force.
     with jax.enable_x64(simulation.precision is Precision.double):
         lines = [headline, *output.dose_lines(arguments["doses"]), *_summary(result)]
-        output.deliver(result, lines, out, plot, show)
+        output.deliver(result, lines, out, plot, show, animate)
 
 
-def _summary(result: Result) -> list[str]:
+def _check_lattice_options(
+    model: Any, grids: bool, audit: bool, animate: Path | None, out: Path | None
+) -> None:
+    if not isinstance(model, Model):
+        given = {"--grids": grids, "--audit": audit, "--animate": animate}
+        options.refuse(given, "a lattice model", model.name)
+    if grids and (out is None or out.suffix.lower() != ".nc"):
+        raise ModelError("--grids chooses what to save, so it needs --out FILE.nc")
+    if animate is not None:
+        check_destination(animate, ANIMATION_SUFFIXES)
+
+
+def _summary(result: Ensemble) -> list[str]:
     """A table of each quantity's spread at the last time."""
-    counts = count_columns(result._definition)
+    counts = count_names(result)
 
     def cells(name: str, paths: np.ndarray) -> list[str]:
         last = paths[:, -1].astype(np.float64)

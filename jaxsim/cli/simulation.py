@@ -11,6 +11,7 @@ from jaxsim.api import read_source, stochastic
 from jaxsim.cli import options
 from jaxsim.cli.experiment import Experiment
 from jaxsim.cli.options import Precision
+from jaxsim.lattice.model import Model
 from jaxsim.ssa.request import LARGEST_CAPACITY, MAX_EVENTS
 
 
@@ -37,14 +38,17 @@ class Simulation(Experiment):
             metavar="N",
             min=1,
             max=LARGEST_CAPACITY,
-            help="Fail a replicate in which a reaction has more completions pending. "
-            "By default, room is made as needed.",
+            help="Fail a replicate in which a reaction has more completions pending, "
+            "or a lattice more agents. By default, room is made as needed.",
         ),
     ] = None
 
     def _read(self) -> Mapping[str, Any]:
         defined = read_source(self.source, self.discrete_mass_action, self.to_molecules)
-        stochastic(defined["model"])
+        if isinstance(model := defined["model"], Model):
+            options.refuse({"--max-events": self.max_events}, "a network", model.name)
+        else:
+            stochastic(model)
         return defined
 
     def arguments(self) -> dict[str, Any]:

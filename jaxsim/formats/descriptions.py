@@ -3,30 +3,43 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from jaxsim.lattice.grid import Grid, sites_of
+from jaxsim.lattice.model import Hook, Model, Phase
+from jaxsim.lattice.rules import Rule
 from jaxsim.model.dde import DDE
 from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.history import History
 
+_RULE_ARGUMENTS = (
+    *("name", "kind", "other", "prob", "rate", "blocked", "weights", "daughter", "to", "result"),
+    *("pairing", "update", "daughter_update", "other_update"),
+)
 
-def describe(model: Definition | DDE) -> dict[str, Any]:
+
+def describe(model: Definition | DDE | Model) -> dict[str, Any]:
     """The model as declared. A Python function is recorded by its name."""
+    if isinstance(model, Model):
+        return _describe_lattice(model)
     return _describe_equations(model) if isinstance(model, DDE) else _describe_network(model)
 
 
-def _describe_equations(model: DDE) -> dict[str, Any]:
-    def named(function: Any) -> str:
-        return getattr(function, "__name__", type(function).__name__)
+def _named(function: Any) -> str:
+    return getattr(function, "__name__", type(function).__name__)
 
+
+def _describe_equations(model: DDE) -> dict[str, Any]:
     history: Any = model.history
     if isinstance(history, History):
         history = {"sampled_times": history._times, "sampled_values": history._values}
     return {
         "name": model.name,
-        "rhs": named(model.rhs),
-        "history": dict(history) if isinstance(history, Mapping) else named(history),
+        "rhs": _named(model.rhs),
+        "history": dict(history) if isinstance(history, Mapping) else _named(history),
         "initial": dict(model.initial),
         "parameters": dict(model.params),
-        "observe": None if model.observe is None else named(model.observe),
+        "observe": None if model.observe is None else _named(model.observe),
     }
 
 
@@ -66,3 +79,56 @@ def _describe_reaction(channel: Channel) -> dict[str, Any]:
     if channel.cancels is not None:
         description["cancels"] = channel.cancels
     return description
+
+
+def _describe_lattice(model: Model) -> dict[str, Any]:
+    grid = model.grid
+    return {
+        "name": model.name,
+        "grid": {
+            "shape": grid.shape,
+            "boundary": grid.boundary,
+            "neighborhood": grid.neighborhood,
+            "obstacles": np.argwhere(grid.obstacles),
+        },
+        "initial": {
+            kind: _positions(grid, given) if np.ndim(given) else given
+            for kind, given in model.initial.items()
+        },
+        "dt": model.dt,
+        "parameters": dict(model.params),
+        "attributes": _plain(model.attributes),
+        "state": dict(model.state),
+        "fields": {
+            name: {
+                key: _plain(getattr(field, key))
+                for key in ("diffusion", "decay", "secretion", "initial")
+            }
+            for name, field in model.fields.items()
+        },
+        "phases": [_describe_phase(grid, phase) for phase in model.phases],
+    }
+
+
+def _describe_phase(grid: Grid, phase: Phase | Hook) -> dict[str, Any]:
+    if isinstance(phase, Hook):
+        return {"hook": _named(phase.function)}
+    rules = [_describe_rule(grid, rule) for rule in phase.rules]
+    return {"schedule": phase.schedule, "repeat": phase.repeat, "rules": rules}
+
+
+def _describe_rule(grid: Grid, rule: Rule) -> dict[str, Any]:
+    given = {key: _plain(getattr(rule, key, None)) for key in _RULE_ARGUMENTS}
+    if (where := getattr(rule, "where", None)) is not None:
+        given["where"] = _positions(grid, where)
+    return {"rule": type(rule).__name__} | {k: v for k, v in given.items() if v is not None}
+
+
+def _positions(grid: Grid, sites: Any) -> np.ndarray:
+    return np.transpose(np.unravel_index(sites_of(grid, sites, "sites"), grid.shape))
+
+
+def _plain(given: Any) -> Any:
+    if isinstance(given, Mapping):
+        return {str(key): _plain(value) for key, value in given.items()}
+    return {"function": _named(given)} if callable(given) else given

@@ -10,12 +10,16 @@ import numpy as np
 from jaxsim.dde.curves import Curves
 from jaxsim.dde.mean_field import pending_state
 from jaxsim.ensemble.outputs import Outputs
+from jaxsim.lattice.census import Census
+from jaxsim.lattice.model import Model
+from jaxsim.lattice.program import TALLIES
 from jaxsim.model.dde import DDE
 from jaxsim.model.definition import Definition
 from jaxsim.model.errors import ModelError
 from jaxsim.model.values import as_numbers, is_traced
 
-Run = Outputs | Curves
+Ensemble = Outputs | Census
+Run = Ensemble | Curves
 
 MOST_QUANTITIES_SHOWN = 12
 _LONGEST_LABEL = 60  # characters of up to four bytes; a NetCDF name may have 256 bytes
@@ -24,11 +28,11 @@ _LONGEST_NAME = 220  # bytes, which leaves room for `initial_` and an axis' numb
 
 def has_rows(run: Run) -> bool:
     """Whether its arrays have a leading axis of replicates or members."""
-    return isinstance(run, Outputs) or any(run._rows)
+    return isinstance(run, Ensemble) or any(run._rows)
 
 
 def row_name(run: Run) -> str:
-    return "replicate" if isinstance(run, Outputs) else "member"
+    return "replicate" if isinstance(run, Ensemble) else "member"
 
 
 def require_one_run(run: Run) -> None:
@@ -51,17 +55,17 @@ def host_status(run: Run) -> np.ndarray:
     return np.atleast_1d(run.status)
 
 
-def model_of(run: Run) -> Definition | DDE:
+def model_of(run: Run) -> Definition | DDE | Model:
     if isinstance(run, Outputs):
         return run._definition
-    return run._model if isinstance(run._model, DDE) else run._model._definition
+    return run._model if isinstance(run._model, DDE | Model) else run._model._definition
 
 
-def delayed_labels(model: Definition | DDE) -> list[str]:
-    return [] if isinstance(model, DDE) else [channel.label for channel in model.delayed]
+def delayed_labels(model: Definition | DDE | Model) -> list[str]:
+    return [channel.label for channel in model.delayed] if isinstance(model, Definition) else []
 
 
-def pending_names(model: Definition | DDE) -> list[str]:
+def pending_names(model: Definition | DDE | Model) -> list[str]:
     """What each delayed reaction's pending count is called, such as `pending.A_to_B`.
 
     No name in a network can have a dot, so these clash with none.
@@ -84,6 +88,11 @@ def count_columns(definition: Definition) -> dict[str, int]:
     return {name: column for column, name in enumerate(names)}
 
 
+def count_names(run: Ensemble) -> Collection[str]:
+    """The quantities that are whole numbers."""
+    return (*run.kinds, *TALLIES) if isinstance(run, Census) else count_columns(run._definition)
+
+
 def device_paths(run: Outputs, name: str) -> jax.Array:
     """`run[name]`, for a pending count as well."""
     columns = count_columns(run._definition)
@@ -91,6 +100,9 @@ def device_paths(run: Outputs, name: str) -> jax.Array:
 
 
 def saved_names(run: Run) -> list[str]:
+    """The quantities that a table holds, which leaves out a lattice's fields."""
+    if isinstance(run, Census):
+        return [name for name in run.names if name not in run._model.fields]
     return [*run.names, *pending_names(model_of(run))]
 
 
@@ -98,6 +110,8 @@ def host_paths(run: Run, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Each quantity as `(rows, times)` and then any axes of its own. One member is one row."""
     if isinstance(run, Curves):
         return _host_curves(run, names)
+    if isinstance(run, Census):
+        return {name: np.asarray(run[name]) for name in names}
     counts = np.asarray(run._counts)
     columns = count_columns(run._definition)
     return {
@@ -139,7 +153,7 @@ def unused_name(name: str, taken: Collection[str]) -> str:
 
 def stored_names(run: Run) -> dict[str, str]:
     """What each quantity and parameter is called, the same in all of a run's files."""
-    tally = "events" if isinstance(run, Outputs) else "steps"
+    tally = "events" if isinstance(run, Ensemble) else "steps"
     reserved = {row_name(run), "time", "status", tally, "outputs_recorded"}
     pending = pending_names(model_of(run))
     safe = {name: _safe_name(name) for name in (*run.names, *run.params)}
@@ -163,6 +177,9 @@ def _safe_name(name: str) -> str:
 
 def shown_names(run: Run) -> tuple[str, ...]:
     """The quantities that a plot or a summary has room for."""
+    if isinstance(run, Census):
+        state = [name for name in run._model.state if run[name].ndim == 2]
+        return (*run.kinds, *state)[:MOST_QUANTITIES_SHOWN]
     if len(run.names) <= MOST_QUANTITIES_SHOWN:
         return run.names
     # A large model's derived outputs say more than its first few species.

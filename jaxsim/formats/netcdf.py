@@ -16,6 +16,7 @@ from jaxsim.ensemble.status import Status
 from jaxsim.formats import host
 from jaxsim.formats.descriptions import describe
 from jaxsim.formats.host import Run, host_paths, row_name, unused_name
+from jaxsim.lattice.census import Census
 from jaxsim.model.dose import FIELDS
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import as_numbers
@@ -37,7 +38,7 @@ def to_dataset(run: Run) -> "xarray.Dataset":
 
     host.require_one_run(run)
     row, status = row_name(run), host.host_status(run)
-    tally = {"events": run.events} if isinstance(run, Outputs) else {"steps": run.steps}
+    tally = {"events": run.events} if isinstance(run, host.Ensemble) else {"steps": run.steps}
     tally["outputs_recorded"] = run._recorded
     meanings = {
         "flag_values": np.array(list(Status), status.dtype),
@@ -47,7 +48,7 @@ def to_dataset(run: Run) -> "xarray.Dataset":
     doses, varying_doses = _doses(run, quantities)
     variables: dict[str, Any] = {
         **quantities,
-        **_pending(run),
+        **(_sites(run, quantities) if isinstance(run, Census) else _pending(run)),
         **varying_doses,
         "status": (row, status, meanings),
         **{name: (row, np.atleast_1d(values)) for name, values in tally.items()},
@@ -59,6 +60,8 @@ def to_dataset(run: Run) -> "xarray.Dataset":
 
 
 def _initial(run: Run) -> Mapping[str, Any]:
+    if isinstance(run, Census):
+        return {}
     return run.initial if isinstance(run, Outputs) else run._initial
 
 
@@ -73,7 +76,8 @@ def _quantities(run: Run) -> dict[str, Any]:
         variables[title] = ((*leading, *axes), array, {"quantity": _text(name), "role": role})
         taken.update([title, *axes])
 
-    for name, paths in host_paths(run, run.names).items():
+    tabled = host.saved_names(run)
+    for name, paths in host_paths(run, [name for name in run.names if name in tabled]).items():
         add(stored[name], (row_name(run), "time"), paths, name, "path")
     for role, values in (("parameter", run.params), ("initial", _initial(run))):
         for name in sorted(run._batched.intersection(values)):
@@ -83,7 +87,29 @@ def _quantities(run: Run) -> dict[str, Any]:
     return variables
 
 
-def _pending(run: Run) -> dict[str, Any]:
+def _sites(run: Census, others: Mapping[str, Any]) -> dict[str, Any]:
+    """The grids, the fields and the obstacles, if the grids were kept."""
+    if "grids" not in run._outputs:
+        return {}
+    stored, grid = host.stored_names(run), run._model.grid
+    taken = {*others, *stored.values()}
+    axes = [unused_name(axis, taken) for axis in "xyz"[: len(grid.shape)]]
+    dimensions, grids = ("replicate", "time", *axes), np.asarray(run.grids)
+    meanings = {
+        "flag_values": np.arange(1 + len(run.kinds), dtype=grids.dtype),
+        "flag_meanings": " ".join(["empty", *run.kinds]),
+    }
+    return {
+        unused_name("grid", taken): (dimensions, grids, meanings | {"role": "grid"}),
+        unused_name("obstacles", taken): (axes, grid.obstacles, {"role": "obstacles"}),
+        **{
+            stored[name]: (dimensions, values, {"quantity": name, "role": "field"})
+            for name, values in host_paths(run, list(run._model.fields)).items()
+        },
+    }
+
+
+def _pending(run: Outputs | Curves) -> dict[str, Any]:
     """Each delayed reaction's pending count, and the completion times that it started with."""
     variables: dict[str, Any] = {}
     model = host.model_of(run)
@@ -101,7 +127,8 @@ def _pending(run: Run) -> dict[str, Any]:
 def _doses(run: Run, taken: Mapping[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Each dose's arguments, in which a number that differs by row names its variable."""
     doses, variables = [], {}
-    for index, ((species, numbers),) in enumerate(dose.items() for dose in run._doses):
+    given = () if isinstance(run, Census) else run._doses
+    for index, ((species, numbers),) in enumerate(dose.items() for dose in given):
         dose: dict[str, Any] = {"species": species}
         for field in FIELDS:
             array = np.asarray(numbers[field])
@@ -128,9 +155,9 @@ def _attributes(run: Run) -> dict[str, Any]:
         "model_name": _text(model.name),
         "model": _json(describe(model)),
         "parameters": shared(run.params),
-        "initial": shared(_initial(run)),
+        **({} if isinstance(run, Census) else {"initial": shared(_initial(run))}),
         "t0": float(run.t0),
-        **(_sampling(run) if isinstance(run, Outputs) else _solving(run)),
+        **(_sampling(run) if isinstance(run, host.Ensemble) else _solving(run)),
         "device": jax.default_backend(),
         "jaxsim_version": __version__,
         "jax_version": jax.__version__,
@@ -140,7 +167,7 @@ def _attributes(run: Run) -> dict[str, Any]:
     }
 
 
-def _sampling(run: Outputs) -> dict[str, Any]:
+def _sampling(run: host.Ensemble) -> dict[str, Any]:
     return {
         "key": np.asarray(jax.random.key_data(run.key)),
         "key_implementation": str(jax.random.key_impl(run.key)),

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxsim.ensemble.outputs import Outputs
 from jaxsim.formats import host
 from jaxsim.formats.atomic import check_destination, replacing
+from jaxsim.lattice.census import Census
+from jaxsim.lattice.model import Model
+from jaxsim.lattice.program import TALLIES
 from jaxsim.model.dde import DDE
 from jaxsim.model.definition import Definition
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
@@ -24,7 +26,9 @@ FAILED_PATHS = 20
 _COLUMNS = 3
 
 
-def check_shown(model: Definition | DDE, quantities: Collection[str], names: Sequence[str]) -> None:
+def check_shown(
+    model: Definition | DDE | Model, quantities: Collection[str], names: Sequence[str]
+) -> None:
     by_label = dict(zip(host.delayed_labels(model), host.pending_names(model), strict=True))
     known = [*quantities, *by_label.values()]
     for name in names:
@@ -34,10 +38,20 @@ def check_shown(model: Definition | DDE, quantities: Collection[str], names: Seq
             raise UnknownNameError(describe_unknown("name", name, known))
 
 
-def check_plotted(definition: Definition, names: Sequence[str]) -> None:
-    check_shown(definition, definition.start, names)
+def check_plotted(model: Definition | Model, names: Sequence[str]) -> None:
+    if isinstance(model, Model):
+        fields = dict.fromkeys(model.fields, model.grid.obstacles)
+        start = {
+            **dict.fromkeys([*model.initial, *TALLIES], 0),
+            **model.params,
+            **model.state,
+            **fields,
+        }
+    else:
+        start = dict(model.start)
+    check_shown(model, start, names)
     for name in names:
-        if np.ndim(definition.start.get(name, 0)):
+        if np.ndim(start.get(name, 0)):
             raise ModelError(f"{name!r} is an array, and only single numbers can be plotted")
 
 
@@ -48,11 +62,11 @@ def chosen_names(run: host.Run, names: str | Sequence[str] | None) -> Sequence[s
     return [names] if isinstance(names, str) else list(names)
 
 
-def plot_ensemble(run: Outputs, names: str | Sequence[str] | None = None) -> "Figure":
+def plot_ensemble(run: host.Ensemble, names: str | Sequence[str] | None = None) -> "Figure":
     chosen = chosen_names(run, names)
-    check_plotted(run._definition, chosen)
+    check_plotted(run._model if isinstance(run, Census) else run._definition, chosen)
     times, failed = host.host_times(run), host.host_status(run) != 0
-    valid, counts = np.asarray(run._valid()), host.count_columns(run._definition)
+    valid, counts = np.asarray(run._valid()), host.count_names(run)
 
     def draw(axes: "Axes", name: str, paths: np.ndarray) -> None:
         _draw(axes, times, np.where(valid, paths, np.nan), failed)
@@ -99,7 +113,8 @@ def add_title(figure: "Figure", run: host.Run, by_default: bool, on_failure: str
     title, failed = host.model_of(run).name, host.host_status(run) != 0
     if host.has_rows(run):
         title += f": {len(failed):,} {host.row_name(run)}{'s' if len(failed) > 1 else ''}"
-    if by_default and (hidden := len(run.names) - len(host.shown_names(run))):
+    shown = len(host.shown_names(run))
+    if by_default and shown == host.MOST_QUANTITIES_SHOWN and (hidden := len(run.names) - shown):
         title += f" ({hidden:,} more quantities are not shown)"
     if failed.any():
         title += f"\n{failed.sum():,} failed; {on_failure}"
