@@ -1,4 +1,4 @@
-"""The built-in suite: four processes with exact moments, delayed reactions and delay equations.
+"""The built-in suite: four processes with exact moments, delayed reactions, DDEs and lattices.
 
 Populations are large enough for a rate that is off by 1% to show in 10,000 replicates, except
 in dimerisation, which is small so that `P^2` differs from `P (P - 1)`.
@@ -12,6 +12,7 @@ from jaxsim.validation.case import Case, MomentCase
 from jaxsim.validation.checks import Reference
 from jaxsim.validation.delays import delay_cases
 from jaxsim.validation.equations import equation_cases
+from jaxsim.validation.lattices import lattice_cases
 
 _TIMES = np.linspace(0, 10, 21)
 
@@ -24,6 +25,7 @@ def builtin_cases() -> list[Case]:
         dimerization(monomers=30, binding=0.04, unbinding=0.3),
         *delay_cases(),
         *equation_cases(),
+        *lattice_cases(),
     ]
 
 

@@ -61,7 +61,7 @@ class SolveCase:
         return [known.check(each) for known, each in zip(self.references, found, strict=True)]
 
     def _solve(self) -> list[np.ndarray]:
-        model = api.load(self.model) if isinstance(self.model, Path) else self.model
+        model = api.continuous(api.load(self.model)) if isinstance(self.model, Path) else self.model
         times = np.unique(np.concatenate([known.times for known in self.references]))
         varied = {known.by: self.params[known.by] for known in self.references if known.by}
 

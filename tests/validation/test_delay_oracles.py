@@ -9,13 +9,17 @@ import pytest
 import jaxsim as js
 from jaxsim.model.evaluation import evaluate
 from jaxsim.validation.builtin import builtin_cases
-from jaxsim.validation.case import Options, _largest_jump
+from jaxsim.validation.case import MomentCase, Options, _largest_jump
 from jaxsim.validation.delays import delayed_birth
 from jaxsim.validation.report import FALSE_ALARM_RATE
 from jaxsim.validation.suite import run_cases
 
 SUITE = builtin_cases()
-CASES = {case.name: case for case in SUITE if case.tests and case.model._definition.delayed}
+CASES = {
+    case.name: case
+    for case in SUITE
+    if isinstance(case, MomentCase) and case.model._definition.delayed
+}
 SUITE_LEVEL = FALSE_ALARM_RATE / sum(case.tests for case in SUITE)
 
 

@@ -7,7 +7,7 @@ import pytest
 import jaxsim as js
 from jaxsim.validation import validate
 from jaxsim.validation.builtin import builtin_cases
-from jaxsim.validation.case import Options
+from jaxsim.validation.case import MomentCase, Options
 from jaxsim.validation.suite import run_cases
 
 KEY = jax.random.key(0)
@@ -15,7 +15,11 @@ KEY = jax.random.key(0)
 
 def undelayed_cases():
     """The delay oracles have tests of their own."""
-    return [case for case in builtin_cases() if case.tests and not case.model._definition.delayed]
+    return [
+        case
+        for case in builtin_cases()
+        if isinstance(case, MomentCase) and not case.model._definition.delayed
+    ]
 
 
 def failures_with(name, change):
@@ -30,11 +34,12 @@ def failures_with(name, change):
     return report.failures
 
 
+@pytest.mark.slow
 def test_the_builtin_suite_passes():
     report = validate(key=KEY)
     assert report.passed and report.failures == ()
     assert report.outside.keys() == {"Z", "Y", "D"}
-    assert "16 of 16 cases passed" in str(report) and "at most 0.1%" in str(report)
+    assert "25 of 25 cases passed" in str(report) and "at most 0.1%" in str(report)
 
 
 @pytest.mark.parametrize(

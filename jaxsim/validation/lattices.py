@@ -1,0 +1,153 @@
+"""Lattice models in which one count has a known distribution."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxsim import api
+from jaxsim import lattice as lt
+from jaxsim.lattice_result import LatticeResult
+from jaxsim.validation.case import Options
+from jaxsim.validation.checks import Check, Reference, check_moments
+from jaxsim.validation.distributions import check_distribution
+from jaxsim.validation.hopping import Chain
+from jaxsim.validation.scores import moments
+
+_MOST_DESCENDANTS = 400  # the branching process passes this with a chance below 1e-20
+
+
+@dataclass(frozen=True)
+class LatticeCase:
+    """`measure` gives the count as `(replicates, times)`; one turn changes it by `jump` at most."""
+
+    name: str
+    model: lt.Model
+    reference: Reference
+    measure: Callable[[LatticeResult], Any]
+    jump: int = 1
+    save: str = "paths"
+
+    @property
+    def tests(self) -> int:
+        return self.reference.tests
+
+    def run(self, options: Options) -> list[Check]:
+        exact = self.reference
+        assert exact.law is not None
+        run = api.simulate(self.model, exact.times, save=self.save, **vars(options))
+        samples = self.measure(run)
+        found = moments(samples, exact.mean, exact.sd)
+        return [
+            *check_moments(found, options.replicates, exact, self.jump),
+            check_distribution(exact.quantity, exact.times, samples, exact.law),
+        ]
+
+
+def lattice_cases() -> list[LatticeCase]:
+    return [
+        *rings(prob=0.5),
+        walker("von_neumann", prob=0.6),
+        walker("moore", prob=0.6),
+        *tori(side=3, agents=4),
+        branching(divide=0.3, die=0.1),
+        pairs(side=4, prob=0.2),
+    ]
+
+
+def _hops(name: str, model: lt.Model, times: np.ndarray, law: np.ndarray) -> LatticeCase:
+    reference = Reference.from_law("hops", times, law)
+    return LatticeCase(name, model, reference, lambda run: run.firings("hop"))
+
+
+def rings(prob: float) -> list[LatticeCase]:
+    """Three agents hop one way round six sites, at a pace that tells the schedules apart."""
+    start, times = ((0,), (1,), (2,)), np.array([1, 2, 8, 32])
+    grid, chain = lt.Grid((6,), boundary="periodic"), Chain((6,), 3, [(1,)], prob)
+    hop = lt.Move("cell", prob=prob, weights={(1,): 1}, name="hop")
+    return [
+        _hops(
+            f"ring-{schedule}",
+            lt.Model(grid, {"cell": start}, phases=[lt.Phase([hop], schedule=schedule)]),
+            times,
+            chain.laws(schedule, start, times),
+        )
+        for schedule in ("shuffle", "replacement", "simultaneous")
+    ]
+
+
+def tori(side: int, agents: int) -> list[LatticeCase]:
+    """Sites chosen at random are the stationary law, so the start needs no time to be forgotten."""
+    grid, times = lt.Grid((side, side), boundary="periodic"), np.array([1, 4])
+    chain = Chain(grid.shape, agents, [(-1, 0), (1, 0), (0, -1), (0, 1)], 1)
+    hop = lt.Move("cell", prob=1, name="hop")
+    return [
+        _hops(
+            f"torus-{schedule}",
+            lt.Model(grid, {"cell": agents}, phases=[lt.Phase([hop], schedule=schedule)]),
+            times,
+            chain.laws(schedule, None, times),
+        )
+        for schedule in ("shuffle", "replacement")
+    ]
+
+
+def walker(neighborhood: str, prob: float) -> LatticeCase:
+    """It has too few steps to be stopped by a wall."""
+    times, reach = np.array([1, 3, 8]), 8
+    grid = lt.Grid((2 * reach + 1,) * 2, neighborhood=neighborhood)
+    model = lt.Model(
+        grid, {"cell": [(reach, reach)]}, phases=[lt.Phase([lt.Move("cell", prob=prob)])]
+    )
+    steps = [(-1, 0), (1, 0), (0, -1), (0, 1)]
+    steps += [(-1, -1), (-1, 1), (1, -1), (1, 1)] * (neighborhood == "moore")
+    squares = ((np.indices(grid.shape) - reach) ** 2).sum(0).ravel()
+    places = [(squares == 0).reshape(grid.shape).astype(float)]
+    for _ in range(reach):
+        moved = np.mean([np.roll(places[-1], step, (0, 1)) for step in steps], 0)
+        places.append((1 - prob) * places[-1] + prob * moved)
+    law = np.array([np.bincount(squares, places[time].ravel()) for time in times])
+
+    def measure(run: LatticeResult) -> np.ndarray:
+        sites = np.asarray(run.grids).reshape(-1, len(times), len(squares))
+        return np.where(sites.sum(-1) == 1, squares[sites.argmax(-1)], -1)
+
+    reference = Reference.from_law("squared displacement", times, law)
+    name = f"walker-{neighborhood.replace('_', '-')}"
+    return LatticeCase(name, model, reference, measure, jump=4 * reach, save="grids")
+
+
+def branching(divide: float, die: float) -> LatticeCase:
+    """A division is lost only if all 26 neighbours are taken, and cells scatter at each step."""
+    fates = [lt.Divide("cell", prob=divide, blocked="redraw"), lt.Die("cell", prob=die)]
+    model = lt.Model(
+        lt.Grid((9, 9, 9), boundary="periodic", neighborhood="moore"),
+        {"cell": [(0, 0, 0)]},
+        phases=[lt.Phase(fates), lt.Phase([lt.Move("cell", prob=1)], repeat=2)],
+    )
+    times, laws = np.array([1, 5, 10]), [np.eye(1, _MOST_DESCENDANTS, 1)[0]]
+    for _ in range(times[-1]):
+        # By the first step's fate: no line of descent, one, or two that are independent.
+        law = (1 - divide - die) * laws[-1] + divide * np.convolve(laws[-1], laws[-1])[
+            :_MOST_DESCENDANTS
+        ]
+        law[0] += die
+        laws.append(law)
+    reference = Reference.from_law("cell", times, np.array(laws)[times])
+    return LatticeCase("branching", model, reference, lambda run: run["cell"])
+
+
+def pairs(side: int, prob: float) -> LatticeCase:
+    from scipy import stats
+
+    model = lt.Model(
+        lt.Grid((side, side), boundary="periodic"),
+        {"cell": side**2},
+        phases=[lt.Phase([lt.Interact("cell", "cell", prob=prob, name="meet")])],
+    )
+    times = np.array([1, 4])
+    trials = 2 * side**2 * times
+    law = stats.binom.pmf(np.arange(trials[-1] + 1), trials[:, None], prob)
+    reference = Reference.from_law("meetings", times, law)
+    return LatticeCase("pairs", model, reference, lambda run: run.firings("meet"))
