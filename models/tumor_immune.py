@@ -1,4 +1,4 @@
-"""A tumour on a lattice, which T cells attack until they are exhausted, and a drug that delays that.
+"""A tumour on a lattice, T cells that attack it until exhausted, and a drug that sustains them.
 
 Stem cells divide without limit, and mostly bear tumour cells, which have a budget of divisions and
 die once it is spent. T cells enter at vessels, climb a chemokine that the tumour secretes, and
@@ -19,8 +19,14 @@ vessels = (x % 10 == 5) & (y % 10 == 5)
 
 
 def up_the_gradient(cell, p):
-    around = cell.around["chemokine"]
-    return jnp.exp(p["chemotaxis"] * (around - around.max()))
+    """Cells sense relative differences, but none in levels far below `detection`."""
+    sensed = cell.around["chemokine"] + p["detection"]
+    return (sensed / sensed.max()) ** p["chemotaxis"]
+
+
+def searching(cell, p):
+    """A T cell that touches the tumour stays with it."""
+    return jnp.where(cell.neighbors["tumor"] + cell.neighbors["stem"] > 0, 0, 1)
 
 
 def growth(cell, p):
@@ -62,19 +68,20 @@ model = lt.Model(
     fields={"chemokine": lt.Field(diffusion=20, decay=0.1, secretion={"stem": 1, "tumor": 1})},
     state={"drug": 0},
     params={
-        "division": 0.6,
+        "division": 0.25,
         "renewal": 0.2,
-        "divisions": 10,
+        "divisions": 20,
         "apoptosis": 0.01,
         "senescence": 0.1,
         "influx": 0.1,
         "chemotaxis": 8.0,
-        "killing": 2.0,
-        "stem_killing": 0.3,
-        "exhaustion": 0.4,
+        "detection": 0.01,
+        "killing": 6.0,
+        "stem_killing": 1.0,
+        "exhaustion": 1.0,
         "turnover": 0.03,
-        "clearance": 0.2,
-        "dose": 20.0,
+        "clearance": 0.5,
+        "dose": 70.0,
         "first_dose": 40.0,
         "interval": 14.0,
         "elimination": 0.15,
@@ -101,7 +108,9 @@ model = lt.Model(
                 lt.Influx("t_cell", rate="influx", where=vessels),
             ]
         ),
-        lt.Phase([lt.Move("t_cell", prob=1, weights=up_the_gradient, blocked="redraw")], repeat=3),
-        lt.Phase([attack("tumor", "killing"), attack("stem", "stem_killing")]),
+        lt.Phase(
+            [lt.Move("t_cell", prob=searching, weights=up_the_gradient, blocked="redraw")], repeat=3
+        ),
+        lt.Phase([attack("tumor", "killing"), attack("stem", "stem_killing")], repeat=3),
     ],
 )

@@ -93,6 +93,6 @@ def test_the_scratch_closes():
 
 @pytest.mark.slow
 def test_the_drug_shrinks_the_tumour():
-    doses = {"dose": np.repeat([0, 20], 4)}
+    doses = {"dose": np.repeat([0, 70], 4)}
     run = js.simulate(js.load("tumor_immune"), [100], key=jax.random.key(0), params=doses)
     assert run["tumor"][4:].max() < run["tumor"][:4].min()
