@@ -109,8 +109,8 @@ def main():
         )
     seconds, gigabytes, agents = benchmark.measure(tumor_immune, cores=2)
     print(
-        f"1,000 tumour-immune replicates of 100 steps, with {agents:,.0f} agents on average, on two "
-        f"cores: {seconds:.0f} s, compiling included, and {gigabytes:.2f} GB at the peak."
+        f"1,000 tumour-immune replicates of 100 steps, with {agents:,.0f} agents on average, on "
+        f"two cores: {seconds:.0f} s, compiling included, and {gigabytes:.2f} GB at the peak."
     )
 
 

@@ -13,6 +13,7 @@ from jaxsim.ensemble.keys import typed_key
 from jaxsim.ensemble.progress import shown_progress
 from jaxsim.fitting.box import Box, make_box, starting_points
 from jaxsim.fitting.estimates import Fit
+from jaxsim.fitting.noise import NEGLIGIBLE, NO_ZEROS
 from jaxsim.fitting.objective import Objective, prepare
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError, SimulationError
@@ -93,6 +94,13 @@ def fit(
             found = descend(objective, box, points, iterations, optimizer, progress=show)
         if not np.isfinite(found.best.value).any():
             _explain_failure(objective, box, points[0], subjects)
+        predicted = found.details[0][np.argmin(found.best.value)]
+        kinds = np.array(objective.design.kinds)[objective.measured.output]
+        vanishes = (
+            np.where(kinds == "lognormal", predicted, np.abs(predicted)) <= NEGLIGIBLE * seen.value
+        )
+        for where in seen.where[vanishes & np.isin(kinds, ["proportional", "lognormal"])][:1]:
+            raise ModelError(f"{where}: the best fit predicts zero, {NO_ZEROS}")
         return Fit(objective, box, seen, subjects, found)
 
 

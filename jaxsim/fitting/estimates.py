@@ -79,7 +79,7 @@ class Fit:
         self.error_sizes = {name: float(size) for name, size in best.details[1].items()}
         self.chi2, self.deviance = float(scaled @ scaled), float(best.best.value)
         self.converged = bool(best.converged)
-        edge = np.abs(self._point - 0.5) >= 0.5 - 1e-6
+        edge = np.abs(self._point - 0.5) >= 0.5 - np.minimum(1e-6, self._errors / 100)
         self.at_bound = tuple(name for name, found in by_name(edge).items() if found)
         self.unidentified = tuple(name for name, found in by_name(poor).items() if found)
         self.residuals = pandas.DataFrame(
@@ -153,7 +153,9 @@ class Fit:
             found = descend(
                 self._objective, self._box, points.clip(0, 1), _PROFILE_ITERATIONS, held=index
             ).best
-            return found.point[np.argmin(found.value)], float(found.value.min()) - self.deviance
+            return np.asarray(found.point[np.argmin(found.value)]), float(
+                found.value.min()
+            ) - self.deviance
 
         if self._profiles.get(name, (0, []))[0] < top:
             points = uncertainty.walk_profile(self._point, index, self._errors[index], top, refit)
@@ -184,7 +186,7 @@ def _distinct(starts: "Start", errors: np.ndarray) -> dict[int, int]:
     points, losses, reached = starts.best.point, starts.best.value, dict[int, int]()
     for index in np.argsort(losses):
         if starts.converged[index]:
-            near = (np.abs(points - points[index]) <= errors + 1e-3).all(1)
+            near = (np.abs(points - points[index]) <= errors + 1e-7).all(1)
             same = [k for k in reached if near[k] and losses[index] - losses[k] < _SAME_LOSS]
             first = same[0] if same else int(index)
             reached[first] = reached.get(first, 0) + 1

@@ -9,6 +9,7 @@ import optax
 from jaxsim.ensemble.kernels import choose
 
 _LONGEST_MOVE = 0.25
+_FIRST_DAMPING, _STUCK, _LEAST_CURVATURE = 0.01, 1e3, 100
 
 
 class Base(NamedTuple):
@@ -24,11 +25,13 @@ class State(NamedTuple):
     base: Base
     damping: jax.Array
     growth: jax.Array
+    pinned: jax.Array  # parameters at a kink of the loss, such as a lag at a sampling time
 
 
-def newton_step(base: Base, damping: Any) -> jax.Array:
+def newton_step(base: Base, damping: Any, pinned: Any) -> jax.Array:
     """A parameter that is pressed against its bound stays there."""
     pressed = (base.point <= 0) & (base.gradient > 0) | (base.point >= 1) & (base.gradient < 0)
+    pressed |= pinned
     matrix = jnp.where(pressed[:, None] | pressed[None, :], 0, base.curvature)
     floor = 1e-13 * jnp.diag(matrix) + 1e-30
     return jnp.linalg.solve(
@@ -38,7 +41,7 @@ def newton_step(base: Base, damping: Any) -> jax.Array:
 
 def _init(point: Any) -> State:
     base = Base(point, jnp.inf + point[0], 0 * point, 0 * jnp.outer(point, point))
-    return State(base, 0 * point[0], 2 + 0 * point[0])
+    return State(base, 0 * point[0], 2 + 0 * point[0], point != point)
 
 
 def _update(
@@ -51,12 +54,20 @@ def _update(
     factor = jnp.where(
         better, jnp.maximum(0.2, 1 - (2 * jnp.minimum(gain, 1) - 1) ** 3), state.growth
     )
-    first = 0.01 * jnp.diag(curvature).max()
-    damping = jnp.where(old.value == jnp.inf, first, state.damping * factor)
+    damping = jnp.where(old.value == jnp.inf, _FIRST_DAMPING, state.damping * factor)
     base = choose(better, Base(point, value, gradient, curvature), old)
-    step = newton_step(base, damping)
+    scale = jnp.diag(base.curvature) + _LEAST_CURVATURE
+    # A gradient that jumps over the shortest of moves marks a kink, which no step can follow.
+    jumps = jnp.where(state.pinned, 0, jnp.abs(gradient - old.gradient) / jnp.sqrt(scale))
+    kinked = (damping > _STUCK) & (value < jnp.inf) & (jumps.max() > 0.003)
+    pinned = state.pinned | kinked & (jumps == jumps.max())
+    damping = jnp.where(kinked, _FIRST_DAMPING, damping)
+    # Alike for all parameters, but within reason, or wide bounds on one would freeze another.
+    step = newton_step(base, damping * jnp.minimum(scale.max(), 1e3 * scale), pinned)
     step = step * _LONGEST_MOVE / jnp.maximum(jnp.abs(step).max(), _LONGEST_MOVE)
-    return base.point + step - point, State(base, damping, jnp.where(better, 2, 2 * state.growth))
+    return base.point + step - point, State(
+        base, damping, jnp.where(better | kinked, 2, 2 * state.growth), pinned
+    )
 
 
 OPTIMIZER = optax.GradientTransformationExtraArgs(_init, _update)  # type: ignore[arg-type]

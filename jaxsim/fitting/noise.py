@@ -16,9 +16,18 @@ from jaxsim.fitting.observations import Observations
 from jaxsim.model.definition import require_known
 from jaxsim.model.errors import ModelError
 
-KINDS = ("known", "additive", "proportional", "combined", "lognormal")
+SIZES = {
+    "known": (),
+    "additive": ("sd",),
+    "proportional": ("cv",),
+    "combined": ("sd", "cv"),
+    "lognormal": ("sd",),
+}
 BALANCE_BOUNDS = (1e-4, 1e3)  # where the two parts are equal, as a multiple of the data's size
-_NEGLIGIBLE = 1e-9  # of the data's size
+_LEAST_ERROR, NEGLIGIBLE = 1e-6, 1e-60  # of the data's size; the first is above the solver's error
+NO_ZEROS = (
+    "which an error in proportion cannot allow for; leave such rows out, or use a combined error"
+)
 
 
 class Measured(NamedTuple):
@@ -43,12 +52,14 @@ def choose_kinds(error: Any, data: Observations, outputs: Sequence[str]) -> tupl
         if kind is None:
             kind = "additive" if np.isnan(data.sigma[rows]).all() else "known"
         kinds.append(
-            one_of(kind.replace("-", "") if isinstance(kind, str) else kind, "error", KINDS)
+            one_of(kind.replace("-", "") if isinstance(kind, str) else kind, "error", SIZES)
         )
         for where in data.where[rows & np.isnan(data.sigma) & (kind == "known")][:1]:
             raise ModelError(f"{where} has no SD for {output!r}; give one, or choose an error=")
         for where in data.where[rows & (data.value <= 0) & (kinds[-1] == "lognormal")][:1]:
             raise ModelError(f"{where}: a log-normal error needs {output!r} to be above zero")
+        for where in data.where[rows & (data.value == 0) & (kind == "proportional")][:1]:
+            raise ModelError(f"{where}: {output!r} is zero, {NO_ZEROS}")
     return tuple(kinds)
 
 
@@ -63,7 +74,7 @@ def residuals(
     misfit, sd, sizes = jnp.zeros_like(predicted), jnp.ones_like(predicted), {}
     for index, (name, kind) in enumerate(zip(outputs, kinds, strict=True)):
         rows, scale = data.output == index, data.scale[index]
-        own, shape, floor = data.value - predicted, jnp.ones_like(predicted), _NEGLIGIBLE * scale
+        own, shape, floor = data.value - predicted, jnp.ones_like(predicted), NEGLIGIBLE * scale
         label = f"{'sd' if kind in ('additive', 'lognormal') else 'cv'}.{name}"
         if kind == "lognormal":
             own = jnp.log(jnp.where(rows, data.value, 1) / jnp.maximum(predicted, floor))
@@ -74,7 +85,7 @@ def residuals(
         if kind == "known":
             shape = jnp.where(rows, data.sigma, 1)
         else:
-            least = _NEGLIGIBLE * (scale if kind == "additive" else 1)
+            least = _LEAST_ERROR * (scale if kind == "additive" else 1)
             best = jnp.sqrt(jnp.where(rows, (own / shape) ** 2, 0).sum() / rows.sum() + least**2)
             sizes[label] = given.get(label, best)
             shape = shape * sizes[label]

@@ -66,7 +66,7 @@ class Objective:
             initial=initial,
             t0=design.t0,
             doses=regimen.build(member.doses, lag),
-            **{"throw": False} | dict(design.solver) | options,
+            **dict[str, Any](design.solver, throw=False) | options,
         )
 
     def curves(self, values: Mapping[str, Any]) -> tuple[jax.Array, jax.Array]:
@@ -94,6 +94,16 @@ class Objective:
         return found, (predicted, sizes, statuses)
 
     def loss(self, values: Mapping[str, Any]) -> jax.Array:
+        system, shapes = system_for(self.design.model), dict[str, tuple[int, ...]]()
+        for output, kind in zip(self.design.outputs, self.design.kinds, strict=True):
+            shapes |= {f"{size}.{output}": () for size in noise.SIZES[kind]}
+        shapes |= {n: np.shape(system.declared[n]) for n in (*system.parameters, *system.species)}
+        require_known(values, shapes, "name", "the loss")
+        for name, value in values.items():
+            if np.shape(value) != shapes[name]:
+                raise ModelError(
+                    f"{name!r} must have the shape {shapes[name]}; for a batch, use jax.vmap"
+                )
         return _loss(self, dict(values))
 
     def with_solver(self, **options: Any) -> "Objective":

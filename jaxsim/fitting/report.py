@@ -11,6 +11,8 @@ _STRONG_CORRELATION = 0.95
 
 
 def cautions(fit: "Fit") -> Iterator[str]:
+    from scipy import stats
+
     outcomes, losses = fit.starts["fit.outcome"], fit.minima["fit.loss"]
     if not fit.converged:
         yield "The best start did not converge, so the errors are not reliable. Raise iterations."
@@ -20,6 +22,11 @@ def cautions(fit: "Fit") -> Iterator[str]:
         yield f"Other minima that fit about as well: {rivals}. The errors describe the best alone."
     for outcome, count in outcomes[outcomes.str.startswith("failed")].value_counts().items():
         yield f"{count} of {len(outcomes)} starts {outcome}."
+    spare = len(fit.residuals) - len(fit.params)
+    if spare <= 0:
+        yield "There are no more measurements than free parameters."
+    elif not fit.error_sizes and stats.chi2.sf(fit.chi2, spare) < 1e-4:
+        yield "Chi-square is far too large: the model or the SDs are wrong, and so are the errors."
     names = list(fit.params)
     for row, first in enumerate(names):
         for second in names[row + 1 :]:

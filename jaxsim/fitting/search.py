@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import threading
 from typing import Any, NamedTuple
 
 import jax
@@ -53,14 +54,15 @@ def _iterate(
     gradient = by_residual.misfit @ slopes.misfit + by_residual.sd @ slopes.sd
     curvature = 2 * noise.information(kinds, data, found, slopes)
     sound = jnp.isfinite(value) & jnp.isfinite(curvature).all()
-    here = Base(
-        start.point,
-        jnp.where(sound, value, jnp.inf),
-        *choose(sound, (gradient, curvature), (0 * start.point, 0.0)),
+    here = Base(start.point, value, gradient, curvature)
+    here = choose(
+        sound,
+        here,
+        Base(start.point, jnp.inf + start.point[0], 0 * start.point, jnp.zeros_like(curvature)),
     )
 
     def loss(point: jax.Array) -> jax.Array:
-        value = objective.loss(box.named(jnp.where(held, start.point, jnp.clip(point, 0, 1))))
+        value = noise.deviance(kinds, data, residuals(jnp.clip(point, 0, 1))[0])
         return jnp.where(jnp.isnan(value), jnp.inf, value)
 
     extras = {"curvature": here.curvature} if optimizer is marquardt.OPTIMIZER else {}
@@ -80,11 +82,8 @@ def _iterate(
     status = jnp.where((statuses == _FULL).any(), _FULL, statuses.max())
     idle = jnp.where(best.value < start.best.value - _NOTHING_TO_GAIN / 10, 0, start.idle + 1)
     # Damped, so that a direction in which the loss is flat promises no gain from a long way off.
-    gain = -best.gradient @ marquardt.newton_step(best, 1.0) / 2
-    still = (jnp.abs(point - start.point).max() < 1e-9) & sound
-    stalled = (idle >= _PATIENCE) & (gain < _LITTLE_TO_GAIN) | still & (
-        optimizer is marquardt.OPTIMIZER
-    )
+    gain = -best.gradient @ marquardt.newton_step(best, 1.0, getattr(state, "pinned", False)) / 2
+    stalled = (idle >= _PATIENCE) & (gain < _LITTLE_TO_GAIN)
     converged = (best.value < jnp.inf) & ((gain < _NOTHING_TO_GAIN) | stalled)
     lost = (best.value == jnp.inf) | (status == _FULL) | jnp.isnan(point).any()
     done = converged | lost | (start.iterations + 1 >= limit)
@@ -139,7 +138,7 @@ def descend(
     optimizer, mask = optimizer or marquardt.OPTIMIZER, np.arange(len(box.names)) == held
     # A CPU solves one member after another, so a start that shared its loop would only wait.
     on_cpu = default_device().platform == "cpu"
-    lanes, stopping = 1 if on_cpu else _ACCELERATOR_LANES, []
+    lanes, stopping = 1 if on_cpu else _ACCELERATOR_LANES, threading.Event()
 
     def chunk(first: int) -> Start:
         own, capacity = points.take(range(first, first + lanes), 0, mode="clip"), _FIRST_CAPACITY
@@ -147,7 +146,7 @@ def descend(
             while True:
                 sized = objective.with_solver(capacity=capacity)
                 starts = _begin(sized, box, optimizer, own)
-                while not (stopping or np.asarray(starts.done).all()):
+                while not (stopping.is_set() or np.asarray(starts.done).all()):
                     starts = _advance(sized, box, optimizer, mask, np.int32(iterations), starts)
                 if (
                     Status.BUFFER_FULL not in np.asarray(starts.status)
@@ -156,6 +155,8 @@ def descend(
                     return jax.device_get(starts._replace(state=None))
                 capacity *= 8
 
+    if progress is not None:
+        progress(0.0)
     chunks = [chunk(0)]
     with concurrent.futures.ThreadPoolExecutor(cores() if on_cpu else 1, "jaxsim") as pool:
         try:
@@ -164,7 +165,7 @@ def descend(
                     progress(len(chunks) * lanes / len(points))
                 chunks.append(outcome)
         finally:
-            stopping.append(True)
+            stopping.set()
     if progress is not None:
         progress(1.0)
     return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(points)], *chunks)

@@ -24,7 +24,8 @@ class Sample:
     @property
     def inflation(self) -> float:
         """An estimated variance is too small by what the parameters absorbed."""
-        return self.size / max(self.size - self.parameters, 1e-300) if self.estimated else 1.0
+        spare = self.size - self.parameters
+        return 1.0 if not self.estimated else self.size / spare if spare > 0 else math.inf
 
     def threshold(self, level: float) -> float:
         """The rise of the loss at the ends of an interval."""

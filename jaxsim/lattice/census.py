@@ -111,4 +111,5 @@ class Census:
 
     def __repr__(self) -> str:
         replicates, times = self._outputs["counts"].shape[-3:-1]
-        return f"<{type(self).__name__} of {self._model.name!r}: {replicates} replicates, {times} times>"
+        name = self._model.name
+        return f"<{type(self).__name__} of {name!r}: {replicates} replicates, {times} times>"

@@ -93,7 +93,7 @@ def sites_of(grid: Grid, given: Any, what: str) -> np.ndarray:
         raise ModelError(
             f"{what}: the site {tuple(position.tolist())} is outside the grid {grid.shape}"
         )
-    return np.ravel_multi_index(tuple(positions.T), grid.shape).astype(np.int32)
+    return np.asarray(np.ravel_multi_index(tuple(positions.T), grid.shape), np.int32)
 
 
 def mask_of(grid: Grid, given: Any, what: str) -> np.ndarray:

@@ -27,7 +27,7 @@ def populate(context: Context, numbers: Numbers, draws: Draws) -> tuple[Tables, 
         chosen = number + below(word, layout.free_count - number)
         site, slot = get(tables["free"], chosen), fixed + number
         kind = 1 + sum((number >= end).astype(jnp.int32) for end in ends)
-        free = [(chosen, get(tables["free"], number))]
+        free: Any = [(chosen, get(tables["free"], number))]
         return {
             "free": free,
             "cells": [(site, slot + 1)],
@@ -95,7 +95,7 @@ def admit(
     masks = np.array([vars(rule)["where"].ravel() for rule in stage.influx])
     sites = np.flatnonzero(masks.any(0)).astype(np.int32)
 
-    def draw(site: jax.Array, allowed: jax.Array) -> Any:
+    def draw(site: Any, allowed: Any) -> Any:
         uniform = draws.uniforms(draws.bits(INFLUX, site, context.dtype), site, -2)[0]
         applies = list(allowed & (get(tables["cells"], site) == 0))
         views = [[Site(context, tables, site)]] * len(applies)

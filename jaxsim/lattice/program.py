@@ -86,7 +86,7 @@ class Program:
         formula = parse(given, known, where)
         require_known(sorted(formula.names), known, "name", where)
         for name in sorted(formula.names):
-            if np.ndim(self.params.get(name)) or np.ndim(getattr(self, "state", {}).get(name)):
+            if np.ndim((self.params | getattr(self, "state", {})).get(name, 0)):
                 raise ModelError(f"{where} reads the array {name!r}; only a function can do that")
         return formula
 

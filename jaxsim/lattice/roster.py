@@ -18,7 +18,7 @@ class Roster(NamedTuple):
 
     first: jax.Array
     second: jax.Array | None
-    count: jax.Array
+    size: jax.Array
     order: jax.Array | None  # None if they go in order, or are picked with replacement
 
 

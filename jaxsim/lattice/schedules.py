@@ -53,7 +53,7 @@ class Turns:
         """The slots and the random bits of some turns."""
         roster, numbers = self.roster, turns
         if self.stage.schedule == "replacement":
-            numbers = below(self.draws.words(ORDER, turns)[0], roster.count)
+            numbers = below(self.draws.words(ORDER, turns)[0], roster.size)
         elif roster.order is not None:
             numbers = get(roster.order, turns)
         slots = (
@@ -93,7 +93,7 @@ class Turns:
         keep = inline if self.context.form.parallel else one_cpu_kernel
         tables, (tallies, invalid) = in_turn(
             self.context.form,
-            self.roster.count,
+            self.roster.size,
             self.most,
             lambda turns: self._prepare(turns, keep),
             visit,
@@ -104,12 +104,12 @@ class Turns:
 
     def _everyone(self) -> tuple[jax.Array, Any, jax.Array]:
         turns = jnp.arange(self.most, dtype=jnp.int32)
-        return turns, self._prepare(turns), turns < self.roster.count
+        return turns, self._prepare(turns), turns < self.roster.size
 
     def _earliest(
         self, claims: jax.Array, sites: jax.Array, wanting: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Which turns are the earliest to want every one of their sites; and the claims, cleared."""
+        """Which turns are the earliest to want all their sites; and the claims, cleared."""
         real = wanting[:, None] & (sites < site_count(self.context.program.grid))
         places = jnp.where(real, sites, len(claims) - 1)
         turns = jax.lax.broadcasted_iota(jnp.int32, sites.shape, 0)

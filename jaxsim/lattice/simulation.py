@@ -44,8 +44,9 @@ def simulate_lattice(
             ending = Ending(*(np.asarray(column)[replicate] for column in saved.ending))
             raise SimulationError(
                 f"replicate {replicate} failed {describe_fault(request, ending, capacity)} "
-                f"To see its turns, call jaxsim.trace with the same arguments, replicate={replicate} and last=20. "
-                "With throw=False the other replicates are kept, and `status` marks the failed ones."
+                f"To see its turns, call jaxsim.trace with the same arguments, "
+                f"replicate={replicate} and last=20. With throw=False the other "
+                "replicates are kept, and `status` marks the failed ones."
             )
     outputs = dict(saved.outputs)
     outputs["reals"] = {
@@ -109,9 +110,9 @@ def describe_fault(request: Request, ending: Ending, capacity: int) -> str:
             f"there are more agents than capacity={capacity} allows. Pass a larger one, such as "
             f"capacity={4 * capacity}, or leave it out to have it chosen."
         ),
-        Status.COUNT_OVERFLOW: "more than 2^31 - 1 agents have been given ids. End the run earlier.",
-        Status.BLOW_UP: "a field or the state is not finite. Check the hooks and the fields' rates.",
-        Status.AUDIT_FAILED: f"the audit found that {INVARIANTS[min(culprit, len(INVARIANTS) - 1)]}.",
+        Status.COUNT_OVERFLOW: "the ids have passed 2^31 - 1. End the run earlier.",
+        Status.BLOW_UP: "a field or the state is not finite. Check the hooks and the rates.",
+        Status.AUDIT_FAILED: f"the audit found that {INVARIANTS[culprit % len(INVARIANTS)]}.",
         Status.BAD_ARGUMENT: "the times or the initial numbers are not valid.",
     }
     time = float(request.t0 + ending.steps * program.dt)

@@ -80,7 +80,7 @@ def _within_limits(engine: Engine, world: World, phase: int) -> World:
 def step(
     engine: Engine, numbers: Numbers, world: World, draws: Draws
 ) -> tuple[World, dict[int, list[Tables]]]:
-    """The next world and, if the engine is `logged`, each phase's turns with a row for each repeat."""
+    """The next world and, if the engine is `logged`, each phase's turns by repeat."""
     program, before, logs = engine.program, world, {}
     dt = float(program.dt)
     time = numbers.t0 + world.steps.astype(engine.dtype) * dt
@@ -132,7 +132,7 @@ def _phase(
         )
         bears = any(isinstance(rule, lr.Divide) for rule in stage.turns)
         if bears or any(removes(engine.program, rule) for rule in stage.turns):
-            world = close_up(context, world, roster.count if bears else 0)
+            world = close_up(context, world, roster.size if bears else 0)
         world = _within_limits(engine, world, stage.index)
     if stage.influx:
         world, entered, log = admit(dataclasses.replace(context, world=world), stage, world, draws)

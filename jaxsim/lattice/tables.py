@@ -27,7 +27,7 @@ class Form:
     hinted: bool = False  # whether each serial loop is a CPU kernel of its own
 
 
-def get(table: jax.Array, index: Any) -> jax.Array:
+def get(table: Any, index: Any) -> jax.Array:
     return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
 
 

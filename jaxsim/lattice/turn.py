@@ -112,6 +112,7 @@ def _aim(context: Context, rule: lr.Aimed, agent: Agent, dice: Dice) -> tuple[An
 def _alone(context: Context, rule: lr.Rule, agent: Agent, dice: Dice, nursery: Any) -> _Effect:
     code, row, slot, site = context.program.code, _row(agent), agent._slot, agent._site
     changed = row | _updated(context, rule, vars(rule).get("update", {}), agent)
+    cells: Any
     if not isinstance(rule, lr.Aimed):
         dies = isinstance(rule, lr.Die)
         changed["kind"] = 0 if dies else code(vars(rule)["to"] or rule.kind)
@@ -163,7 +164,7 @@ def take_turn(
     dice: Dice,
     nursery: Any,
 ) -> Turn:
-    """`slots` has an agent's and, for a pair, its partner's. A daughter takes the slot `nursery`."""
+    """`slots` has an agent's and, for a pair, its partner's. A daughter goes to `nursery`."""
     program, (u_rule, u_direction) = context.program, dice[:2]
     agent = first = Agent(context, tables, slots[0])
     alive, partner = agent._kind > 0, None

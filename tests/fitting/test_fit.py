@@ -152,3 +152,28 @@ def test_jakstat(shared_data):
         assert fit.stderr["tau"] == pytest.approx(0.86, abs=0.01)
         assert fit.unidentified == ("k2", "k3")
         assert fit.minima["fit.loss"][1] == pytest.approx(42.962, abs=0.005)
+
+
+ORAL = js.Network(
+    {"gut": 0, "C": 0},
+    [js.Reaction("gut -> C", rate=1), js.Reaction("C ->", rate="k")],
+    {"k": 0.5, "lag": 0.1, "dose": 10},
+)
+
+
+def test_wide_bounds_a_kink_and_zeros():
+    times, doses = np.array([0.5, 1, 2, 3, 5, 8]), [js.Dose("lag", "gut", "dose")]
+    exact = js.solve(ORAL, times, params={"k": 0.3, "lag": 0.5}, doses=doses)["C"]
+    data = pd.DataFrame({"time": times, "C": exact + np.array([-0.5, 0.1, -0.1, 0.05, 0, 0.1])})
+    free = {"k": (0.01, 2), "lag": (0, 0.9), "dose": (1, 100)}
+
+    def fit(table=data, **options):
+        return js.fit(ORAL, table, key=KEY, doses=doses, **{"free": free} | options)
+
+    usual, wide = fit(), fit(free=free | {"k": (0, 1000), "dose": (0, 1e9)}, starts=1)
+    assert usual.params["lag"] == pytest.approx(0.5, abs=1e-3) and len(usual.minima) == 1
+    assert wide.deviance == pytest.approx(usual.deviance, abs=0.01) and not wide.at_bound
+    with pytest.raises(js.ModelError, match="row 2: 'C' is zero"):
+        fit(data.clip(lower=0), error="proportional")
+    with pytest.raises(js.ModelError, match="for a batch, use jax.vmap"):
+        usual.loss({"k": np.ones(2)})
