@@ -143,7 +143,7 @@ def prepare(
     max_steps: int = 50_000,
 ) -> tuple[Objective, Observations, tuple[str, ...]]:
     """The objective, the measurements, and the subjects in the objective's order."""
-    system, t0 = system_for(model), float(as_numbers(t0, "t0"))
+    system, t0 = system_for(api.continuous(model)), float(as_numbers(t0, "t0"))
     problem = problem_for(system, jnp.result_type(float))[0]
     single = [
         name for name, shape in (*problem.states.shapes, *problem.observed.shapes) if not shape

@@ -60,8 +60,6 @@ def to_dataset(run: Run) -> "xarray.Dataset":
 
 
 def _initial(run: Run) -> Mapping[str, Any]:
-    if isinstance(run, Census):
-        return {}
     return run.initial if isinstance(run, Outputs) else run._initial
 
 
@@ -155,7 +153,7 @@ def _attributes(run: Run) -> dict[str, Any]:
         "model_name": _text(model.name),
         "model": _json(describe(model)),
         "parameters": shared(run.params),
-        **({} if isinstance(run, Census) else {"initial": shared(_initial(run))}),
+        "initial": shared(_initial(run)),
         "t0": float(run.t0),
         **(_sampling(run) if isinstance(run, host.Ensemble) else _solving(run)),
         "device": jax.default_backend(),

@@ -33,6 +33,7 @@ class Census:
     key: jax.Array
     t0: Any
     params: Mapping[str, Any]
+    _initial: Mapping[str, Any]
     _outputs: Mapping[str, Any]
     _recorded: jax.Array
     precision: str = static()

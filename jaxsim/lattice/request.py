@@ -23,7 +23,7 @@ from jaxsim.lattice.placement import Layout, lay_out, read_starts, replicates_in
 from jaxsim.lattice.program import Program
 from jaxsim.lattice.world import Numbers
 from jaxsim.model.errors import ModelError
-from jaxsim.model.values import Values, is_traced, read_overrides, resolve
+from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
 
 _FEWEST_SLOTS, GROWTH = 256, 8
 
@@ -41,6 +41,7 @@ class Request:
     outputs: Any  # how many steps come before each time
     capacity: int
     room: int  # what the capacity may grow to
+    initial: Mapping[str, Any]  # the overrides, as arrays
 
 
 def read_request(
@@ -102,6 +103,7 @@ def read_request(
         outputs,
         capacity,
         room,
+        {kind: as_numbers(given, kind) for kind, given in (initial or {}).items()},
     )
 
 

@@ -58,6 +58,7 @@ def simulate_lattice(
         key=request.key,
         t0=request.t0,
         params=request.values.by_name,
+        _initial=request.initial,
         _outputs=jax.device_put(outputs),
         _recorded=jax.device_put(saved.ending.recorded),
         precision="double" if request.dtype == "float64" else "single",

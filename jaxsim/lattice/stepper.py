@@ -1,7 +1,6 @@
 """One replicate moved a step at a time, through the step function that ensembles use."""
 
 import collections
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -39,7 +38,7 @@ _FORCED_ROWS = 16
 class Replicate:
     """One replicate of a request, outside any ensemble."""
 
-    def __init__(self, request: Request, replicate: int, audit: bool) -> None:
+    def __init__(self, request: Request, replicate: int) -> None:
         if tracing() or is_traced(request.numbers, request.key, request.outputs):
             raise ModelError("single steps cannot be taken under jit or vmap")
         most = (request.values.size or LARGEST_COUNT) - 1
@@ -49,7 +48,7 @@ class Replicate:
         )
         on_cpu, program = default_device().platform == "cpu", request.program
         form = Form(request.room if program.grows else request.capacity, not on_cpu, hinted=False)
-        self.engine = Engine(program, form, request.dtype, audit, logged=True)
+        self.engine = Engine(program, form, request.dtype, audit=True, logged=True)
         self.numbers = Chunk(None, request.numbers, 0, 1, request.batched).map_rows(
             lambda leaf: leaf[row]
         )
@@ -57,10 +56,9 @@ class Replicate:
         with arithmetic(request.dtype):
             self.world: World = _start(self.engine, self.numbers, Draws(self.key))
 
-    def next(self, forced: Forced | None = None, logged: bool = True) -> tuple[World, Any]:
+    def next(self, forced: Forced | None = None) -> tuple[World, Any]:
         with arithmetic(self.request.dtype):
-            engine = dataclasses.replace(self.engine, logged=logged)
-            return _step(engine, self.numbers, self.world, Draws(self.key, forced))
+            return _step(self.engine, self.numbers, self.world, Draws(self.key, forced))
 
     def fault(self, world: World) -> str | None:
         ending = Ending(*jax.device_get((world.status, world.culprit, world.steps, world.steps)))
@@ -74,7 +72,7 @@ class Replicate:
 def trace_lattice(request: Request, replicate: int, last: int | None) -> "pandas.DataFrame":
     import pandas
 
-    one, kept, rows = Replicate(request, replicate, audit=False), collections.deque[Any](), 0
+    one, kept, rows = Replicate(request, replicate), collections.deque[Any](), 0
     last = None if last is None else positive_count(last, "last", MOST_ROWS)
     while one.world.steps < request.outputs[-1] and not one.world.status:
         one.world, logs = one.next()
@@ -128,7 +126,7 @@ class Stepper:
             precision=precision,
             capacity=capacity,
         )
-        self._one, self._program = Replicate(request, replicate, audit=True), request.program
+        self._one, self._program = Replicate(request, replicate), request.program
         self._forced: dict[tuple[int, ...], list[float]] = {}
         self._accept(self._one.world)
 
