@@ -52,7 +52,7 @@ def one_cpu_kernel(compute: Callable[[], Tree], if_it_fits: bool = False) -> Tre
     """
     jaxpr, inputs, shapes = jaxprs.trace(compute)
     # Hidden, or XLA would move a constant into the kernel and leave its input unread.
-    inputs = [jax.lax.optimization_barrier(x) if x.ndim == 0 else jnp.asarray(x) for x in inputs]
+    inputs = [jax.lax.optimization_barrier(x) if x.size else jnp.asarray(x) for x in inputs]
 
     def with_witness() -> tuple[Tree, Any]:
         # JAX 0.10 aborts the process if optimisation leaves an input of the kernel unread.

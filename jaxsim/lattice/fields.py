@@ -10,6 +10,8 @@ from jaxsim.lattice.grid import BEYOND
 from jaxsim.lattice.tables import get
 from jaxsim.lattice.world import Context, World
 
+_ROUNDINGS = 2
+
 
 @functools.lru_cache(maxsize=16)
 def _modes(side: int, boundary: str) -> tuple[np.ndarray, np.ndarray]:
@@ -53,8 +55,10 @@ def spread(context: Context, world: World) -> dict[str, jax.Array]:
         new = transform(
             jnp.exp(-loss) * transform(world.fields[name]) + dt * kept * transform(source), True
         )
-        # The exact solution cannot fall below zero unless it started there; rounding can.
-        new = jnp.maximum(new.ravel(), jnp.minimum(world.fields[name].min(), 0))
+        # What is left far from a source is rounding, whose false peaks would attract agents.
+        noise = _ROUNDINGS * jnp.finfo(dtype).eps * jnp.abs(new).max()
+        new = jnp.where(jnp.abs(new) < noise, 0, new).ravel()
+        new = jnp.maximum(new, jnp.minimum(world.fields[name].min(), 0))
         fields[name] = jnp.where(
             (diffusion >= 0) & (decay >= 0) & (source >= 0).all(), new, jnp.nan
         )

@@ -64,7 +64,10 @@ def read_request(
     starts = read_starts(program.grid, initial or {}, program.starts)
     size = replicates_in(starts) if replicates is None else positive_count(replicates, "replicates")
     if replicates_in(starts) not in (None, size):
-        raise ModelError(f"initial has values for {replicates_in(starts)} replicates, not {size}")
+        raise ModelError(
+            f"initial has values for {replicates_in(starts)} replicates, not {size}; "
+            "one site is written as a list, such as [(2, 2)]"
+        )
     values = resolve(
         program.params, {k: v for k, v in overrides.items() if k in program.params}, t0, size
     )

@@ -132,6 +132,12 @@ def test_the_audit_finds_a_planted_fault(monkeypatch):
         js.simulate(model, TIMES, key=KEY, audit=True)
 
 
+def test_a_large_constant_grid_compiles_under_jit():
+    model = lt.Model(lt.Grid((100, 100)), {"a": 300}, phases=[lt.Phase([lt.Move("a", prob=0.3)])])
+    run = jax.jit(lambda key: js.simulate(model, [3], key=key, replicates=2))(KEY)
+    assert (run["a"] == 300).all() and (run.events > 200).all()
+
+
 def test_it_lowers_for_accelerators():
     run = jax.jit(lambda key: js.simulate(GROWTH, TIMES, key=key, replicates=4)["cell"])
     for platform in ("cuda", "tpu"):
