@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.arguments import LARGEST_COUNT, in_order
+from jaxsim.ensemble.chunks import Chunk
 from jaxsim.model.errors import ModelError
 from jaxsim.model.reaction import describe_bad_delay
 from jaxsim.model.values import compute, is_traced
@@ -15,7 +16,30 @@ from jaxsim.ssa.pending import starting_queues
 from jaxsim.ssa.plan import Lifted, Plan
 from jaxsim.ssa.program import Numbers
 from jaxsim.ssa.request import Request
-from jaxsim.ssa.tile import Own
+from jaxsim.ssa.tile import Own, Shared
+
+
+def whole_ensemble(plan: Plan, request: Request, slots: int) -> Chunk:
+    times, t0, dtype = request.times, request.t0, plan.program.dtype
+    if dtype == "float32" and not is_traced(times, t0) and times[-1] - t0 > 1e35:
+        raise ModelError('the run is too long for single precision; pass precision="double"')
+    own, batched = gather(plan, request, slots)
+    for valid in filter(is_traced, (dose.valid for dose in request.doses)):
+        own, batched = _failing_unless(valid, own, batched)
+    outputs = clock.elapsed(times, t0, dtype, clock.AFTER_EVERYTHING)
+    shared = Shared(jax.random.key_data(request.key), outputs)
+    return Chunk(shared, own, np.int32(0), np.int32(request.values.size or 1), batched)
+
+
+def _failing_unless(
+    valid: Any, own: Own, batched: tuple[bool, ...]
+) -> tuple[Own, tuple[bool, ...]]:
+    def with_limit(tree: Own, limit: Any) -> Own:
+        return tree._replace(numbers=tree.numbers._replace(step_limit=limit))
+
+    limit = jnp.where(valid, own.numbers.step_limit, -1)
+    has_rows = with_limit(jax.tree.unflatten(jax.tree.structure(own), batched), limit.ndim > 0)
+    return with_limit(own, limit), tuple(jax.tree.leaves(has_rows))
 
 
 def gather(plan: Plan, request: Request, slots: int) -> tuple[Own, tuple[bool, ...]]:

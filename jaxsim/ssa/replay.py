@@ -19,12 +19,13 @@ from jaxsim.model.errors import ModelError
 from jaxsim.ssa import queues
 from jaxsim.ssa.blocks import Form
 from jaxsim.ssa.checks import Ending
+from jaxsim.ssa.forms import make_tile
+from jaxsim.ssa.inputs import whole_ensemble
 from jaxsim.ssa.pending import first_slots, more_slots
 from jaxsim.ssa.plan import Plan
 from jaxsim.ssa.request import Request
 from jaxsim.ssa.ring import cancelled_rank
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
-from jaxsim.ssa.simulation import make_tile, whole_ensemble
 from jaxsim.ssa.state import AT_HORIZON, NOTHING, Reader, State
 from jaxsim.ssa.tile import Carry, Tile
 

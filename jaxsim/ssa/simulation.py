@@ -8,79 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble import clock
 from jaxsim.ensemble.arguments import arithmetic, require_memory
-from jaxsim.ensemble.chunks import Chunk, Progress
+from jaxsim.ensemble.chunks import Progress
 from jaxsim.ensemble.driver import run_job, tracing
-from jaxsim.ensemble.kernels import unsplit_lanes
 from jaxsim.ensemble.outputs import Outputs
 from jaxsim.ensemble.status import Status
 from jaxsim.model.definition import Definition
-from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.errors import SimulationError
 from jaxsim.model.values import is_traced
-from jaxsim.ssa.blocks import Form
-from jaxsim.ssa.inputs import gather
+from jaxsim.ssa.forms import make_tile
+from jaxsim.ssa.inputs import whole_ensemble
 from jaxsim.ssa.messages import describe_failure
 from jaxsim.ssa.pending import first_slots, more_slots
 from jaxsim.ssa.plan import Plan, plan_for
-from jaxsim.ssa.program import Completion, Law, Program
 from jaxsim.ssa.request import Request
-from jaxsim.ssa.ring import entry_bytes
-from jaxsim.ssa.tile import Own, Saved, Shared, Tile
-
-_CPU_RING_BYTES, _ACCELERATOR_RING_BYTES = 2**28, 2**31
+from jaxsim.ssa.tile import Saved
 
 # So that a model's next run does not overflow, and start again, all over.
 _slots_needed: weakref.WeakKeyDictionary[Definition, int] = weakref.WeakKeyDictionary()
-
-
-def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile:
-    # A lane stops for the rest of its block at each cancellation.
-    block = 8 if program.cancels else 32
-    lane_bytes = max(len(program.queues) * slots * entry_bytes(program), 1)
-    most = max((_CPU_RING_BYTES if on_cpu else _ACCELERATOR_RING_BYTES) // lane_bytes, 1)
-    if on_cpu:
-        # One lane is scalar code, which beats a vector that is mostly idle.
-        lanes = 1 if capacity <= 2 else min(max(capacity, 8), 128)
-        most = min(most, _lanes_under_jit(program)) if tracing() else most
-        return Tile(program, Form(min(lanes, most), block), capacity, slots)
-    return Tile(program, Form(min(capacity, most), block, fused=8), capacity, slots)
-
-
-def _lanes_under_jit(program: Program) -> int:
-    updates: list[Law | Completion] = [*program.laws, *program.completions]
-    formulas = [law.propensity for law in program.laws]
-    for rule in program.events:
-        formulas += [rule.condition, *(value for _, value in rule.assignments)]
-    operations = 4 * sum(each.size for each in formulas) + 4 * sum(len(u.change) for u in updates)
-    if program.timed or any("function" in each.operators for each in formulas):
-        operations = 20 * operations + 5000
-    names = frozenset(program.species).union(*(each.names for each in formulas))
-    arrays = 12 + len(names) + len(program.completions) + 8 * len(program.queues)
-    return unsplit_lanes(operations, arrays * np.dtype(program.dtype).itemsize)
-
-
-def whole_ensemble(plan: Plan, request: Request, slots: int) -> Chunk:
-    times, t0, dtype = request.times, request.t0, plan.program.dtype
-    if dtype == "float32" and not is_traced(times, t0) and times[-1] - t0 > 1e35:
-        raise ModelError('the run is too long for single precision; pass precision="double"')
-    own, batched = gather(plan, request, slots)
-    for valid in filter(is_traced, (dose.valid for dose in request.doses)):
-        own, batched = _failing_unless(valid, own, batched)
-    outputs = clock.elapsed(times, t0, dtype, clock.AFTER_EVERYTHING)
-    shared = Shared(jax.random.key_data(request.key), outputs)
-    return Chunk(shared, own, np.int32(0), np.int32(request.values.size or 1), batched)
-
-
-def _failing_unless(
-    valid: Any, own: Own, batched: tuple[bool, ...]
-) -> tuple[Own, tuple[bool, ...]]:
-    def with_limit(tree: Own, limit: Any) -> Own:
-        return tree._replace(numbers=tree.numbers._replace(step_limit=limit))
-
-    limit = jnp.where(valid, own.numbers.step_limit, -1)
-    has_rows = with_limit(jax.tree.unflatten(jax.tree.structure(own), batched), limit.ndim > 0)
-    return with_limit(own, limit), tuple(jax.tree.leaves(has_rows))
 
 
 def simulate_network(request: Request, throw: bool, progress: Progress | None) -> Outputs:
