@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxsim.fitting.observations import TableDose
-from jaxsim.fitting.sheets import Sheet
+from jaxsim.formats.sheets import Sheet
 
 _MOST_ADDITIONAL = 1000
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from jaxsim.fitting import cells
-from jaxsim.fitting.sheets import Sheet
+from jaxsim.formats import cells
+from jaxsim.formats.sheets import Sheet
 from jaxsim.model.errors import ModelError, describe_unknown
 
 ROLES = ("time", "name", "value", "sigma", "subject", "amount", "duration")

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsim.fitting import cells
 from jaxsim.fitting.roles import sd_columns
-from jaxsim.fitting.sheets import Sheet
+from jaxsim.formats import cells
+from jaxsim.formats.sheets import Sheet
 from jaxsim.model.errors import ModelError, describe_unknown
 
 _HOW = "outputs= chooses the quantities to fit, and gives the model's name for each"

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxsim.fitting import cells, records, selection
+from jaxsim.fitting import records, selection
 from jaxsim.fitting.observations import Observations
 from jaxsim.fitting.roles import assign_roles, sd_columns, time_titles
-from jaxsim.fitting.sheets import Sheet, read_sheet
+from jaxsim.formats import cells
+from jaxsim.formats.sheets import Landmark, Sheet, read_sheet
 from jaxsim.model.errors import ModelError
 
 
@@ -27,7 +28,7 @@ def read_observations(
         if not isinstance(given, Mapping | None):
             raise ModelError(f"{argument} must be a mapping, not {given!r}")
     columns, rows, asked = columns or {}, rows or {}, selection.read_outputs(outputs)
-    sheet = read_sheet(data, functools.partial(time_titles, columns, known))
+    sheet = read_sheet(data, Landmark(functools.partial(time_titles, columns, known), 2))
     roles = assign_roles(sheet, columns, known, asked)
     filtered = [sheet.find(title, "rows") for title in rows]
     kept, dosing = selection.filter_rows(sheet, rows, roles, known)

@@ -13,14 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from jaxsim.fitting import cells
-from jaxsim.fitting.cells import Cell
+from jaxsim.formats import cells
+from jaxsim.formats.cells import Cell
 from jaxsim.model.errors import ModelError, describe_unknown
 
 Grid = list[list[Cell]]
-FindTime = Callable[[Sequence[str]], list[str]]
 
 _SEPARATORS = "\t;,| "
+
+
+@dataclass(frozen=True)
+class Landmark:
+    """How the header is known: `find` gives the titles in a row that could head a key column."""
+
+    find: Callable[[Sequence[str]], list[str]]
+    fewest_columns: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +98,7 @@ class Sheet:
         return None if self.separator == ";" or (hundreds and self.separator != ",") else "."
 
 
-def read_sheet(data: Any, find_time: FindTime) -> Sheet:
-    """`find_time` gives the titles in a row that could be the time's, which mark the header."""
+def read_sheet(data: Any, landmark: Landmark) -> Sheet:
     import pandas
 
     if isinstance(data, pandas.DataFrame):
@@ -109,8 +115,8 @@ def read_sheet(data: Any, find_time: FindTime) -> Sheet:
     path = Path(data).expanduser()
     try:
         if path.suffix.lower() in (".xlsx", ".xlsm"):
-            return _read_workbook(path, find_time)
-        return _read_text(path.read_text(encoding="utf-8-sig"), find_time)
+            return _read_workbook(path, landmark)
+        return _read_text(path.read_text(encoding="utf-8-sig"), landmark)
     except OSError as error:
         raise ModelError(f"cannot read {data}: {error.strerror or error}") from None
     except UnicodeDecodeError:
@@ -122,7 +128,7 @@ def _grid(frame: Any, for_nan: str = "") -> Grid:
     return [list(map(cells.tidy, row)) for row in rows]
 
 
-def _read_workbook(path: Path, find_time: FindTime) -> Sheet:
+def _read_workbook(path: Path, landmark: Landmark) -> Sheet:
     import pandas
 
     content = io.BytesIO(path.read_bytes())
@@ -134,13 +140,13 @@ def _read_workbook(path: Path, find_time: FindTime) -> Sheet:
         raise ModelError(f"cannot read {path} as an xlsx workbook: {error}") from None
     # Here an empty cell is "", and NaN is what pandas makes of #DIV/0! and its kin.
     grids = {name: _grid(frame, "#ERROR") for name, frame in book.items() if not frame.empty}
-    name, header = _choose(grids, find_time)
+    name, header = _choose(grids, landmark)
     others = ", ".join(repr(other) for other in grids if other != name)
     notes = [f"Only sheet {name!r} was read, and not {others}."] if others else []
     return _below_header(grids[name], header, "", notes)
 
 
-def _read_text(text: str, find_time: FindTime) -> Sheet:
+def _read_text(text: str, landmark: Landmark) -> Sheet:
     # Not pandas.read_csv, which pads short rows and renames repeated titles without a word.
     grids: dict[str, Grid] = {}
     broken = {}
@@ -154,35 +160,35 @@ def _read_text(text: str, find_time: FindTime) -> Sheet:
             broken[separator] = f"row {len(grid) + 1} has a misplaced quotation mark ({error})"
     if len(broken) == len(grids) and not any(grids.values()):
         raise ModelError(broken[","])
-    separator, header = _choose(grids, find_time)
+    separator, header = _choose(grids, landmark)
     if separator in broken:
         raise ModelError(broken[separator])
     return _below_header(grids[separator], header, separator, [])
 
 
-def _choose(grids: dict[str, Grid], find_time: FindTime) -> tuple[str, int]:
+def _choose(grids: dict[str, Grid], landmark: Landmark) -> tuple[str, int]:
     """The grid that looks most like a table, the first among equals, and its header's index."""
-    found = {key: _header(grid, find_time) for key, grid in grids.items() if any(map(_width, grid))}
+    found = {key: _header(grid, landmark) for key, grid in grids.items() if any(map(_width, grid))}
     if not found:
         raise ModelError("the table is empty")
     best = max(found, key=lambda key: found[key][0])
     return best, found[best][1]
 
 
-def _header(grid: Grid, find_time: FindTime) -> tuple[int, int]:
-    """How sure the header is, and its index. It is the last row to name a time before one is given.
+def _header(grid: Grid, landmark: Landmark) -> tuple[int, int]:
+    """How sure the header is, and its index. It is the last row to name a key before one is given.
 
     Without one it is the row above the first numbers, so that a message can list its titles.
     """
     header, column, guess, above = None, 0, None, None
     for index, row in enumerate(grid):
-        if _width(row) < 2:
+        if _width(row) < landmark.fewest_columns:
             continue
         if header is not None and column < len(row) and cells.readings(row[column]):
             return 3, header
         titles = list(map(cells.label, row))
-        if times := find_time(titles):
-            header, column = index, titles.index(times[0])
+        if keys := landmark.find(titles):
+            header, column = index, titles.index(keys[0])
         if guess is None and any(map(cells.readings, row)):
             guess = index if above is None else above
         above = index
