@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from jaxsim import __version__
+from jaxsim.cli.cache import keeping_compiled_code
 from jaxsim.cli.errors import reporting_errors
 from jaxsim.cli.fit import fit
 from jaxsim.cli.models import models
@@ -35,4 +36,5 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="jaxsim")
+    with keeping_compiled_code():
+        app(prog_name="jaxsim")
