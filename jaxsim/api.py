@@ -130,6 +130,7 @@ def simulate(
     t0: Any = 0,
     save: str = "paths",
     precision: str = "single",
+    algorithm: str = "auto",
     throw: bool = True,
     max_events: int = MAX_EVENTS,
     capacity: int | None = None,
@@ -153,6 +154,8 @@ def simulate(
         save: "paths" keeps every replicate at every output time. For a lattice, "grids" also
             keeps every site and field.
         precision: "single" or "double", for the arithmetic. Counts are always integers.
+        algorithm: "unrolled" compiles every reaction, and "table" keeps product laws in a table,
+            which suits a large network. Both are exact. "auto" chooses by the model alone.
         throw: Whether a failed replicate raises `SimulationError`. If not, and under `jit`,
             it has a nonzero `status`, and counts of -1 from the failure on.
         max_events: A replicate that needs more steps than this fails.
@@ -166,7 +169,12 @@ def simulate(
     if not (progress is None or callable(progress)):
         raise ModelError(f"progress must be a function of the fraction done, not {progress!r}")
     if isinstance(model, Model):
-        _refuse_for_lattice(pending=pending, doses=doses, max_events=max_events != MAX_EVENTS)
+        _refuse_for_lattice(
+            pending=pending,
+            doses=doses,
+            max_events=max_events != MAX_EVENTS,
+            algorithm=algorithm != "auto",
+        )
         asked = lattice_request.read_request(
             model,
             times,
@@ -193,6 +201,7 @@ def simulate(
         doses=doses,
         t0=t0,
         precision=precision,
+        algorithm=algorithm,
         max_events=max_events,
         capacity=capacity,
     )
@@ -218,6 +227,7 @@ def trace(
     doses: Sequence[Dose] | None = None,
     t0: Any = 0,
     precision: str = "single",
+    algorithm: str = "auto",
     max_events: int = MAX_EVENTS,
     capacity: int | None = None,
 ) -> "pandas.DataFrame":
@@ -231,7 +241,12 @@ def trace(
         last: Keep only this many steps from the end. A table holds at most 1,000,000.
     """
     if isinstance(model, Model):
-        _refuse_for_lattice(pending=pending, doses=doses, max_events=max_events != MAX_EVENTS)
+        _refuse_for_lattice(
+            pending=pending,
+            doses=doses,
+            max_events=max_events != MAX_EVENTS,
+            algorithm=algorithm != "auto",
+        )
         asked = lattice_request.read_request(
             model,
             times,
@@ -255,6 +270,7 @@ def trace(
         doses=doses,
         t0=t0,
         precision=precision,
+        algorithm=algorithm,
         max_events=max_events,
         capacity=capacity,
     )

@@ -1,6 +1,7 @@
 """Blocks of steps over a tile of replicates, in the form that suits each kind of device."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.kernels import Stage, inline, one_cpu_kernel, stored_once
 from jaxsim.ensemble.keys import Words, pack, unpack
+from jaxsim.ssa import table
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.ring import Addition, Ring
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
-from jaxsim.ssa.state import State
+from jaxsim.ssa.state import State, Stock
 from jaxsim.ssa.step import step
 
 
@@ -22,11 +24,13 @@ class Form:
     """The shape of the loop, which changes its speed and never its result.
 
     `fused` is how many steps an accelerator runs in one kernel; it is 0 for the CPU's form.
+    `hinted` is whether a CPU's block is one kernel.
     """
 
     lanes: int
     block: int
     fused: int = 0
+    hinted: bool = True
 
 
 def step_lanes(
@@ -46,6 +50,29 @@ def step_lanes(
     return after, ring.addition(state, after) if ring else None
 
 
+def _step_table(
+    program: Program,
+    axes: Any,
+    numbers: Numbers,
+    rates: jax.Array,
+    horizon: Clock,
+    lanes: tuple[State, Stock],
+    ring: Ring | None,
+    uniforms: Sequence[Uniforms],
+    stage: Stage,
+) -> tuple[tuple[State, Stock], Addition | None]:
+    """The same step, which here picks a branch of the table where it would pick a reaction."""
+    (state, stock), rows = lanes, numbers.table
+    assert rows is not None
+    sums = table.add_up(program, rows, rates, stock, stage)
+    limit = jnp.where(stock.signs < 0, -1, numbers.step_limit)
+    axes = table.with_branches(axes, [0] * len(sums.levels[0]), 0)
+    numbers = table.with_branches(numbers, sums.levels[0], limit)
+    state, added = step_lanes(program, axes, numbers, horizon, state, ring, uniforms[0], stage)
+    leaf = table.descend(program, rows, rates, sums, state.action, uniforms[1:], stage)
+    return table.fire(program, rows, state, stock, leaf, stage), added
+
+
 def run_block(
     program: Program,
     form: Form,
@@ -57,26 +84,40 @@ def run_block(
     ring: Ring | None,
 ) -> tuple[State, Ring | None]:
     """Take `form.block` steps in every lane. A lane that halts idles until the block ends."""
-    stage = inline if form.fused else stored_once
+    hinted = form.hinted and not form.fused
+    stage = stored_once if hinted else inline
+    choices = (len(program.laws), *(program.tree.fans if program.tree else ()))
+    rates = numbers.rates and table.rate_columns(numbers.rates)
+    stock = state.stock and state.stock._replace(counts=state.stock.counts.T)
 
-    def take(state: State, draws: list[Words]) -> tuple[State, Addition | None]:
-        uniforms = uniforms_from(draws, len(program.laws))
-        return step_lanes(program, axes, numbers, horizon, state, ring, uniforms, stage)
+    def draw(keys: Words, steps: jax.Array) -> list[list[Words]]:
+        return [random_words(keys, steps, program.dtype, level) for level in range(len(choices))]
 
+    def take(lanes: Any, draws: list[list[Words]]) -> tuple[Any, Addition | None]:
+        uniforms = [*map(uniforms_from, draws, choices)]
+        if rates is not None:
+            return _step_table(program, axes, numbers, rates, horizon, lanes, ring, uniforms, stage)
+        after, added = step_lanes(program, axes, numbers, horizon, lanes[0], ring, *uniforms, stage)
+        return (after, None), added
+
+    lanes = (state._replace(stock=None), stock)
     if form.fused:
-        state, added = jax.lax.scan(
-            lambda state, _: take(state, random_words(keys, state.steps, program.dtype)),
-            state,
+        (state, stock), added = jax.lax.scan(
+            lambda lanes, _: take(lanes, draw(keys, lanes[0].steps)),
+            lanes,
             length=form.block,
             unroll=form.fused,
         )
     else:
         counters = state.steps[None, :] + jnp.arange(form.block, dtype=jnp.int32)[:, None]
-        draws = random_words((keys[0][None, :], keys[1][None, :]), counters, program.dtype)
-        packed = [pack(words) for words in draws]
-        state, added = one_cpu_kernel(
-            lambda: jax.lax.scan(lambda state, row: take(state, [*map(unpack, row)]), state, packed)
+        draws = draw((keys[0][None, :], keys[1][None, :]), counters)
+        packed = [[*map(pack, level)] for level in draws]
+        (state, stock), added = (one_cpu_kernel if hinted else inline)(
+            lambda: jax.lax.scan(
+                lambda lanes, row: take(lanes, jax.tree.map(unpack, row)), lanes, packed
+            )
         )
+    state = state._replace(stock=stock and stock._replace(counts=stock.counts.T))
     if ring is None or added is None:
         return state, None
     return ring.settle(state, added, cancellation_word(keys, state.steps - 1))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.kernels import choose
 from jaxsim.ensemble.status import Status
-from jaxsim.ssa import thinning
+from jaxsim.ssa import declared, thinning
 from jaxsim.ssa.events import MAX_CASCADE, WHOLE_IN_SINGLE
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.state import EVENTS, FAILED, Reader, State
@@ -61,12 +61,14 @@ def _first_largest(values: jax.Array) -> jax.Array:
     return jnp.where(values == values.max(), index, len(values) - 1).min()
 
 
+def success(state: State, recorded: jax.Array) -> Ending:
+    none, zero = jnp.int32(-1), jnp.zeros_like(state.clock.high)
+    return Ending(jnp.int32(0), none, none, none, zero, state.clock, state.reactions, recorded)
+
+
 def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Array) -> Ending:
     """Say why a replicate halted. Of several faults, the last one listed here is reported."""
-    none = jnp.int32(-1)
-    zero = jnp.zeros((), program.dtype)
-    fine = Ending(jnp.int32(0), none, none, none, zero, state.clock, state.reactions, recorded)
-    ending = fine
+    ending = fine = success(state, recorded)
 
     def report(condition: Any, status: Any, **details: Any) -> Ending:
         indexes: dict[str, Any] = {
@@ -76,36 +78,39 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
         return choose(condition, fine._replace(status=jnp.int32(status), **indexes), ending)
 
     if program.laws:
-        read = Reader(program, numbers, state)
-        propensities = jnp.stack(read.propensities())
-        signs = jnp.stack([read(law.sign) for law in program.laws])
+        by_reaction = functools.partial(declared.by_reaction, program, numbers, state)
+        propensities = declared.propensities(program, numbers, state)
+        signs = by_reaction(
+            lambda given: [Reader(program, given, state)(law.sign) for law in program.laws]
+        )
         propensities = jnp.where((signs < 0) & (propensities == 0), signs, propensities)
         if program.timed:
-            sound = (propensities >= 0).all()
-            bounds = jnp.stack(thinning.upper_bounds(program, numbers, state))
-            propensities = jnp.where(sound, bounds, propensities)
+            bounds = by_reaction(lambda given: thinning.upper_bounds(program, given, state))
+            propensities = jnp.where((propensities >= 0).all(), bounds, propensities)
         worst = _first_largest(jnp.where(propensities >= 0, propensities, jnp.inf))
         ending = report(True, Status.BAD_PROPENSITY, reaction=worst, propensity=propensities[worst])
     ending = report(state.steps > numbers.step_limit, Status.EVENT_LIMIT)
     for fragile in _fragile(program):
         too_large = state.counts[fragile] >= WHOLE_IN_SINGLE
-        ending = report(too_large, Status.NEEDS_DOUBLE_PRECISION, species=fragile)
-    reaction = jnp.maximum(state.last_reaction, -1)
-    if state.counts:
-        counts = jnp.stack(state.counts)
+        species = declared.species(program, fragile)
+        ending = report(too_large, Status.NEEDS_DOUBLE_PRECISION, species=species)
+    reaction = jnp.maximum(declared.action(program, numbers, state, state.last_reaction), -1)
+    if state.counts or state.stock:
+        counts = declared.counts(program, state)
         lowest, species = counts.min(), _first_largest(~counts)
         status = jnp.where(
             lowest < -(2**30), Status.COUNT_OVERFLOW.value, Status.NEGATIVE_COUNT.value
         )
         ending = report(lowest < 0, status, species=species, reaction=reaction)
     if program.completions:
-        pending = counts[len(program.species) :]
+        pending = counts[-len(program.completions) :]
         ending = report((pending < 0).any(), Status.NOTHING_TO_CANCEL, reaction=reaction)
         full = jnp.stack(_room(program, numbers, state)).min() < 0
         ending = report(full, Status.BUFFER_FULL, reaction=reaction)
     if (watch := state.watch) is not None:
-        event = jnp.where(state.last_reaction == EVENTS, watch.last_event, none)
+        event = jnp.where(state.last_reaction == EVENTS, watch.last_event, -1)
         ending = report(watch.cascade >= MAX_CASCADE, Status.EVENT_LOOP, event=event)
-        ending = report(watch.status != 0, watch.status, event=event, species=watch.subject)
+        species = declared.species(program, watch.subject)
+        ending = report(watch.status != 0, watch.status, event=event, species=species)
     ending = report(numbers.step_limit < 0, Status.BAD_ARGUMENT)
     return choose(state.action == FAILED, ending, fine)

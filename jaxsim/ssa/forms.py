@@ -1,15 +1,19 @@
 """The shape of the tile that suits a program and a device."""
 
+import math
+
 import numpy as np
 
 from jaxsim.ensemble.driver import tracing
 from jaxsim.ensemble.kernels import unsplit_lanes
 from jaxsim.ssa.blocks import Form
-from jaxsim.ssa.program import Completion, Law, Program
+from jaxsim.ssa.program import Completion, Law, Program, Tree
 from jaxsim.ssa.ring import entry_bytes
 from jaxsim.ssa.tile import Tile
 
 _CPU_RING_BYTES, _ACCELERATOR_RING_BYTES = 2**28, 2**31
+# On a CPU, a table's counts and sums should stay in the second cache.
+_CPU_TABLE_CELLS, _ACCELERATOR_TABLE_CELLS = 2**17, 2**27
 
 
 def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile:
@@ -17,12 +21,29 @@ def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile
     block = 8 if program.cancels else 32
     lane_bytes = max(len(program.queues) * slots * entry_bytes(program), 1)
     most = max((_CPU_RING_BYTES if on_cpu else _ACCELERATOR_RING_BYTES) // lane_bytes, 1)
+    if program.tree is not None:
+        return Tile(
+            program, _table_form(program.tree, block, on_cpu, capacity, most), capacity, slots
+        )
     if on_cpu:
-        # One lane is scalar code, which beats a vector that is mostly idle.
-        lanes = 1 if capacity <= 2 else min(max(capacity, 8), 128)
+        lanes = _cpu_lanes(capacity)
         most = min(most, _lanes_under_jit(program)) if tracing() else most
         return Tile(program, Form(min(lanes, most), block), capacity, slots)
     return Tile(program, Form(min(capacity, most), block, fused=8), capacity, slots)
+
+
+def _cpu_lanes(capacity: int) -> int:
+    # One lane is scalar code, which beats a vector that is mostly idle.
+    return 1 if capacity <= 2 else min(max(capacity, 8), 128)
+
+
+def _table_form(tree: Tree, block: int, on_cpu: bool, capacity: int, most: int) -> Form:
+    rows = 2 * len(tree.species) + tree.branches * math.prod(tree.fans[:-1])
+    if not on_cpu:
+        return Form(min(capacity, most, _ACCELERATOR_TABLE_CELLS // rows), block, fused=1)
+    lanes = max(1 << (_CPU_TABLE_CELLS // rows).bit_length() >> 1, 16)
+    # Under a caller's `jit`, XLA would split the operations over whole tables between threads.
+    return Form(min(_cpu_lanes(capacity), most, lanes), block, hinted=not tracing())
 
 
 def _lanes_under_jit(program: Program) -> int:

@@ -1,5 +1,6 @@
 """Propensities as JAX functions: those that users give, and those that read the time."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -28,11 +29,17 @@ def call(
     return jax.core.eval_jaxpr(jaxpr, consts, *jax.tree.leaves(arguments))[0]
 
 
-def reads_time(channel: Channel, definition: Definition) -> bool:
-    """Trace a law that needs it. Refuse it unless it gives one number that can be bounded."""
+def law_inputs(channel: Channel, definition: Definition) -> tuple[bool, frozenset[str]]:
+    """Whether a law reads the time, and the names that it reads.
+
+    A law that needs it is traced, and refused unless it gives one number that can be bounded.
+    """
     if channel.law.operators.isdisjoint({"function", "time"}):
-        return False
+        return False, channel.law.names
     where = f"the propensity of reaction {channel.label!r}"
+    species, parameters = definition.species, definition.parameters
+    if "function" not in channel.law.operators:
+        species, parameters = tuple(channel.law.names), ()
 
     def law(time: Any, counts: dict[str, Any], params: dict[str, Any]) -> jax.Array:
         def special(node: Expression) -> Any:
@@ -45,8 +52,8 @@ def reads_time(channel: Channel, definition: Definition) -> bool:
 
     def trace(function: Callable[..., Any], dtype: Any) -> Any:
         counts, params = (
-            {name: np.zeros(np.shape(definition.start[name]), dtype) for name in names}
-            for names in (definition.species, definition.parameters)
+            {name: np.zeros(np.shape(definition.start.get(name, 0)), dtype) for name in names}
+            for names in (species, parameters)
         )
         return jax.make_jaxpr(function)(dtype(0), counts, params)
 
@@ -58,11 +65,12 @@ def reads_time(channel: Channel, definition: Definition) -> bool:
         raise ModelError(f"{where} failed: {str(error).splitlines()[0]}{hint}") from error
     if traced.out_avals[0].shape != ():
         raise ModelError(f"{where} returns the shape {traced.out_avals[0].shape}, not one number")
-    if not dce_jaxpr(traced.jaxpr, [True])[1][0]:
-        return False
-    try:
-        with jax.enable_x64(True):
-            trace(bounds, np.float64)
-    except ModelError as error:
-        raise ModelError(f"{where} cannot be simulated exactly: {error}") from None
-    return True
+    timed, *used = dce_jaxpr(traced.jaxpr, [True])[1]
+    names = channel.law.names.union(itertools.compress(sorted(species), used))
+    if timed:
+        try:
+            with jax.enable_x64(True):
+                trace(bounds, np.float64)
+        except ModelError as error:
+            raise ModelError(f"{where} cannot be simulated exactly: {error}") from None
+    return timed, names

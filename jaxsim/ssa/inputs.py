@@ -1,5 +1,6 @@
 """The numbers of a run, checked and put in the form that the tile reads."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxsim.model.reaction import describe_bad_delay
 from jaxsim.model.values import compute, is_traced
 from jaxsim.ssa.pending import starting_queues
 from jaxsim.ssa.plan import Lifted, Plan
-from jaxsim.ssa.program import Numbers
+from jaxsim.ssa.program import Numbers, Spread
 from jaxsim.ssa.request import Request
 from jaxsim.ssa.tile import Own, Shared
 
@@ -79,19 +80,42 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[Own, tuple[bool, .
         capacity=np.int32(request.capacity or slots),
         slots=np.int32(slots),
     )
+    counts = initial_counts(request)
+    if plan.table is not None:
+        rates = [_real(value_of(rate), dtype, rate.source) for rate in plan.rates]
+        stock = _spread([*counts.values(), np.int32(1)])
+        numbers = numbers._replace(table=plan.table, rates=_spread(rates), stock=stock)
     own = Own(
         numbers,
-        (*(whole_count(values.by_name[name], name) for name in program.species), *pending.counts),
+        (*(counts[name] for name in program.species), *pending.counts),
         tuple(_real(values.by_name[name], dtype, repr(name)) for name in program.variables),
         pending.queues,
     )
     batched = has_rows(own)
     # A parameter that is an array has axes of its own.
     by_formula = {key: varies(lifted) for key, lifted in plan.constants.items()}
-    batched = batched._replace(
-        numbers=batched.numbers._replace(constants=by_formula), pending=has_rows(own.pending, 1)
+    rows = batched.numbers._replace(
+        constants=by_formula,
+        table=has_rows(numbers.table, 2),
+        rates=has_rows(numbers.rates, 1),
+        stock=has_rows(numbers.stock, 1),
     )
+    batched = batched._replace(numbers=rows, pending=has_rows(own.pending, 1))
     return own, tuple(jax.tree.leaves(batched))
+
+
+def initial_counts(request: Request) -> dict[str, Any]:
+    by_name = request.values.by_name
+    return {name: whole_count(by_name[name], name) for name in request.definition.species}
+
+
+def _spread(values: Sequence[Any]) -> Spread:
+    """The values that are traced or differ by replicate are kept apart from the many others."""
+    own = {place: value for place, value in enumerate(values) if is_traced(value) or value.ndim}
+    dtype, module = values[0].dtype, jnp if is_traced(own) else np
+    shared = np.array([0 if place in own else value for place, value in enumerate(values)], dtype)
+    columns = module.stack(module.broadcast_arrays(*own.values()), -1) if own else shared[:0]
+    return Spread(shared, np.array(list(own), np.int32), columns)
 
 
 def _check_delay(delay: Any, lifted: Lifted, dtype: str) -> Any:

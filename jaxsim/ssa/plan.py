@@ -1,9 +1,7 @@
 """From a network's definition to a program, and the formulas for the numbers lifted out of it."""
 
 import functools
-import math
-import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxsim.ensemble import clock
@@ -14,15 +12,14 @@ from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import JUMPS, whole_exponent
 from jaxsim.model.expression import ZERO, Expression, apply
 from jaxsim.ssa import ranges
-from jaxsim.ssa.functions import reads_time
-from jaxsim.ssa.program import Change, Completion, Law, Program, Rule
+from jaxsim.ssa.functions import law_inputs
+from jaxsim.ssa.laws import LARGEST_ORDER, law_factors, whole_gains
+from jaxsim.ssa.program import Change, Completion, Law, Program, Rule, Table
 
 # On counts, these do not round.
 _EXACT = (JUMPS - {"quotient"}) | {
     "name", "reached", "add", "negate", "abs", "min", "max", "and", "or", "xor", "not", "piecewise",
 }  # fmt: skip
-_LARGEST_COEFFICIENT = 2**24
-_LARGEST_ORDER = 64
 
 
 @dataclass(frozen=True)
@@ -40,23 +37,23 @@ class Plan:
     constants: Mapping[str, Lifted]
     times: Mapping[str, Lifted]
     delays: tuple[Lifted, ...]  # by queue
+    table: Table | None = None
+    rates: tuple[Lifted, ...] = ()  # the table's
 
 
-_plans: weakref.WeakKeyDictionary[Definition, dict[str, Plan]] = weakref.WeakKeyDictionary()
+class Planner:
+    """With `species`, the program counts those alone. It is given `branches` at every step."""
 
-
-def plan_for(definition: Definition, dtype: str) -> Plan:
-    known = _plans.setdefault(definition, {})
-    if dtype not in known:
-        known[dtype] = _Planner(definition).plan(dtype)
-    return known[dtype]
-
-
-class _Planner:
-    def __init__(self, definition: Definition) -> None:
+    def __init__(
+        self,
+        definition: Definition,
+        species: Sequence[str] | None = None,
+        branches: Sequence[str] = (),
+    ) -> None:
         self.definition = definition
-        self.index = {species: index for index, species in enumerate(definition.species)}
-        self.changing = frozenset([*definition.species, *definition.variables])
+        counted = definition.species if species is None else species
+        self.index = {name: index for index, name in enumerate(counted)}
+        self.changing = frozenset([*definition.species, *definition.variables, *branches])
         self.constants: dict[str, Lifted] = {}
         self.times: dict[str, Lifted] = {}
         self.deadlines: dict[Expression, None] = {}
@@ -84,7 +81,7 @@ class _Planner:
         # output, and a short pulse would have the wrong width.
         timed = any(each.operands for each in self.deadlines) or any(law.timed for law in laws)
         program = Program(
-            species=definition.species,
+            species=tuple(self.index),
             variables=definition.variables,
             parameters=parameters,
             laws=laws,
@@ -116,25 +113,9 @@ class _Planner:
             position = find_channel(self.definition.delayed, channel.cancels)
             change += ((len(self.index) + position, -1),)
             cancels = self.completions[position].queue
-        timed = reads_time(channel, self.definition)
-        above, below = factors(channel.law)
-        falling = []
-        for species, order in channel.reactants.items():
-            powers = above.count(ex.name(species))
-            if channel.mass_action:
-                if order % 1 or not 0 < order <= _LARGEST_ORDER:
-                    raise ModelError(
-                        f"{self.source}: with rate=, a reactant's coefficient must be a whole "
-                        f"number up to {_LARGEST_ORDER}"
-                    )
-                below.append(ex.number(math.factorial(int(order))))
-            elif self.definition.discrete_mass_action and 1 < order == powers:
-                above = [factor for factor in above if factor != ex.name(species)]
-            else:
-                if self.definition.discrete_mass_action and order > 1:
-                    above = [self.falling_power(factor, species, int(order)) for factor in above]
-                continue
-            falling += [ex.name(species) - ex.number(taken) for taken in range(int(order))]
+        timed = law_inputs(channel, self.definition)[0]
+        discrete = self.definition.discrete_mass_action
+        above, below, falling = law_factors(channel, discrete, self.is_fixed)
         plain = all(map(self.is_fixed, below)) and all(
             self.is_fixed(factor) or factor.value in self.index for factor in above
         )
@@ -144,25 +125,9 @@ class _Planner:
             sign = propensity = ranges.guarded(propensity)
         return Law(propensity, change, sign, timed, cancels)
 
-    def falling_power(self, factor: Expression, species: str, order: int) -> Expression:
-        """`S^n` as a falling factorial, if the parameter `n` turns out to be the order."""
-        if factor.operator != "power" or not self.is_fixed(factor.operands[1]):
-            return factor
-        (base, exponent), count = factor.operands, ex.name(species)
-        if [part for part in factors(base)[0] if not self.is_fixed(part)] != [count]:
-            return factor
-        terms = [ex.substitute(base, {species: count - ex.number(i)}) for i in range(order)]
-        matches = apply("eq", exponent, ex.number(order))
-        return apply("piecewise", ex.multiply(*terms), matches, factor)
-
     def change(self, gains: Mapping[str, float]) -> Change:
-        for species, gain in gains.items():
-            if not abs(gain) <= _LARGEST_COEFFICIENT or abs(gain - round(gain)) > 1e-9 * abs(gain):
-                raise ModelError(
-                    f"{self.source} changes {species!r} by {gain:g}; a stochastic run needs "
-                    f"a whole stoichiometry of at most {_LARGEST_COEFFICIENT:,}"
-                )
-        return tuple((self.index[species], round(gain)) for species, gain in gains.items())
+        pairs = whole_gains(gains, self.source).items()
+        return tuple((self.index[species], gain) for species, gain in pairs)
 
     def rule(self, trigger: Trigger) -> Rule:
         self.source = f"event {trigger.label!r}"
@@ -264,8 +229,6 @@ class _Planner:
     def may_cancel(self, node: Expression) -> bool:
         """Whether a sum takes away more than the few molecules of a falling factorial."""
         return node.operator == "add" and any(
-            term.value < -_LARGEST_ORDER
-            if term.operator == "number"
-            else "negate" in term.operators
+            term.value < -LARGEST_ORDER if term.operator == "number" else "negate" in term.operators
             for term in node.operands
         )

@@ -4,11 +4,16 @@ Networks that differ in numbers alone have equal programs, and so share their co
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.expression import Expression
+from jaxsim.ssa.selection import overreach
 
 Change = tuple[tuple[int, int], ...]  # (index of a count, molecules gained)
 
@@ -45,10 +50,30 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Tree:
+    """The shape of a table. Its branches are the program's last laws."""
+
+    species: tuple[str, ...]  # all of the model's
+    named: tuple[int, ...]  # which of those are the program's
+    branches: int
+    fans: tuple[int, ...]
+
+    def surplus(self, dtype: Any) -> float:
+        """How many proposals a branch makes for each one that reaches a reaction."""
+        return math.prod(1 + overreach(fan) * (dtype == "float32") for fan in self.fans)
+
+
+def branch_name(index: int) -> str:
+    """What a branch's law calls its sum. No name in a model can have a space."""
+    return f"branch {index}"
+
+
+@dataclass(frozen=True)
 class Program:
     """A replicate counts each species, and then how many of each completion are pending.
 
-    `fragile` lists the species whose last digit some formula depends on.
+    `fragile` lists the species whose last digit some formula depends on. With a `tree`, `species`
+    has only those that a law, a completion or an event here reads or changes.
     """
 
     species: tuple[str, ...]
@@ -60,6 +85,16 @@ class Program:
     deadlines: tuple[Expression, ...]
     fragile: tuple[int, ...]
     dtype: Any
+    tree: Tree | None = None
+
+    @property
+    def columns(self) -> int:
+        """How many counts a replicate has in all."""
+        return len((self.tree or self).species) + len(self.completions)
+
+    @property
+    def first_branch(self) -> int:
+        return len(self.laws) - (self.tree.branches if self.tree else 0)
 
     @functools.cached_property
     def queues(self) -> tuple[tuple[int, ...], ...]:
@@ -83,6 +118,32 @@ class Program:
         return any(law.timed for law in self.laws)
 
 
+class Table(NamedTuple):
+    """Product laws as indexes. Counts have a row for each species, and then one that holds 1."""
+
+    hub: Any  # (terms, bundles): a row of the counts
+    less: Any  # (terms, bundles): what is taken from it
+    member: Any  # (leaves,): a row of the counts
+    rate: Any  # (leaves,)
+    changed: Any  # (changes, leaves): a row of the counts
+    gain: Any  # (changes, leaves)
+    channel: Any  # (leaves,)
+    leaf: Any  # (channels,), or -1
+    law: Any  # (channels,)
+
+
+class Spread(NamedTuple):
+    """A vector that replicates share, but for the few places at which each has its own value."""
+
+    shared: Any
+    places: Any
+    own: Any
+
+    def joined(self) -> jax.Array:
+        values = jnp.broadcast_to(self.shared, (*self.own.shape[:-1], len(self.shared)))
+        return values.at[..., self.places].set(self.own, unique_indices=True)
+
+
 class Numbers(NamedTuple):
     """What one replicate reads and never changes. Times are counted from `t0`."""
 
@@ -93,3 +154,6 @@ class Numbers(NamedTuple):
     step_limit: Any  # -1 where a traced argument is not valid, which fails the first step
     capacity: Any  # the most that one reaction may have pending
     slots: Any  # the most that one queue can hold
+    table: Table | None = None
+    rates: Spread | None = None  # the table's
+    stock: Spread | None = None  # the table's counts at the start

@@ -1,6 +1,7 @@
 """One replicate of an ensemble run again by the ensemble's own tile, with every step logged."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jaxsim.ensemble.kernels import choose, inline
 from jaxsim.ensemble.keys import replicate_key
 from jaxsim.ensemble.status import Status
 from jaxsim.model.errors import ModelError
-from jaxsim.ssa import queues
+from jaxsim.ssa import declared, queues
 from jaxsim.ssa.blocks import Form
 from jaxsim.ssa.checks import Ending
 from jaxsim.ssa.forms import make_tile
@@ -26,10 +27,10 @@ from jaxsim.ssa.plan import Plan
 from jaxsim.ssa.request import Request
 from jaxsim.ssa.ring import cancelled_rank
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
-from jaxsim.ssa.state import AT_HORIZON, NOTHING, Reader, State
+from jaxsim.ssa.state import AT_HORIZON, NOTHING, State
 from jaxsim.ssa.tile import Carry, Tile
 
-MOST_ROWS = 1_000_000
+MOST_ROWS, _MOST_CELLS = 1_000_000, 100_000_000
 _ROWS_AT_ONCE = 4096
 
 
@@ -37,7 +38,9 @@ class Log(NamedTuple):
     """A row for each step: what it chose from, and the state that it left."""
 
     state: State
-    propensities: list[jax.Array]
+    action: jax.Array  # this and the next two are in the model's order
+    counts: jax.Array
+    propensities: jax.Array
     uniforms: Uniforms
     u_cancel: jax.Array
     due: Clock
@@ -63,7 +66,8 @@ class _Replay(Tile):
         program, state = self.program, after.lanes.state
         own, axes = chunk.take(after.lanes.row)
         keys = replicate_key(chunk.shared.key, chunk.first + after.lanes.row)
-        read = jax.vmap(lambda *given: Reader(program, *given).propensities(), (axes.numbers, 0))
+        read = jax.vmap(functools.partial(declared.propensities, program), (axes.numbers, 0))
+        taken = jax.vmap(functools.partial(declared.action, program), (axes.numbers, 0, 0))
         draws = random_words(keys, before.steps, program.dtype)
         due = upcoming = clock.never(state.clock)
         u_cancel = jnp.full(1, jnp.nan, program.dtype)
@@ -77,8 +81,20 @@ class _Replay(Tile):
                 rank = cancelled_rank(cancellation_word(keys, before.steps), length)
                 chosen = (rank.astype(program.dtype) + 0.5) / length.astype(program.dtype)
                 u_cancel = jnp.where(state.action == index, chosen, u_cancel)
-        sizes = read(own.numbers, before._replace(clock=state.clock))
-        return Log(state, sizes, uniforms_from(draws, len(program.laws)), u_cancel, due, upcoming)
+        uniforms = uniforms_from(draws, len(program.laws))
+        if program.tree is not None:
+            # A table chooses with several uniforms, so no one of them names the reaction.
+            uniforms = uniforms._replace(coarse=uniforms.coarse * jnp.nan)
+        return Log(
+            state._replace(stock=None),
+            taken(own.numbers, state, state.action),
+            declared.counts(program, state) if program.columns else jnp.zeros((1, 0), jnp.int32),
+            read(own.numbers, before._replace(clock=state.clock)),
+            uniforms,
+            u_cancel,
+            due,
+            upcoming,
+        )
 
 
 _log, _row = jax.jit(_Replay.log, static_argnums=0), jax.jit(_Replay.row, static_argnums=0)
@@ -94,9 +110,11 @@ def replay(plan: Plan, request: Request, replicate: int, last: int | None) -> tu
         slots = more_slots(request, slots) if ending.status == Status.BUFFER_FULL else None
     steps = end.lanes.state.steps.item()
     skipped = 0 if last is None else max(steps - last, 0)
-    if steps - skipped > MOST_ROWS:
+    columns = plan.program.columns + len(request.definition.channels)
+    most = min(MOST_ROWS, _MOST_CELLS // max(columns, 1))
+    if steps - skipped > most:
         raise ModelError(
-            f"this path has {steps:,} steps, and a trace holds at most {MOST_ROWS:,}; "
+            f"this path has {steps:,} steps, and its trace holds at most {most:,}; "
             "pass last= to see its end, or end the times earlier"
         )
     # The limit on steps stops the fast loop just where the log is to begin.

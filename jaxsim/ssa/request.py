@@ -14,6 +14,7 @@ from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError
 from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
+from jaxsim.ssa.algorithms import ALGORITHMS, choose_algorithm
 from jaxsim.ssa.dosing import Bolus, dosed_definition, dosed_values, read_boluses
 
 MAX_EVENTS = 2_000_000_000
@@ -36,6 +37,7 @@ class Request:
     pending: Mapping[str, Any]
     doses: tuple[Bolus, ...]
     dtype: str
+    algorithm: str
     max_events: int
     capacity: int | None
     given: Mapping[str, str]
@@ -57,6 +59,7 @@ def read_request(
     doses: Sequence[Dose] | None,
     t0: Any,
     precision: str,
+    algorithm: str,
     max_events: int,
     capacity: int | None,
 ) -> Request:
@@ -82,6 +85,7 @@ def read_request(
         "doses": boluses and "doses",
         "t0": not is_traced(t0) and t0 != 0 and repr(float(t0)),
         "precision": precision == "double" and '"double"',
+        "algorithm": one_of(algorithm, "algorithm", ALGORITHMS) != "auto" and f'"{algorithm}"',
         "max_events": max_events != MAX_EVENTS and str(max_events),
         "capacity": capacity and str(capacity),
     }
@@ -95,6 +99,7 @@ def read_request(
         pending=completions,
         doses=boluses,
         dtype=DTYPES[one_of(precision, "precision", DTYPES)],
+        algorithm=choose_algorithm(definition, algorithm),
         max_events=positive_count(max_events, "max_events", MAX_EVENTS),
         capacity=capacity,
         given={name: str(text) for name, text in spelled.items() if text},

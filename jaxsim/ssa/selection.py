@@ -26,9 +26,12 @@ class Uniforms(NamedTuple):
     fine: Any
 
 
-def random_words(key: Words, step: jax.Array, dtype: Any) -> list[Words]:
-    """The bits of one step: one pair of words in single precision, and two in double."""
-    streams = range(np.dtype(dtype).itemsize // 4)
+def random_words(key: Words, step: jax.Array, dtype: Any, level: int = 0) -> list[Words]:
+    """The bits of one choice: one pair of words in single precision, and two in double.
+
+    A step makes the choice of level 0, and one more at each level of a table.
+    """
+    streams = range(4 * level, 4 * level + np.dtype(dtype).itemsize // 4)
     return [threefry(key, (step.astype(jnp.uint32), np.uint32(stream))) for stream in streams]
 
 
@@ -45,10 +48,16 @@ def uniforms_from(draws: Sequence[Words], channels: int) -> Uniforms:
     spare = (words[0] << np.uint32(3)) & np.uint32(0xFF8) | words[1] & np.uint32(7)
     coarse = spare.astype(jnp.int32).astype(jnp.float32) * 2.0**-COARSE_BITS
     fine = single_uniform(words[1]) * 2.0**-COARSE_BITS
-    # A rounded total can fall short of the last channel. So the range reaches a little past 1,
-    # and a draw beyond every channel is drawn again, which favours none of them.
-    reach = 2.0 ** (math.ceil(math.log2(max(channels, 1))) - 23)
-    return Uniforms(single_uniform(words[0]), coarse, fine + (coarse + fine) * reach)
+    return Uniforms(single_uniform(words[0]), coarse, fine + (coarse + fine) * overreach(channels))
+
+
+def overreach(channels: int) -> float:
+    """How far past 1 the range of a choice in single precision goes.
+
+    A rounded total can fall short of the last channel. A draw beyond every channel is drawn
+    again, which favours none of them.
+    """
+    return 2.0 ** (math.ceil(math.log2(max(channels, 1))) - 23)
 
 
 def largest_total(dtype: Any) -> float:

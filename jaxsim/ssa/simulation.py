@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +15,12 @@ from jaxsim.ensemble.status import Status
 from jaxsim.model.definition import Definition
 from jaxsim.model.errors import SimulationError
 from jaxsim.model.values import is_traced
+from jaxsim.ssa.algorithms import plan_for
 from jaxsim.ssa.forms import make_tile
-from jaxsim.ssa.inputs import whole_ensemble
+from jaxsim.ssa.inputs import initial_counts, whole_ensemble
 from jaxsim.ssa.messages import describe_failure
 from jaxsim.ssa.pending import first_slots, more_slots
-from jaxsim.ssa.plan import Plan, plan_for
+from jaxsim.ssa.plan import Plan
 from jaxsim.ssa.request import Request
 from jaxsim.ssa.tile import Saved
 
@@ -30,9 +30,9 @@ _slots_needed: weakref.WeakKeyDictionary[Definition, int] = weakref.WeakKeyDicti
 
 def simulate_network(request: Request, throw: bool, progress: Progress | None) -> Outputs:
     definition, values = request.declared, request.values
-    plan = plan_for(request.definition, request.dtype)
+    plan = plan_for(request.definition, request.dtype, request.algorithm)
     with arithmetic(plan.program.dtype):
-        saved, counts = _run(plan, request, throw, progress)
+        saved = _run(plan, request, throw, progress)
     if throw and not is_traced(saved):
         for replicate in np.flatnonzero(saved.ending.status)[:1]:
             ending = jax.tree.map(
@@ -47,7 +47,7 @@ def simulate_network(request: Request, throw: bool, progress: Progress | None) -
         key=request.key,
         t0=request.t0,
         params={name: values.by_name[name] for name in definition.parameters},
-        initial=dict(zip(definition.species, counts, strict=False)),
+        initial=initial_counts(request),
         _pending=request.pending,
         _doses=tuple({dose.species: dose.numbers} for dose in request.doses),
         _counts=jax.device_put(saved.counts),
@@ -59,12 +59,10 @@ def simulate_network(request: Request, throw: bool, progress: Progress | None) -
     )
 
 
-def _run(
-    plan: Plan, request: Request, throw: bool, progress: Progress | None
-) -> tuple[Saved, tuple[Any, ...]]:
-    """The saved rows and the initial counts. It starts again if the queues have to grow."""
+def _run(plan: Plan, request: Request, throw: bool, progress: Progress | None) -> Saved:
+    """The saved rows. It starts again if the queues have to grow."""
     program, definition = plan.program, request.definition
-    counts = len(program.species) + len(program.completions)
+    counts = program.columns
     reals = np.dtype(program.dtype).itemsize * len(program.variables)
     row_bytes = 64 + len(request.times) * (4 * counts + reals)
     replicates = request.values.size or 1
@@ -86,4 +84,4 @@ def _run(
                 continue
             if not status.any():
                 _slots_needed[definition] = slots
-        return saved, everything.own.counts
+        return saved

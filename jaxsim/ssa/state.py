@@ -25,7 +25,7 @@ _FIRST_WINDOW = 0.6180339887
 
 
 class State(NamedTuple):
-    """Scalars only, so that a tile holds each as one vector with the replicates side by side."""
+    """Scalars but for the stock, so that a tile holds each as a vector of replicates."""
 
     counts: tuple[jax.Array, ...]
     variables: tuple[jax.Array, ...]
@@ -38,6 +38,15 @@ class State(NamedTuple):
     queues: tuple["Queue", ...]
     cancelling: jax.Array | None  # the queue that has still to lose an entry, or -1
     window: jax.Array | None  # how far ahead propensities that read the time are bounded
+    stock: "Stock | None"
+
+
+class Stock(NamedTuple):
+    """What a table keeps. Within a block it is apart from the state, with its lanes last."""
+
+    counts: jax.Array  # of every species, and then a 1
+    signs: jax.Array  # negative once the table has made a count so
+    leaf: jax.Array  # the last that fired
 
 
 class Entry(NamedTuple):
@@ -91,7 +100,11 @@ def start(
         queues=tuple(Queue(zero, length, length, entry) for length in lengths),
         cancelling=nothing if program.cancels else None,
         window=time + _FIRST_WINDOW if program.timed else None,
+        stock=None,
     )
+    if numbers.stock is not None:
+        stock = numbers.stock.joined()
+        state = state._replace(stock=Stock(stock, stock.min(), zero))
     # Read here, since a completion that is pending for `t0` can turn a trigger true.
     read = Reader(program, numbers, state)
     truths = [(read(rule.condition) != 0) & (not rule.fires_at_start) for rule in program.events]
@@ -130,7 +143,11 @@ class Reader:
         if node.operator in ranges.GUARDS:
             return ranges.GUARDS[node.operator](*map(self, node.operands))
         params = {name: self.values[name] for name in self.program.parameters}
-        return call(node.value, self.time, self.counts, params)
+        counts, tree = self.counts, self.program.tree
+        if tree is not None:
+            # The function's result was found not to depend on the others.
+            counts = dict.fromkeys(tree.species, jnp.zeros((), self.program.dtype)) | counts
+        return call(node.value, self.time, counts, params)
 
     def moment(self, reached: Expression) -> Clock:
         """When a `reached` node turns true, unless the state changes first."""

@@ -17,6 +17,7 @@ from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.network import Network
 from jaxsim.model.values import as_numbers
+from jaxsim.ssa.algorithms import plan_for
 from jaxsim.ssa.blocks import step_lanes
 from jaxsim.ssa.checks import diagnose
 from jaxsim.ssa.dosing import doses_given
@@ -24,7 +25,6 @@ from jaxsim.ssa.inputs import gather
 from jaxsim.ssa.labels import kind_of, reaction_names
 from jaxsim.ssa.messages import describe_fault
 from jaxsim.ssa.pending import first_slots, more_slots
-from jaxsim.ssa.plan import plan_for
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.request import MAX_EVENTS, read_request
 from jaxsim.ssa.ring import Ring, cancelled_queue, empty_ring
@@ -74,12 +74,13 @@ class Stepper:
             doses=doses,
             t0=t0,
             precision=precision,
+            algorithm="unrolled",
             max_events=MAX_EVENTS,
             capacity=capacity,
         )
         if request.values.size or request.traced:
             raise ModelError("a Stepper is one replicate: give one plain value for each name")
-        self._plan = plan_for(request.definition, request.dtype)
+        self._plan = plan_for(request.definition, request.dtype, request.algorithm)
         self._program = program = self._plan.program
         slots = first_slots(program, request)
         with arithmetic(program.dtype):
@@ -141,7 +142,7 @@ class Stepper:
         action = lane.state.action.item()
         if action < 0 and self._doses_given(self._lane) > self._doses_given(before):
             return "dose"
-        return kind_of(self._program, EVENTS if action < 0 and fired else action)
+        return kind_of(self._request.definition, EVENTS if action < 0 and fired else action)
 
     def initiate(
         self, reaction: str, *, at: float | None = None, u_cancel: float | None = None

@@ -1,6 +1,7 @@
 """A tile of lanes that works through a chunk of replicates and records their outputs."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.kernels import choose
 from jaxsim.ensemble.keys import Words, replicate_key
+from jaxsim.ssa import declared
 from jaxsim.ssa.blocks import Form, run_block
-from jaxsim.ssa.checks import Ending, diagnose
+from jaxsim.ssa.checks import Ending, diagnose, success
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.ring import Ring, empty_ring
 from jaxsim.ssa.state import AT_HORIZON, FAILED, NOTHING, Entry, State, start
@@ -69,7 +71,7 @@ class Tile:
         ending = jax.eval_shape(lambda: self._diagnose(*chunk.take(rows), Lanes(rows, rows, state)))
         shape = (self.capacity, len(chunk.shared.outputs.high))
         saved = Saved(
-            jnp.full((*shape, len(state.counts)), -1, jnp.int32),
+            jnp.full((*shape, program.columns), -1, jnp.int32),
             jnp.full((*shape, len(program.variables)), jnp.nan, program.dtype),
             jax.tree.map(lambda leaf: jnp.zeros(self.capacity, leaf.dtype), ending),
         )
@@ -119,7 +121,12 @@ class Tile:
 
     def _diagnose(self, own: Own, axes: Own, lanes: Lanes) -> Ending:
         each = jax.vmap(functools.partial(diagnose, self.program), (axes.numbers, 0, 0))
-        return each(own.numbers, lanes.state, lanes.output)
+        explain = functools.partial(each, own.numbers, lanes.state, lanes.output)
+        if self.program.tree is None:
+            return explain()
+        # Reading every reaction of a table in this way costs as much as a block.
+        fine = functools.partial(jax.vmap(success), lanes.state, lanes.output)
+        return jax.lax.cond((lanes.state.action == FAILED).any(), explain, fine)
 
     def _finished(self, chunk: Chunk, lanes: Lanes) -> jax.Array:
         return (lanes.output == len(chunk.shared.outputs.high)) | (lanes.state.action == FAILED)
@@ -152,15 +159,15 @@ class Tile:
 
         due = running & (state.action == AT_HORIZON)
 
-        def record(table: jax.Array, values: tuple[jax.Array, ...]) -> jax.Array:
-            if not values:
+        def record(table: jax.Array, values: Callable[[], jax.Array]) -> jax.Array:
+            if not table.size:
                 return table
             place = table.at[jnp.where(due, row, self.capacity), output]
-            return place.set(jnp.stack(values, 1), mode="drop", wrap_negative_indices=False)
+            return place.set(values(), mode="drop", wrap_negative_indices=False)
 
         saved = saved._replace(
-            counts=record(saved.counts, state.counts),
-            variables=record(saved.variables, state.variables),
+            counts=record(saved.counts, lambda: declared.counts(self.program, state)),
+            variables=record(saved.variables, lambda: jnp.stack(state.variables, 1)),
         )
         return Carry(Lanes(row, output + due, state), carry.started, saved, ring)
 

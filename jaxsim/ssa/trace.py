@@ -8,10 +8,10 @@ from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, positive_count
 from jaxsim.ensemble.clock import Clock, to_float
 from jaxsim.ensemble.driver import tracing
 from jaxsim.model.errors import ModelError
+from jaxsim.ssa.algorithms import plan_for
 from jaxsim.ssa.dosing import doses_given
 from jaxsim.ssa.labels import kind_of, reaction_names
 from jaxsim.ssa.messages import describe_fault
-from jaxsim.ssa.plan import plan_for
 from jaxsim.ssa.program import Program
 from jaxsim.ssa.replay import Log, replay
 from jaxsim.ssa.request import Request
@@ -29,7 +29,7 @@ def trace_network(request: Request, replicate: int, last: int | None) -> "pandas
     largest = (request.values.size or LARGEST_COUNT) - 1
     replicate = positive_count(replicate, "replicate", largest, smallest=0)
     last = None if last is None else positive_count(last, "last")
-    plan = plan_for(request.definition, request.dtype)
+    plan = plan_for(request.definition, request.dtype, request.algorithm)
     with arithmetic(plan.program.dtype):
         log, ending = replay(plan, request, replicate, last)
     table = pandas.DataFrame(_columns(request, plan.program, log))
@@ -46,11 +46,13 @@ def trace_network(request: Request, replicate: int, last: int | None) -> "pandas
 def _columns(request: Request, program: Program, log: Log) -> dict[str, Any]:
     definition, state = request.definition, log.state
     reactions = reaction_names(definition)
-    delayed = [reactions[completion.law] for completion in program.completions]
-    actions, which = np.unique(state.action, return_inverse=True)
-    kinds = np.array([kind_of(program, action) for action in actions], object)[which]
+    delayed = [
+        name for name, each in zip(reactions, definition.channels, strict=True) if each.delay
+    ]
+    actions, which = np.unique(log.action, return_inverse=True)
+    kinds = np.array([kind_of(definition, action) for action in actions], object)[which]
     kinds[0], kinds[-1] = "start", "failure"
-    subjects = np.array([*reactions, *delayed, ""], object)[np.maximum(state.action, -1)]
+    subjects = np.array([*reactions, *delayed, ""], object)[np.maximum(log.action, -1)]
     if state.watch is not None:
         events = np.array([trigger.label for trigger in definition.triggers], object)
         subjects = np.where(state.action == EVENTS, events[state.watch.last_event], subjects)
@@ -84,14 +86,14 @@ def _columns(request: Request, program: Program, log: Log) -> dict[str, Any]:
     if program.cancels:
         columns["u_cancel"] = drawn(log.u_cancel)
     columns |= {
-        f"propensity.{name}": a for name, a in zip(reactions, log.propensities, strict=True)
+        f"propensity.{name}": a for name, a in zip(reactions, log.propensities.T, strict=True)
     }
     queue: dict[str, Any] = {}
     if program.completions:
-        pending = zip(delayed, state.counts[len(program.species) :], strict=True)
+        pending = zip(delayed, log.counts.T[len(definition.species) :], strict=True)
         queue = {f"pending.{name}": count for name, count in pending}
         queue |= {"due": time(log.due), "next_completion": time(log.next_completion)}
-    values = dict(zip(program.species, state.counts, strict=False))
+    values = dict(zip(definition.species, log.counts.T, strict=False))
     values |= dict(zip(request.declared.variables, state.variables, strict=False))
     for name, column in values.items():
         title = name

@@ -1,0 +1,154 @@
+"""The table's part in a step: the sums that the step chooses among, and the descent from one.
+
+Arrays here have the lanes on their last axis. Every sum is made afresh at each step, by reading
+whole rows: that vectorises, where following a dependency graph needs a gather for every lane.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.ensemble.kernels import Stage
+from jaxsim.ssa.program import Numbers, Program, Spread, Table, branch_name
+from jaxsim.ssa.selection import Uniforms, select, unfused
+from jaxsim.ssa.state import NOTHING, State, Stock
+
+
+class Sums(NamedTuple):
+    counts: jax.Array  # as floats
+    levels: list[jax.Array]  # from the branches down to the bundles
+
+
+def _rows(array: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _own(array: jax.Array, index: jax.Array) -> jax.Array:
+    """Each lane's entries of its own column, or of the only column."""
+    columns = array.shape[1]
+    lane = jax.lax.broadcasted_iota(jnp.int32, index.shape, index.ndim - 1) if columns > 1 else 0
+    return _rows(array.ravel(), index * columns + lane)
+
+
+def _total(parts: Iterable[jax.Array]) -> jax.Array:
+    """In order, so that the rounding does not depend on the number of lanes."""
+    return functools.reduce(operator.add, parts)
+
+
+def _hubs(table: Table, counts: jax.Array) -> list[jax.Array]:
+    pairs = zip(table.hub, table.less, strict=True)
+    return [_rows(counts, row) - less[:, None].astype(counts.dtype) for row, less in pairs]
+
+
+def rate_columns(rates: Spread) -> jax.Array:
+    """One column, or one for each lane. A negative rate is NaN, which fails the replicate."""
+    values = jnp.atleast_2d(rates.joined()).T
+    return jnp.where(values < 0, jnp.nan, values)
+
+
+def add_up(program: Program, table: Table, rates: jax.Array, stock: Stock, stage: Stage) -> Sums:
+    assert program.tree is not None
+    *fans, size = program.tree.fans
+    counts = stage(lambda: stock.counts.astype(program.dtype))
+
+    def bundles() -> jax.Array:
+        members = _total(
+            unfused(
+                _rows(rates, table.rate[place::size]) * _rows(counts, table.member[place::size])
+            )
+            for place in range(size)
+        )
+        return unfused(math.prod(_hubs(table, counts), start=members))
+
+    levels = [stage(bundles)]
+    for fan in reversed(fans):
+        children = levels[0].reshape(-1, fan, counts.shape[1])
+        levels.insert(0, stage(lambda parts=children: _total(jnp.unstack(parts, axis=1))))
+    return Sums(counts, levels)
+
+
+def with_branches(numbers: Numbers, branches: Iterable[Any], step_limit: Any) -> Numbers:
+    sums = {branch_name(index): branch for index, branch in enumerate(branches)}
+    return numbers._replace(constants=numbers.constants | sums, step_limit=step_limit)
+
+
+def descend(
+    program: Program,
+    table: Table,
+    rates: jax.Array,
+    sums: Sums,
+    action: jax.Array,
+    uniforms: Sequence[Uniforms],
+    stage: Stage,
+) -> jax.Array:
+    """The leaf that each lane fires, or -1. Each level has uniforms of its own."""
+    assert program.tree is not None
+    node = jnp.where(is_branch(program, action), action - program.first_branch, -1)
+    for fan, level, draw in zip(program.tree.fans, [*sums.levels[1:], None], uniforms, strict=True):
+        children = jnp.maximum(node, 0)[None, :] * fan + jnp.arange(fan, dtype=jnp.int32)[:, None]
+
+        def sizes(level: jax.Array | None = level, children: jax.Array = children) -> jax.Array:
+            if level is not None:
+                return _own(level, children)
+            rate = _own(rates, _rows(table.rate, children))
+            return unfused(rate * _own(sums.counts, _rows(table.member, children)))
+
+        node = stage(functools.partial(_child, node, list(stage(sizes)), draw))
+    return node
+
+
+def _child(node: jax.Array, sizes: Sequence[jax.Array], uniforms: Uniforms) -> jax.Array:
+    child = select(sizes, _total(sizes), uniforms)
+    return jnp.where((node >= 0) & (child < len(sizes)), node * len(sizes) + child, -1)
+
+
+def is_branch(program: Program, action: jax.Array) -> jax.Array:
+    return (action >= program.first_branch) & (action < len(program.laws))
+
+
+def fire(
+    program: Program, table: Table, state: State, stock: Stock, leaf: jax.Array, stage: Stage
+) -> tuple[State, Stock]:
+    """Bring the step's changes into the stock, apply the leaf's, and give the step its counts."""
+    assert program.tree is not None
+    counts, named = stock.counts, program.tree.named
+    for row, count in zip(named, state.counts, strict=False):
+        counts = jax.lax.dynamic_update_slice_in_dim(counts, count[None, :], row, 0)
+    changed, gains = (
+        [stage(functools.partial(_rows, row, jnp.maximum(leaf, 0))) for row in rows]
+        for rows in (table.changed, table.gain)
+    )
+
+    def updated(counts: jax.Array = counts) -> jax.Array:
+        # Comparisons, since a scatter can be neither vectorised nor part of one kernel.
+        rows = jax.lax.broadcasted_iota(jnp.int32, counts.shape, 0)
+        for row, gain in zip(changed, gains, strict=True):
+            counts += jnp.where(rows == row[None, :], jnp.where(leaf >= 0, gain, 0)[None, :], 0)
+        return counts
+
+    counts = stage(updated)
+    signs = functools.reduce(operator.or_, (_own(counts, row) for row in changed))
+    # A draw past the last child is a thinned proposal, which the branch's sum allows for.
+    missed = is_branch(program, state.action) & (leaf < 0)
+    state = state._replace(
+        counts=(*(counts[row] for row in named), *state.counts[len(named) :]),
+        reactions=state.reactions - missed,
+        action=jnp.where(missed, NOTHING, state.action),
+    )
+    fired = leaf >= 0
+    return state, Stock(
+        counts, jnp.where(fired, signs, stock.signs), jnp.where(fired, leaf, stock.leaf)
+    )
+
+
+def leaf_products(program: Program, table: Table, rates: jax.Array, counts: jax.Array) -> jax.Array:
+    """Every leaf's rate times its counts, for one replicate."""
+    assert program.tree is not None
+    column = counts.astype(program.dtype)[:, None]
+    hubs = [jnp.repeat(hub[:, 0], program.tree.fans[-1]) for hub in _hubs(table, column)]
+    return jnp.abs(math.prod(hubs, start=rates[table.rate] * column[table.member, 0]))

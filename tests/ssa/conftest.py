@@ -1,0 +1,22 @@
+import pytest
+
+from jaxsim.ssa import algorithms, products
+
+# The tests of models, each of which runs under both algorithms.
+MODULES = {"contracts", "delays", "doses", "events", "failures", "rounding", "thinning", "traps"}
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.path.stem.removeprefix("test_") in MODULES:
+        table = pytest.param("table", marks=pytest.mark.slow)
+        metafunc.parametrize("algorithm", ["unrolled", table], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def algorithm(request, monkeypatch):
+    """With "table", every law that a table can hold is put in one, however few they are."""
+    if getattr(request, "param", None) == "table":
+        monkeypatch.setattr(algorithms, "_FEWEST_FOR_A_TABLE", 0)
+        monkeypatch.setattr(products, "_FEW", 0)
+        monkeypatch.setattr(algorithms, "_products", {})
+        monkeypatch.setattr(algorithms, "_plans", {})
