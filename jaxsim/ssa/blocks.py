@@ -97,7 +97,8 @@ def run_block(
         uniforms = [*map(uniforms_from, draws, choices)]
         if rates is not None:
             return _step_table(program, axes, numbers, rates, horizon, lanes, ring, uniforms, stage)
-        after, added = step_lanes(program, axes, numbers, horizon, lanes[0], ring, *uniforms, stage)
+        state = lanes[0]
+        after, added = step_lanes(program, axes, numbers, horizon, state, ring, uniforms[0], stage)
         return (after, None), added
 
     lanes = (state._replace(stock=None), stock)

@@ -40,7 +40,7 @@ def lay_out(definition: Definition, products: Sequence[Product]) -> Layout:
         size: sum(-len(each) % size + len(each) for each in groups.values()) for size in (4, 8)
     }
     size = 8 if padded[8] <= 1.25 * padded[4] else 4
-    by_factor = collections.defaultdict(list)
+    by_factor: dict[Expression, list[_Bundle]] = collections.defaultdict(list)
     for (factor, hub), members in groups.items():
         starts = range(0, len(members), size)
         by_factor[factor] += [_Bundle(hub, members[start : start + size]) for start in starts]

@@ -67,9 +67,12 @@ def add_up(program: Program, table: Table, rates: jax.Array, stock: Stock, stage
 
     levels = [stage(bundles)]
     for fan in reversed(fans):
-        children = levels[0].reshape(-1, fan, counts.shape[1])
-        levels.insert(0, stage(lambda parts=children: _total(jnp.unstack(parts, axis=1))))
+        levels.insert(0, stage(functools.partial(_parents, levels[0], fan)))
     return Sums(counts, levels)
+
+
+def _parents(children: jax.Array, fan: int) -> jax.Array:
+    return _total(children[place::fan] for place in range(fan))
 
 
 def with_branches(numbers: Numbers, branches: Iterable[Any], step_limit: Any) -> Numbers:

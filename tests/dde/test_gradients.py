@@ -91,6 +91,7 @@ def test_conditions_on_time_and_state_move_with_their_parameters():
     )
 
 
+@pytest.mark.slow
 @methods
 def test_a_state_dependent_lag_that_crosses_a_jump(method):
     model = js.DDE(
@@ -108,6 +109,7 @@ def test_a_state_dependent_lag_that_crosses_a_jump(method):
     check(final, (1, 0.3), differences(final, np.array([1, 0.3])))
 
 
+@pytest.mark.slow
 def test_a_sampled_history_with_a_jump_and_values_closed_over():
     def final(x):
         history = js.History([-2, -0.5, -0.5, 0], {"y": jnp.array([x[1], x[1], 3, 1])})
@@ -170,6 +172,7 @@ def test_the_duration_of_an_infusion_down_to_zero(duration):
     check(final, [duration], np.exp(-2) * (1 if duration == 1 else 0.5))
 
 
+@pytest.mark.slow
 def test_a_fractional_power_of_a_drug_that_starts_and_ends_at_zero():
     def rhs(t, y, past, p):
         return {"c": -p["k"] * y["c"], "e": past(2.0)["c"] ** 0.8}

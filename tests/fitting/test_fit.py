@@ -28,6 +28,7 @@ def noisy(generator, sd=0.05):
     return pd.DataFrame({"time": TIMES, "name": "y", "value": generator.normal(exact, sd)})
 
 
+@pytest.mark.slow
 def test_intervals_for_a_delay_cover_the_truth_95_times_in_100():
     generator, profiled, plain = np.random.default_rng(0), 0, 0
     for _ in range(200):
@@ -78,6 +79,7 @@ def concentration(time, dose, k, lag, baseline):
     return baseline * np.exp(-k * time) + dose * np.exp(-k * (time - lag)) * (time >= lag)
 
 
+@pytest.mark.slow
 def test_subjects_doses_and_every_error_model_against_scipy():
     names = ["additive", "proportional", "combined", "lognormal"]
     model = js.Network(

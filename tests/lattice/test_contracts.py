@@ -91,6 +91,7 @@ GROWTH = lt.Model(
 )
 
 
+@pytest.mark.slow
 def test_a_path_depends_on_nothing_but_its_key_and_number(monkeypatch):
     def grids(times=TIMES, replicates=40, **options):
         return js.simulate(
@@ -132,6 +133,7 @@ def test_the_audit_finds_a_planted_fault(monkeypatch):
         js.simulate(model, TIMES, key=KEY, audit=True)
 
 
+@pytest.mark.slow
 def test_a_large_constant_grid_compiles_under_jit():
     model = lt.Model(lt.Grid((100, 100)), {"a": 300}, phases=[lt.Phase([lt.Move("a", prob=0.3)])])
     run = jax.jit(lambda key: js.simulate(model, [3], key=key, replicates=2))(KEY)
@@ -164,6 +166,7 @@ def test_a_field_is_exact_at_any_step(dt):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["shuffle", "simultaneous"])
 def test_rivals_and_targets_win_half_the_time_each(schedule):
     rules = [
@@ -205,6 +208,7 @@ PHASES = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(GRIDS, PHASES)
 def test_the_population_adds_up_for_any_rules(grid, phases):

@@ -98,6 +98,7 @@ def test_a_rate_becomes_a_probability():
     )
 
 
+@pytest.mark.slow
 def test_births_entries_deaths_and_exits_add_up():
     rules = [lt.Divide("cell", prob=0.25), lt.Die("cell", prob=0.25), lt.Move("cell", prob=0.25)]
     grid = lt.Grid((20, 3), boundary=("wall", "absorbing"))

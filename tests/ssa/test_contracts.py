@@ -52,7 +52,13 @@ MODELS = {
         {"k": 31.7},
     ),
 }
-every_model = pytest.mark.parametrize("model", MODELS.values(), ids=MODELS)
+every_model = pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(model, id=name, marks=[pytest.mark.slow] * (name != "mass action"))
+        for name, model in MODELS.items()
+    ],
+)
 
 
 def paths(model, times=TIMES, replicates=7, key=KEY, **options):
@@ -107,6 +113,7 @@ def test_paths_do_not_depend_on_the_kernel_hint(monkeypatch):
     np.testing.assert_array_equal(paths(MODELS["mass action"]), expected)
 
 
+@pytest.mark.slow
 def test_a_wide_step_compiles_under_jit():
     """XLA would split its largest operation over threads, which one kernel cannot hold."""
     model = js.Network({"X": 0}, [js.Reaction(f"-> {n} X", rate=1, delay=1) for n in range(1, 31)])
@@ -188,6 +195,7 @@ def test_old_style_keys_are_the_same_keys():
     np.testing.assert_array_equal(paths(model, key=jax.random.PRNGKey(3)), paths(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["single", "double"])
 def test_a_replicate_alone_takes_the_path_that_it_takes_in_a_tile(precision):
     model, times = js.load("vilar"), np.linspace(0, 20, 5)

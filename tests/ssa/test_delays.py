@@ -43,6 +43,7 @@ def test_a_short_delay_is_kept_late_in_a_run():
     assert_poisson(run["X"][:, 0], 15)
 
 
+@pytest.mark.slow
 def test_the_buffer_regrows_to_the_same_paths():
     arguments = {"key": KEY, "params": {"k": np.array([5, 9000, 20]), "tau": 1}}
     grown = js.simulate(BIRTH, [1, 2], **arguments)

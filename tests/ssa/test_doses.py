@@ -106,6 +106,7 @@ def test_completions_go_first_then_all_doses_then_events(moments, from_trigger):
     assert stepper.counts == {"X": 10, "seen": 10, "between": 0, "stayed": 1}
 
 
+@pytest.mark.slow
 def test_a_dose_at_the_start_can_turn_a_trigger_true():
     model = js.Network(
         {"X": 1, "turned": 0, "already": 0, "first": 0},
@@ -128,6 +129,7 @@ def test_a_stepper_stops_at_a_dose():
     assert (stepper.time, stepper.counts) == (2, {"X": 20})
 
 
+@pytest.mark.slow
 def test_a_failure_is_replayed_with_its_doses():
     doses = [js.Dose(0, "X", 2), js.Dose(1, "X", -1, every=1)]
     with pytest.raises(js.SimulationError, match=r"t = 3: .*dose 1.*negative.*doses=doses"):

@@ -11,6 +11,7 @@ R, KEY = js.Reaction, jax.random.key(7)
 precisions = pytest.mark.parametrize("precision", ["single", "double"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("law", "count", "params", "rate"),
     [

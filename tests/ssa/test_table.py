@@ -76,6 +76,7 @@ def test_both_algorithms_give_one_distribution():
     assert_mean(table**2 - unrolled**2, 0)
 
 
+@pytest.mark.slow
 def test_the_code_does_not_grow_with_the_network():
     def lines(reactions):
         model = conversions(reactions // 10, reactions)[0]
@@ -85,6 +86,7 @@ def test_the_code_does_not_grow_with_the_network():
     assert lines(3000) < 1.25 * lines(1000)
 
 
+@pytest.mark.slow
 def test_a_trace_is_the_ensembles_path_in_the_models_terms():
     run = js.simulate(MIXED, TIMES, key=KEY, replicates=9)
     table = js.trace(MIXED, TIMES, key=KEY, replicate=8)

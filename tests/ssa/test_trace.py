@@ -39,6 +39,7 @@ def serial():
     return Serial(MODEL.species, reactions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "rounding"), [("single", 1e-5), ("double", 1e-11)])
 def test_three_simulators_agree_event_for_event(precision, rounding):
     run = js.simulate(MODEL, TIMES, key=KEY, replicates=200, precision=precision)

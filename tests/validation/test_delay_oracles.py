@@ -73,6 +73,7 @@ def test_cutting_bursts_off_leaves_the_mean_alone(size):
     assert flux == pytest.approx(size, rel=1e-12)
 
 
+@pytest.mark.slow
 def test_the_oracles_pass():
     report = run_cases(list(CASES.values()), Options(jax.random.key(0), 100_000, "single", None))
     assert report.passed, str(report)
