@@ -12,6 +12,7 @@ from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.kernels import Stage, inline, one_cpu_kernel, stored_once
 from jaxsim.ensemble.keys import Words, pack, unpack
 from jaxsim.ssa import table
+from jaxsim.ssa.bursts import run_bursts
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.ring import Addition, Ring
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
@@ -24,13 +25,15 @@ class Form:
     """The shape of the loop, which changes its speed and never its result.
 
     `fused` is how many steps an accelerator runs in one kernel; it is 0 for the CPU's form.
-    `hinted` is whether a CPU's block is one kernel.
+    `hinted` is whether a CPU's block is one kernel. `unchecked` is how many blocks run before the
+    loop tests whether to go on, which on a GPU is a trip to the host.
     """
 
     lanes: int
     block: int
     fused: int = 0
     hinted: bool = True
+    unchecked: int = 1
 
 
 def step_lanes(
@@ -93,7 +96,9 @@ def run_block(
     def draw(keys: Words, steps: jax.Array) -> list[list[Words]]:
         return [random_words(keys, steps, program.dtype, level) for level in range(len(choices))]
 
-    def take(lanes: Any, draws: list[list[Words]]) -> tuple[Any, Addition | None]:
+    def take(
+        lanes: Any, ring: Ring | None, draws: list[list[Words]]
+    ) -> tuple[Any, Addition | None]:
         uniforms = [*map(uniforms_from, draws, choices)]
         if rates is not None:
             return _step_table(program, axes, numbers, rates, horizon, lanes, ring, uniforms, stage)
@@ -103,11 +108,13 @@ def run_block(
 
     lanes = (state._replace(stock=None), stock)
     if form.fused:
-        (state, stock), added = jax.lax.scan(
-            lambda lanes, _: take(lanes, draw(keys, lanes[0].steps)),
+        (state, stock), ring = run_bursts(
+            lambda lanes, ring: take(lanes, ring, draw(keys, lanes[0].steps)),
+            form.block // form.fused,
+            form.fused,
+            keys,
             lanes,
-            length=form.block,
-            unroll=form.fused,
+            ring,
         )
     else:
         counters = state.steps[None, :] + jnp.arange(form.block, dtype=jnp.int32)[:, None]
@@ -115,10 +122,9 @@ def run_block(
         packed = [[*map(pack, level)] for level in draws]
         (state, stock), added = (one_cpu_kernel if hinted else inline)(
             lambda: jax.lax.scan(
-                lambda lanes, row: take(lanes, jax.tree.map(unpack, row)), lanes, packed
+                lambda lanes, row: take(lanes, ring, jax.tree.map(unpack, row)), lanes, packed
             )
         )
-    state = state._replace(stock=stock and stock._replace(counts=stock.counts.T))
-    if ring is None or added is None:
-        return state, None
-    return ring.settle(state, added, cancellation_word(keys, state.steps - 1))
+        if ring is not None and added is not None:
+            state, ring = ring.settle(state, added, cancellation_word(keys, state.steps - 1))
+    return state._replace(stock=stock and stock._replace(counts=stock.counts.T)), ring

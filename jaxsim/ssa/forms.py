@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxsim.ensemble.driver import tracing
 from jaxsim.ensemble.kernels import unsplit_lanes
+from jaxsim.model.expression import Expression
 from jaxsim.ssa.blocks import Form
 from jaxsim.ssa.program import Completion, Law, Program, Tree
 from jaxsim.ssa.ring import entry_bytes
@@ -14,6 +15,8 @@ from jaxsim.ssa.tile import Tile
 _CPU_RING_BYTES, _ACCELERATOR_RING_BYTES = 2**28, 2**31
 # On a CPU, a table's counts and sums should stay in the second cache.
 _CPU_TABLE_CELLS, _ACCELERATOR_TABLE_CELLS = 2**17, 2**27
+# The time that XLA takes to fuse a kernel grows with the square of its size.
+_FUSED_OPERATIONS = 3000
 
 
 def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile:
@@ -29,7 +32,10 @@ def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile
         lanes = _cpu_lanes(capacity)
         most = min(most, _lanes_under_jit(program)) if tracing() else most
         return Tile(program, Form(min(lanes, most), block), capacity, slots)
-    return Tile(program, Form(min(capacity, most), block, fused=8), capacity, slots)
+    fused = next((n for n in (8, 4, 2) if n * _operations(program) <= _FUSED_OPERATIONS), 1)
+    # Saving costs a few launches after each block, but a lane idles from an output to its end.
+    form = Form(min(capacity, most), max(16 * fused, 32), fused, unchecked=8)
+    return Tile(program, form, capacity, slots)
 
 
 def _cpu_lanes(capacity: int) -> int:
@@ -46,14 +52,24 @@ def _table_form(tree: Tree, block: int, on_cpu: bool, capacity: int, most: int) 
     return Form(min(_cpu_lanes(capacity), most, lanes), block, hinted=not tracing())
 
 
-def _lanes_under_jit(program: Program) -> int:
-    updates: list[Law | Completion] = [*program.laws, *program.completions]
+def _formulas(program: Program) -> list[Expression]:
     formulas = [law.propensity for law in program.laws]
     for rule in program.events:
         formulas += [rule.condition, *(value for _, value in rule.assignments)]
+    return formulas
+
+
+def _operations(program: Program) -> int:
+    """Roughly how many the model adds to a step."""
+    updates: list[Law | Completion] = [*program.laws, *program.completions]
+    formulas = _formulas(program)
     operations = 4 * sum(each.size for each in formulas) + 4 * sum(len(u.change) for u in updates)
     if program.timed or any("function" in each.operators for each in formulas):
-        operations = 20 * operations + 5000
-    names = frozenset(program.species).union(*(each.names for each in formulas))
+        return 20 * operations + 5000
+    return operations
+
+
+def _lanes_under_jit(program: Program) -> int:
+    names = frozenset(program.species).union(*(each.names for each in _formulas(program)))
     arrays = 12 + len(names) + len(program.completions) + 8 * len(program.queues)
-    return unsplit_lanes(operations, arrays * np.dtype(program.dtype).itemsize)
+    return unsplit_lanes(_operations(program), arrays * np.dtype(program.dtype).itemsize)

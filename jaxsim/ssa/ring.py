@@ -5,7 +5,7 @@ block adds is stored after the block.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -54,6 +54,7 @@ class Ring:
     lanes: int = field(metadata={"static": True})
     queues: int = field(metadata={"static": True})
     slots: int = field(metadata={"static": True})
+    upcoming: tuple[tuple[Entry, ...], ...] | None = None  # by queue, if read in advance
 
     def place(self, queue: Any, position: jax.Array, wanted: Any = True) -> jax.Array:
         first = (jnp.arange(self.lanes, dtype=jnp.int32) * self.queues + queue) * (
@@ -67,7 +68,9 @@ class Ring:
 
     def write(self, place: jax.Array, entry: Entry) -> "Ring":
         entries = jax.tree.map(
-            lambda part, new: part.at[place].set(new, **_UNCHECKED), self.entries, entry
+            lambda part, new: part.at[place].set(new, mode="drop", wrap_negative_indices=False),
+            self.entries,
+            entry,
         )
         return Ring(entries, self.lanes, self.queues, self.slots)
 
@@ -81,11 +84,31 @@ class Ring:
                 self = self.write(self.place(queue, position, fresh[None, :]), entries)
         return self
 
+    def read_ahead(self, state: State, steps: int) -> "Ring":
+        """Read all that so many steps can need. A GPU's kernel would end at each read in turn."""
+        upcoming = tuple(
+            tuple(self.read(self.place(index, queue.head + step)) for step in range(steps))
+            for index, queue in enumerate(state.queues)
+        )
+        return replace(self, upcoming=upcoming)
+
+    def follow(self, before: State, after: State) -> "Ring":
+        """Drop what one step took from the entries that were read ahead."""
+        assert self.upcoming is not None
+        upcoming = tuple(
+            choose(new.head != old.head, (*entries[1:], entries[-1]), entries)
+            for entries, old, new in zip(self.upcoming, before.queues, after.queues, strict=True)
+        )
+        return replace(self, upcoming=upcoming)
+
     def fronts(self, state: State, stage: Stage) -> tuple[Entry, ...]:
         """The first entry of each queue, due never if there is none."""
         fronts = []
         for index, queue in enumerate(state.queues):
-            stored = self.read(self.place(index, queue.head))
+            if self.upcoming is None:
+                stored = self.read(self.place(index, queue.head))
+            else:
+                stored = self.upcoming[index][0]
             front = choose(queue.head < queue.stored, stored, queue.latest)
             due = choose(queue.head < queue.tail, front.due, clock.never(front.due))
             fronts.append(front._replace(due=due))
@@ -100,6 +123,10 @@ class Ring:
             found = here if found is None else choose(joined, here, found)
         assert found is not None
         return found
+
+    def sparing(self, added: Addition) -> Addition:
+        """Drop the writes to the spare place, for which a GPU's threads would have to queue."""
+        return added._replace(place=added.place + (added.place == len(self.entries.due.high) - 1))
 
     def settle(self, state: State, added: Addition, word: jax.Array) -> tuple[State, "Ring"]:
         """Store the additions, and carry out a cancellation, which `word` chooses."""

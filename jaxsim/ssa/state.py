@@ -59,7 +59,7 @@ class Queue(NamedTuple):
 
     head: jax.Array
     tail: jax.Array
-    stored: jax.Array
+    stored: Any
     latest: Entry
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.kernels import choose
+from jaxsim.ensemble.kernels import choose, repeat
 from jaxsim.ensemble.keys import Words, replicate_key
 from jaxsim.ssa import declared
 from jaxsim.ssa.blocks import Form, run_block
@@ -90,7 +90,8 @@ class Tile:
             keys = replicate_key(chunk.shared.key, chunk.first + carry.lanes.row)
 
             def advance(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
-                return self._advance(chunk, own, axes, keys, loop[0]), loop[1] - chunk.metered
+                block = functools.partial(self._advance, chunk, own, axes, keys)
+                return repeat(self.form.unchecked, block, loop[0]), loop[1] - chunk.metered
 
             carry, budget = jax.lax.while_loop(
                 lambda loop: self._keep_going(chunk, loop[0]) & (loop[1] > 0),
