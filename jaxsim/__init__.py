@@ -2,6 +2,7 @@
 
 from jaxsim import lattice, validation
 from jaxsim.api import load, simulate, solve, trace
+from jaxsim.ensemble.histograms import Histogram
 from jaxsim.ensemble.status import Status
 from jaxsim.fitting.entry import fit, loss_function
 from jaxsim.fitting.estimates import Fit
@@ -14,6 +15,7 @@ from jaxsim.model.history import History
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.result import Result
+from jaxsim.saved import load_result, merge
 from jaxsim.solution import Solution
 from jaxsim.ssa.stepper import Stepper
 from jaxsim.version import __version__
@@ -23,6 +25,7 @@ __all__ = [
     "Dose",
     "Event",
     "Fit",
+    "Histogram",
     "History",
     "LatticeResult",
     "ModelError",
@@ -37,7 +40,9 @@ __all__ = [
     "fit",
     "lattice",
     "load",
+    "load_result",
     "loss_function",
+    "merge",
     "simulate",
     "solve",
     "trace",

@@ -1,15 +1,18 @@
 """The entry points: each checks its arguments and picks a reader or an engine."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
 from jaxsim.dde.solving import MAX_STEPS, solve_model
-from jaxsim.ensemble.arguments import one_of
+from jaxsim.ensemble.arguments import positive_count
 from jaxsim.ensemble.chunks import Progress
+from jaxsim.ensemble.keeping import Measure, read_keeping
 from jaxsim.formats.bundled import bundled_models
 from jaxsim.formats.python_file import read_python
 from jaxsim.lattice import request as lattice_request
@@ -122,13 +125,16 @@ def simulate(
     times: Any,
     *,
     key: jax.Array,
-    replicates: int | None = None,
+    replicates: int | range | None = None,
     params: Mapping[str, Any] | None = None,
     initial: Mapping[str, Any] | None = None,
     pending: Mapping[str, Any] | None = None,
     doses: Sequence[Dose] | None = None,
     t0: Any = 0,
-    save: str = "paths",
+    save: str | Measure = "paths",
+    species: Sequence[str] | None = None,
+    histograms: Mapping[str, Any] | None = None,
+    histogram_times: Any = None,
     precision: str = "single",
     algorithm: str = "auto",
     throw: bool = True,
@@ -144,6 +150,7 @@ def simulate(
         times: The output times, in increasing order and not before `t0`.
         key: A JAX key. Replicate `i` depends on the key and `i` alone.
         replicates: How many; by default one, or as many as `params` or `initial` give values for.
+            A `range` runs the replicates with those numbers, for `merge` to put together.
         params: Parameter values, each in its declared shape or with a leading replicate axis.
         initial: Initial counts, likewise.
         pending: For each delayed reaction, the times of completions already under way at `t0`.
@@ -152,7 +159,13 @@ def simulate(
             With any, the arithmetic is in double precision.
         t0: The start time.
         save: "paths" keeps every replicate at every output time. For a lattice, "grids" also
-            keeps every site and field.
+            keeps every site and field. "moments" keeps only each quantity's mean, standard
+            deviation and extremes, in memory that hardly grows with the replicates.
+        species: The species or kinds to keep; by default all. A rule that is named here is kept
+            even if the species that it reads are not.
+        histograms: With "moments", for each name the edges of its bins, or a number `n` for a bin
+            at each count from 0 to `n - 1`.
+        histogram_times: Some of `times`; by default all.
         precision: "single" or "double", for the arithmetic. Counts are always integers.
         algorithm: "unrolled" compiles every reaction, and "table" keeps product laws in a table,
             which suits a large network. Both are exact. "auto" chooses by the model alone.
@@ -165,7 +178,8 @@ def simulate(
         progress: Called now and then with the fraction done.
         audit: For a lattice, whether to check its invariants at every step.
     """
-    one_of(save, "save", ["paths", "grids"] if isinstance(model, Model) else ["paths"])
+    choices = ["paths", "moments", *["grids"] * isinstance(model, Model)]
+    keep = functools.partial(read_keeping, save, choices, species, histograms, histogram_times)
     if not (progress is None or callable(progress)):
         raise ModelError(f"progress must be a function of the fraction done, not {progress!r}")
     if isinstance(model, Model):
@@ -186,7 +200,7 @@ def simulate(
             precision=precision,
             capacity=capacity,
         )
-        found = simulate_lattice(model, asked, save == "grids", bool(audit), throw, progress)
+        found = simulate_lattice(model, asked, keep(asked.times), bool(audit), throw, progress)
         return LatticeResult(**vars(found))
     if audit:
         raise ModelError("audit= is for lattice models; a network's counts are always checked")
@@ -205,7 +219,7 @@ def simulate(
         max_events=max_events,
         capacity=capacity,
     )
-    return Result(**vars(simulate_network(request, throw, progress)))
+    return Result(**vars(simulate_network(request, keep(request.times), throw, progress)))
 
 
 def _refuse_for_lattice(**arguments: Any) -> None:
@@ -220,6 +234,7 @@ def trace(
     *,
     key: jax.Array,
     replicate: int = 0,
+    replicates: int | range | None = None,
     last: int | None = None,
     params: Mapping[str, Any] | None = None,
     initial: Mapping[str, Any] | None = None,
@@ -238,8 +253,11 @@ def trace(
 
     Args:
         replicate: Its number in the ensemble.
+        replicates: The ensemble's range, if it had one and values that differ by replicate.
         last: Keep only this many steps from the end. A table holds at most 1,000,000.
     """
+    given: dict[str, Any] = {"params": params, "initial": initial}
+    common: dict[str, Any] = {"key": key, "t0": t0, "precision": precision, "capacity": capacity}
     if isinstance(model, Model):
         _refuse_for_lattice(
             pending=pending,
@@ -247,34 +265,34 @@ def trace(
             max_events=max_events != MAX_EVENTS,
             algorithm=algorithm != "auto",
         )
-        asked = lattice_request.read_request(
-            model,
-            times,
-            key=key,
-            replicates=None,
-            params=params,
-            initial=initial,
-            t0=t0,
-            precision=precision,
-            capacity=capacity,
-        )
-        return trace_lattice(asked, replicate, last)
-    request = read_request(
-        stochastic(model),
-        times,
-        key=key,
-        replicates=None,
-        params=params,
-        initial=initial,
-        pending=pending,
-        doses=doses,
-        t0=t0,
-        precision=precision,
-        algorithm=algorithm,
-        max_events=max_events,
-        capacity=capacity,
-    )
-    return trace_network(request, replicate, last)
+        read = functools.partial(lattice_request.read_request, model, times, **common)
+        if replicates is not None:
+            asked = read(replicates=replicates, **given)
+            given = _for_one(given, dict.fromkeys(given, asked.varied), asked.replicates, replicate)
+        return trace_lattice(read(replicates=None, **given), replicate, last)
+    given["pending"] = pending
+    common |= {"doses": doses, "algorithm": algorithm, "max_events": max_events}
+    read_network = functools.partial(read_request, stochastic(model), times, **common)
+    if replicates is not None:
+        request = read_network(replicates=replicates, **given)
+        queued = frozenset(name for name, each in request.pending.items() if each.ndim > 1)
+        varied = dict.fromkeys(given, request.values.batched) | {"pending": queued}
+        given = _for_one(given, varied, request.replicates, replicate)
+    return trace_network(read_network(replicates=None, **given), replicate, last)
+
+
+def _for_one(
+    given: Mapping[str, Any], varied: Mapping[str, Collection[str]], numbers: range, replicate: int
+) -> dict[str, Any]:
+    """The arguments, with one replicate's own value wherever there is one for each."""
+    row = positive_count(replicate, "replicate", numbers[-1], smallest=numbers[0]) - numbers[0]
+    return {
+        argument: {
+            name: np.asarray(value)[row] if name in varied[argument] else value
+            for name, value in (values or {}).items()
+        }
+        for argument, values in given.items()
+    }
 
 
 def solve(

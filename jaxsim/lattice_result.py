@@ -39,13 +39,14 @@ class LatticeResult(Census):
         """
         return plot_ensemble(self, names)
 
-    def plot_snapshots(self, times: Any = None, replicate: int = 0) -> "Figure":
+    def plot_snapshots(self, times: Any = None, replicate: int | None = None) -> "Figure":
         """Draw one replicate's grid; in three dimensions, the middle of the last axis.
 
         Args:
             times: Some of the output times. By default up to six, from the first to the last.
+            replicate: Its number. By default the first.
         """
-        return grid_plots.plot_snapshots(self, times, replicate)
+        return grid_plots.plot_snapshots(self, times, self._or_first(replicate))
 
     def plot_occupancy(self, kind: str | None = None, time: float | None = None) -> "Figure":
         """Draw the share of replicates that have an agent on each site.
@@ -58,6 +59,9 @@ class LatticeResult(Census):
         """
         return grid_plots.plot_occupancy(self, kind, time)
 
-    def animate(self, path: str | os.PathLike[str], replicate: int = 0) -> None:
+    def animate(self, path: str | os.PathLike[str], replicate: int | None = None) -> None:
         """Write a `.gif` of one replicate's snapshots. It appears whole or not at all."""
-        grid_plots.animate(self, path, replicate)
+        grid_plots.animate(self, path, self._or_first(replicate))
+
+    def _or_first(self, replicate: int | None) -> int:
+        return self.replicates.start if replicate is None else replicate

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import jax
 
-from jaxsim.ensemble.outputs import Outputs
 from jaxsim.formats.netcdf import to_dataset
 from jaxsim.formats.plots import plot_ensemble
 from jaxsim.formats.saving import save_run
+from jaxsim.ssa.trajectories import Trajectories
 
 if TYPE_CHECKING:
     import xarray
@@ -19,15 +19,17 @@ if TYPE_CHECKING:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(Outputs):
-    """An ensemble's paths, read by name: `run["X"]` has the shape `(replicates, times)`."""
+class Result(Trajectories):
+    """An ensemble, read by name: `run["X"]` has the shape `(replicates, times)`."""
 
     def to_xarray(self) -> "xarray.Dataset":
-        """The paths over `replicate` and `time`, with the model, key, parameters and versions."""
+        """The paths or their moments, with the model, key, parameters and versions."""
         return to_dataset(self)
 
     def plot(self, names: str | Sequence[str] | None = None) -> "Figure":
         """Draw the mean, the 5th to 95th percentile and a few paths, and return the figure.
+
+        For moments, it draws the mean, a standard deviation either side, and the extremes.
 
         Args:
             names: The quantities to draw, a panel each; `pending.NAME` for a delayed reaction.

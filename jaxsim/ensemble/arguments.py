@@ -1,9 +1,11 @@
 """Checks on the arguments that every kind of run takes, made before any long work."""
 
 import contextlib
+import math
 import operator
 import os
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +64,41 @@ def positive_count(value: Any, name: str, largest: int = LARGEST_COUNT, smallest
             f"{name} must be a whole number from {smallest} to {largest:,}, not {value!r}"
         )
     return count
+
+
+def read_replicates(replicates: Any) -> tuple[int, int | None]:
+    """The first replicate's number, and how many there are if that was given."""
+    if not isinstance(replicates, range):
+        return 0, None if replicates is None else positive_count(replicates, "replicates")
+    if replicates.step != 1 or not 0 <= replicates.start < replicates.stop <= LARGEST_COUNT:
+        raise ModelError(
+            f"replicates must be one or more consecutive numbers from 0 to {LARGEST_COUNT - 1:,}, "
+            f"not {replicates!r}"
+        )
+    return replicates.start, len(replicates)
+
+
+@contextlib.contextmanager
+def numbered_from(first: int) -> Iterator[None]:
+    """Checks name a replicate by its row in the arguments; this gives its number instead."""
+    try:
+        yield
+    except ModelError as error:
+        row = r"(?<= in replicate )\d+"
+        error.args = (re.sub(row, lambda found: str(first + int(found[0])), str(error)),)
+        raise
+
+
+def nearest_outputs(times: np.ndarray, given: Any, name: str) -> np.ndarray:
+    """Where each given time is among the output times, to within rounding."""
+    wanted = as_numbers(given, name).ravel()
+    if not wanted.size:
+        raise ModelError(f"{name} is empty")
+    nearest = np.array([np.abs(times - time).argmin() for time in wanted])
+    for time, found in zip(wanted, times[nearest], strict=True):
+        if not math.isclose(time, found, rel_tol=1e-6, abs_tol=1e-9 * np.ptp(times)):
+            raise ModelError(f"{time:g} is not an output time; the nearest is {found:g}")
+    return nearest
 
 
 def one_of(value: Any, name: str, choices: Collection[str]) -> str:

@@ -1,12 +1,10 @@
-"""Runs a job over replicates: in chunks, on every core, in slices short enough for Ctrl-C."""
+"""Runs a job over chunks of replicates, in slices short enough for Ctrl-C."""
 
-import concurrent.futures
 import functools
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,10 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.ensemble.kernels import CPU_OPTIONS
+from jaxsim.ensemble.schedule import Piece, Schedule
+from jaxsim.ensemble.team import Team
 
 Progress = Callable[[float], object]
 
-_SLICE_SECONDS = 0.2
+# An idle core waits for the end of another's slice to be given some of its rows.
+_CPU_SLICE_SECONDS, _ACCELERATOR_SLICE_SECONDS = 0.05, 0.2
 _FIRST_BUDGET = 64
 
 
@@ -50,6 +51,13 @@ class Chunk:
         )
         return self.map_rows(lambda leaf: jnp.asarray(leaf).at[rows].get(mode="clip")), axes
 
+    def part(self, start: Any, count: Any, capacity: int) -> "Chunk":
+        """Its rows from `start`, of which `count` are wanted; the last is repeated to fill it."""
+        module = jnp if isinstance(start, jax.Array) else np
+        rows = start + module.arange(capacity, dtype=jnp.int32 if module is jnp else np.int64)
+        own = self.map_rows(lambda leaf: module.take(leaf, rows, axis=0, mode="clip"))
+        return replace(self, own=own, first=self.first + start, count=count)
+
 
 class Report(NamedTuple):
     unfinished: jax.Array
@@ -68,93 +76,128 @@ class Job(Protocol):
     def finish(self, carry: Any) -> Any: ...
 
 
+# Given whether it is for a CPU and the most replicates that a chunk will hold.
+JobFactory = Callable[[bool, int], Job]
+
+
+class Digest(NamedTuple):
+    """Turns each chunk's saved rows into smaller rows and totals, before the next chunk is run.
+
+    `reduce(saved, its part of inputs)` is hashable, and ignores the rows past the part's count.
+    `combine` gives the same in any order, on the host or in traced code.
+    """
+
+    reduce: Callable[[Any, Chunk], tuple[Any, Any]]
+    combine: Callable[[Any, Any], Any]
+    inputs: Chunk
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_traced(job: Job, everything: Chunk) -> Any:
-    """All replicates as one chunk, in one piece of traced code."""
-    return job.finish(job.resume(everything, job.begin(everything), jnp.int32(1))[0])
+def _shapes(tree: Any) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+class _Compiled(NamedTuple):
+    begin: Any
+    resume: Any
+    finish: Any
+    saved: tuple[Any, ...]  # its shapes on one device
 
 
 @functools.lru_cache(maxsize=128)
-def _compiled(job: Job, device: Any, structure: Any, shapes: Any, x64: bool) -> tuple[Any, Any]:
-    placement = jax.device_put(np.int32(0), device).sharding
-    place = functools.partial(jax.ShapeDtypeStruct, sharding=placement)
-    chunk = structure.unflatten([place(*shape) for shape in shapes])
-    options = CPU_OPTIONS if device.platform == "cpu" else None
-    begin = jax.jit(job.begin, keep_unused=True).lower(chunk)
-    carry = jax.tree.map(lambda leaf: place(leaf.shape, leaf.dtype), begin.out_info)
-    resume = jax.jit(job.resume, donate_argnums=1).lower(chunk, carry, place((), np.int32))
-    return begin.compile(), resume.compile(options)
+def _compiled(job: Job, team: Team, shapes: tuple[Any, ...], x64: bool) -> _Compiled:
+    chunk = team.examples(*shapes)
+    begin = team.jit(job.begin, keep_unused=True).lower(chunk)
+    one_carry = team.shapes_on_each(begin.out_info)
+    carry, budget = team.examples(*_shapes((one_carry, np.int32(0))))
+    resume = team.jit(job.resume, donate_argnums=1).lower(chunk, carry, budget)
+    return _Compiled(
+        begin.compile(),
+        resume.compile(CPU_OPTIONS if team.on_cpu else None),
+        team.jit(job.finish) if team.devices[1:] else job.finish,
+        _shapes(jax.eval_shape(job.finish, one_carry)),
+    )
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled_digest(
+    reduce: Any, team: Team, saved: tuple[Any, ...], shapes: tuple[Any, ...], x64: bool
+) -> Any:
+    """Apart from the job, since models of one shape can share it."""
+    examples = team.examples(*saved), team.examples(*shapes)
+    return team.jit(reduce).lower(*examples).compile(CPU_OPTIONS if team.on_cpu else None)
 
 
 class Runner:
-    """One run outside tracing. Every worker takes the next chunk until none is left."""
+    """One run outside tracing. Each device of the team has a piece, and takes another when done."""
 
-    def __init__(
-        self, job: Job, everything: Chunk, device: Any, size: int, fatal: Sequence[int]
-    ) -> None:
-        self.job, self.everything, self.device, self.fatal = job, everything, device, fatal
-        self.size = size
-        self.total = int(everything.count)
-        self.starts = range(0, self.total, size)
-        self.done = dict.fromkeys(self.starts, 0.0)
-        # After a fatal status, only an earlier replicate's could change what happens next.
-        self.needed = self.total
-        self.lock = threading.Lock()
+    def __init__(self, job: Job, everything: Chunk, digest: Digest | None, team: Team) -> None:
+        self.job, self.everything, self.digest, self.team = job, everything, digest, team
         self.x64 = bool(jax.config.read("jax_enable_x64"))
+        shapes = _shapes(self._part(everything, 0, 0))
+        self.begin, self.resume, self.finish, saved = _compiled(job, team, shapes, self.x64)
+        if digest is not None:
+            shapes = _shapes(self._part(digest.inputs, 0, 0))
+            self.reduce = _compiled_digest(digest.reduce, team, saved, shapes, self.x64)
 
-    def run(self, workers: int, progress: Progress | None) -> list[Any]:
-        """Each chunk's saved rows, in order."""
-        leaves, structure = jax.tree.flatten(self._chunk(0))
-        shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        self.begin, self.resume = _compiled(self.job, self.device, structure, shapes, self.x64)
-        with concurrent.futures.ThreadPoolExecutor(workers, "jaxsim") as pool:
-            try:
-                futures = [pool.submit(self._work, start) for start in self.starts]
-                for future in futures:
-                    while concurrent.futures.wait([future], timeout=0.1).not_done:
-                        if progress is not None:
-                            progress(min(sum(self.done.values()) / self.total, 1.0))
-                    future.result()
-            except BaseException:
-                self.needed = 0
-                raise
-        if progress is not None and self.needed == self.total:
-            progress(1.0)
-        return [rows for future in futures if (rows := future.result()) is not None]
+    def _part(self, whole: Chunk, start: int, count: int) -> Chunk:
+        return replace(whole.part(np.int32(start), np.int32(count), self.job.capacity), metered=1)
 
-    def _count(self, start: int) -> np.int32:
-        return np.int32(min(self.size, max(self.needed - start, 0)))
-
-    def _chunk(self, start: int) -> Chunk:
-        def rows(leaf: np.ndarray) -> np.ndarray:
-            return leaf.take(range(start, start + self.job.capacity), axis=0, mode="clip")
-
-        whole = self.everything
-        first = np.int32(whole.first + start)
-        return Chunk(
-            whole.shared, whole.map_rows(rows), first, self._count(start), whole.batched, 1
+    def _placed(self, whole: Chunk, pieces: Sequence[Piece | None], counts: Any) -> Chunk:
+        starts = [piece.start if piece else 0 for piece in pieces]
+        return self.team.place(
+            [self._part(whole, *each) for each in zip(starts, counts, strict=True)]
         )
 
-    def _work(self, start: int) -> Any:
-        if start >= self.needed:
-            return None
+    def work(self, schedule: Schedule, collect: Callable[[Piece, Any, Any], None]) -> None:
+        """`collect` is given each piece's rows and totals."""
+        team, carry = self.team, None
+        seconds = _CPU_SLICE_SECONDS if team.on_cpu else _ACCELERATOR_SLICE_SECONDS
+        pieces: list[Piece | None] = [None] * len(team.devices)
         with jax.enable_x64(self.x64):
-            chunk = jax.device_put(self._chunk(start), self.device)
-            carry, budget = self.begin(chunk), _FIRST_BUDGET
-            while start < self.needed:
+            while True:
+                fresh = schedule.fill(pieces)
+                if not any(pieces):
+                    return
+                counts = [np.int32(schedule.count(piece)) for piece in pieces]
+                if sum(fresh) == sum(piece is not None for piece in pieces):
+                    carry, budget = None, _FIRST_BUDGET
+                if any(fresh):
+                    chunk = self._placed(self.everything, pieces, counts)
+                    carry = team.pick(fresh, self.begin(chunk), carry)
                 began = time.perf_counter()
-                chunk = Chunk(**vars(chunk) | {"count": self._count(start)})
-                carry, report = self.resume(chunk, carry, np.int32(budget))
-                unfinished, done, status = jax.device_get(report)
-                self.done[start] = float(done)
-                for row in np.flatnonzero(np.isin(status, self.fatal))[:1]:
-                    with self.lock:
-                        self.needed = min(self.needed, start + int(row) + 1)
-                if not unfinished:
-                    break
-                growth = min(_SLICE_SECONDS / (time.perf_counter() - began), 8)
-                budget = min(max(int(budget * growth), 1), 2**30)
-            return self.job.finish(carry)
+                chunk = replace(chunk, count=team.stack(counts))
+                carry, reports = self.resume(
+                    chunk, carry, team.stack([np.int32(budget)] * len(pieces))
+                )
+                reports = team.unstack(jax.device_get(reports))
+                if any(report.unfinished for report in reports):
+                    growth = min(seconds / (time.perf_counter() - began), 8)
+                    budget = min(max(int(budget * growth), 1), 2**30)
+                for piece, report in zip(pieces, reports, strict=True):
+                    if piece is not None:
+                        schedule.report(piece, *report)
+                ended = {i: p for i, p in enumerate(pieces) if p and not reports[i].unfinished}
+                if ended:
+                    self._hand_over(carry, pieces, counts, ended, collect)
+                for index, piece in ended.items():
+                    schedule.finish(piece)
+                    pieces[index] = None
+
+    def _hand_over(
+        self,
+        carry: Any,
+        pieces: Sequence[Piece | None],
+        counts: Any,
+        ended: dict[int, Piece],
+        collect: Callable[[Piece, Any, Any], None],
+    ) -> None:
+        found = self.finish(carry), None
+        if self.digest is not None:
+            found = self.reduce(found[0], self._placed(self.digest.inputs, pieces, counts))
+        for index, piece in ended.items():
+            collect(piece, *self.team.share(found, index))

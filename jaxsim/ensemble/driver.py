@@ -1,19 +1,20 @@
-"""Chooses how a job is run, and puts its chunks together."""
+"""Chooses how a job is run: in traced code, or on the cores, devices and hosts at hand."""
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.chunks import Chunk, Job, Progress, Runner, cores, run_traced
-from jaxsim.model.errors import ModelError
+from jaxsim.ensemble import hosts
+from jaxsim.ensemble.chunks import Chunk, Digest, JobFactory, Progress, Runner, cores
+from jaxsim.ensemble.collector import Collector
+from jaxsim.ensemble.schedule import Schedule
+from jaxsim.ensemble.team import Team
+from jaxsim.ensemble.traced import run_traced
 from jaxsim.model.values import is_traced
-
-# Given whether it is for a CPU and the most replicates that a chunk will hold.
-JobFactory = Callable[[bool, int], Job]
 
 _CPU_CHUNK_BYTES, _CPU_CHUNK_REPLICATES = 2**26, 2**13
 _ACCELERATOR_CHUNK_BYTES, _ACCELERATOR_CHUNK_REPLICATES = 2**31, 2**20
@@ -30,6 +31,18 @@ def default_device() -> Any:
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
+def _devices(replicates: int) -> tuple[Team, int]:
+    """This process's devices, and how many processes share the run."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if replicates < 2 * _FEWEST_FOR_A_CORE or not isinstance(chosen, str | None):
+        return Team((default_device(),)), 1
+    return Team(tuple(jax.local_devices(backend=chosen))), jax.process_count(chosen)
+
+
+def shared_between_processes(replicates: int) -> bool:
+    return _devices(replicates)[1] > 1
+
+
 def run_job(
     make_job: JobFactory,
     everything: Chunk,
@@ -37,65 +50,83 @@ def run_job(
     fatal: Sequence[int],
     progress: Progress | None,
     lane_bytes: int = 0,
+    cpu_lanes: int = 128,
+    digest: Digest | None = None,
 ) -> Any:
-    """The job's saved rows for every replicate: on the host for a CPU, else on the device.
+    """The job's saved rows for every replicate; or with a `digest`, its rows and its totals.
 
-    Rows after the first with a `fatal` status may be missing or unfinished. `lane_bytes` is what a
-    replicate needs while it runs, which on an accelerator all of a chunk do at once.
+    They are on the host, unless one accelerator made them. Rows after the first with a `fatal`
+    status may be missing or unfinished. `lane_bytes` is what a replicate needs while it runs,
+    which on an accelerator all of a chunk do at once, and on a CPU at most `cpu_lanes`.
     """
     replicates = int(everything.count)
-    if tracing() or is_traced(everything):
-        return _run_traced(make_job, everything, replicates)
-    device = default_device()
-    on_cpu = device.platform == "cpu"
-    workers = min(cores(), math.ceil(replicates / _FEWEST_FOR_A_CORE)) if on_cpu else 1
-    size = _chunk_size(replicates, row_bytes + lane_bytes * (not on_cpu), workers, on_cpu)
+
+    def chunk_size(on_cpu: bool, slots: int) -> int:
+        return _chunk_size(replicates, row_bytes + lane_bytes * (not on_cpu), slots, on_cpu)
+
+    if tracing() or is_traced(everything, digest and digest.inputs):
+        return run_traced(make_job, everything, digest, chunk_size)
+    team, processes = _devices(replicates)
+    busy = min(cores(), math.ceil(replicates / (processes * _FEWEST_FOR_A_CORE)))
+    workers = max(busy // len(team.devices), 1) if team.on_cpu else 1
+    slots = workers * len(team.devices)
+    size = chunk_size(team.on_cpu, slots * processes)
+    if processes > 1:
+        size = hosts.agree_on_size(size, (everything, digest and digest.inputs, row_bytes, fatal))
     # Rounded up, so that similar numbers of replicates share compiled code.
-    job = make_job(on_cpu, 1 << (size - 1).bit_length())
-    chunks = Runner(job, everything, device, size, fatal).run(workers, progress)
+    job = make_job(team.on_cpu, 1 << (size - 1).bit_length())
+    on_host = team.on_cpu or slots * processes > 1
+    collector = Collector(replicates, size, processes, on_host, digest.combine if digest else None)
+    chunks = collector.chunks(jax.process_index() if processes > 1 else 0)
+    schedule = Schedule(chunks, replicates, fatal, slots, cpu_lanes if team.on_cpu else size)
+    found = _supervise(
+        lambda: Runner(job, everything, digest, team), workers, schedule, collector, progress
+    )
+    return found if digest else found[0]
 
-    def join(*parts: Any) -> Any:
-        used = [min(size, replicates - index * size) for index in range(len(parts))]
-        module = np if on_cpu else jnp
-        return module.concatenate([module.asarray(p)[:n] for p, n in zip(parts, used, strict=True)])
 
-    return jax.tree.map(join, *chunks)
+def _supervise(
+    compiled: Callable[[], Runner],
+    workers: int,
+    schedule: Schedule,
+    collector: Collector,
+    progress: Progress | None,
+) -> tuple[Any, Any]:
+    """The caller's thread only waits, and so is free for `progress` and Ctrl-C."""
+    done = [0.0]
+
+    def with_other_processes() -> tuple[Any, Any]:
+        hosts.keep_in_step(schedule, done.append)
+        return collector.result()
+
+    with futures.ThreadPoolExecutor(workers + 1, "jaxsim") as pool:
+        try:
+            shared = [pool.submit(with_other_processes)] if collector.processes > 1 else []
+            runner = compiled()
+            waiting: set[futures.Future[Any]] = {
+                *shared,
+                *(pool.submit(runner.work, schedule, collector.add) for _ in range(workers)),
+            }
+            while waiting:
+                ended, waiting = futures.wait(waiting, 0.1, futures.FIRST_EXCEPTION)
+                for future in ended:
+                    future.result()
+                if waiting and progress is not None:
+                    done[:] = [max(*done, schedule.done())]
+                    progress(min(done[0] / schedule.total, 1.0))
+        except BaseException:
+            schedule.abandon()
+            raise
+    if progress is not None and schedule.needed == schedule.total:
+        progress(1.0)
+    return shared[0].result() if shared else collector.result()
 
 
-def _chunk_size(replicates: int, row_bytes: int, workers: int, on_cpu: bool) -> int:
-    """Equal chunks, and equally many for each worker."""
+def _chunk_size(replicates: int, row_bytes: int, slots: int, on_cpu: bool) -> int:
+    """Equal chunks, and equally many for each core or device."""
     if on_cpu:
         largest = min(_CPU_CHUNK_REPLICATES, _CPU_CHUNK_BYTES // row_bytes)
     else:
         largest = min(_ACCELERATOR_CHUNK_REPLICATES, _ACCELERATOR_CHUNK_BYTES // row_bytes)
-    rounds = math.ceil(replicates / (workers * max(largest, 1)))
-    return math.ceil(replicates / (workers * rounds))
-
-
-def _run_traced(make_job: JobFactory, everything: Chunk, replicates: int) -> Any:
-    x64 = bool(jax.config.read("jax_enable_x64"))
-
-    # A batched loop would copy every output at every block, so `vmap` runs one after another.
-    @jax.custom_batching.sequential_vmap
-    def run(everything: Chunk) -> Any:
-        with jax.enable_x64(x64):
-            return jax.lax.platform_dependent(
-                everything,
-                cpu=lambda chunk: run_traced(make_job(True, replicates), chunk),
-                default=lambda chunk: run_traced(make_job(False, replicates), chunk),
-            )
-
-    return run(_without_gradient(jax.tree.map(jnp.asarray, everything)))
-
-
-@jax.custom_jvp
-def _without_gradient(inputs: Any) -> Any:
-    return inputs
-
-
-@_without_gradient.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> Any:
-    raise ModelError(
-        "a stochastic path has no derivative, and zero would mislead; differentiate the mean "
-        "field with jaxsim.solve, or pass the inputs through jax.lax.stop_gradient"
-    )
+    rounds = math.ceil(replicates / (slots * max(largest, 1)))
+    return math.ceil(replicates / (slots * rounds))

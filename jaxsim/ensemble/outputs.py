@@ -1,5 +1,6 @@
 """The arrays that a run returns, read by name."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,27 +8,40 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsim.model.definition import Definition, find_channel
+from jaxsim.ensemble.histograms import Binned, Histogram
+from jaxsim.ensemble.statistics import Statistics, statistics
+from jaxsim.ensemble.sums import is_tally
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
-from jaxsim.model.evaluation import JUMPS, evaluate
+
+# For each quantity that is kept: its array, and its column there unless it has the whole.
+Place = tuple[str, int | None]
+Places = tuple[tuple[str, Place], ...]
 
 
 def static() -> Any:
     return field(metadata={"static": True})
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+def part_of(arrays: Mapping[str, Any], place: Place) -> Any:
+    whole, column = arrays[place[0]], place[1]
+    if column is None:
+        return whole
+    return whole.column(column) if is_tally(whole) else whole[..., column]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Outputs:
-    """The paths of an ensemble.
+    """The paths of an ensemble, or their moments.
 
     Attributes:
         times: The output times.
-        events: How many reactions, initiations and completions each replicate carried out.
+        events: How many reactions, initiations and completions each replicate carried out; or
+            in a lattice, how many rules it followed.
         status: A `Status` for each replicate; 0 is success.
         key: The key of the run.
         t0: The start time.
         params: Each parameter's value at `t0`, with a leading axis if it differs by replicate.
-        initial: Each species' count at `t0`, likewise.
+        replicates: The replicates' numbers.
         precision: "single" or "double".
     """
 
@@ -37,84 +51,100 @@ class Outputs:
     key: jax.Array
     t0: Any
     params: Mapping[str, Any]
-    initial: Mapping[str, Any]
-    _pending: Mapping[str, Any]  # completion times at `t0`, as they were given
-    _doses: tuple[Mapping[str, Mapping[str, Any]], ...]  # each as {species: its numbers}
-    _counts: jax.Array  # (replicates, times, species and then delayed reactions)
-    _variables: jax.Array  # (replicates, times, variables)
-    _recorded: jax.Array  # (replicates,): how many outputs came before a failure
+    _arrays: Mapping[str, Any]  # each is (replicates, times, ...), or the `Tally` of that
+    _histograms: Mapping[str, Binned]
+    _recorded: jax.Array  # how many outputs came before a failure; with moments, only the fewest
+    replicates: range = static()
     precision: str = static()
-    _definition: Definition = static()
+    _save: str = static()
+    _places: Places = static()
     _batched: frozenset[str] = static()
 
     @property
-    def species(self) -> tuple[str, ...]:
-        return self._definition.species
+    def names(self) -> tuple[str, ...]:
+        raise NotImplementedError
 
     @property
-    def names(self) -> tuple[str, ...]:
-        """Everything that can change in a run: species, rules, and parameters that events set."""
-        return (*self.species, *self._definition.rules, *self._definition.variables)
+    def _model_name(self) -> str:
+        raise NotImplementedError
+
+    def _derived(self, name: str) -> jax.Array:
+        """The paths of what is neither kept nor a parameter, or else the reason for having none."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _kept(self) -> dict[str, Place]:
+        return dict(self._places)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._definition.start
+        return name in self.params or name in self.names
 
     def __getitem__(self, name: str) -> jax.Array:
-        """The paths of one quantity, as `(replicates, times)`."""
-        definition = self._definition
-        if name not in self:
-            raise UnknownNameError(describe_unknown("name", name, definition.start))
-        if name in definition.species:
-            return self._counts[..., definition.species.index(name)]
-        dtype = jnp.result_type(float)
-        if name in definition.variables:
-            values = jnp.asarray(self._variables, dtype)[..., definition.variables.index(name)]
-        elif name in definition.rules:
-            values = self._rule(name, dtype)
-        else:
-            return constant_paths(
-                self.params[name], self._valid(), 1 if name in self._batched else 2
+        """One quantity's paths, as `(replicates, times)` and then any axes of its own."""
+        if self._save == "moments":
+            raise ModelError(
+                f'a run with save="moments" has no paths; read mean({name!r}) and std({name!r}), '
+                'or simulate with save="paths"'
             )
-        return jnp.where(self._valid(), values, jnp.nan)
+        if name in self._kept:
+            paths = part_of(self._arrays, self._kept[name])
+            return jnp.asarray(paths, float if paths.dtype.kind == "f" else None)
+        if name in self.params:
+            return self._parameter(name, self._valid())
+        return self._derived(name)
 
-    def pending(self, name: str) -> jax.Array:
-        """How many completions of a delayed reaction are still to come: `(replicates, times)`."""
-        index = find_channel(self._definition.delayed, name, "delayed reaction")
-        return self._counts[..., len(self.species) + index]
+    def _parameter(self, name: str, valid: jax.Array) -> jax.Array:
+        return constant_paths(self.params[name], valid, 1 if name in self._batched else 2)
 
     def _valid(self) -> jax.Array:
-        return recorded_outputs(self._recorded, self._counts.shape[-2])
-
-    def _rule(self, name: str, dtype: Any) -> jax.Array:
-        rule = self._definition.rules[name]
-        if dtype != jnp.float64 and not rule.operators.isdisjoint(JUMPS):
-            with jax.enable_x64(True):
-                return self._rule(name, jnp.float64).astype(dtype)
-        time = jnp.asarray(self.times, dtype)[..., None, :]
-        return evaluate(rule, {read: self[read] for read in rule.names}, time, jnp, dtype)
-
-    def concentration(self, name: str) -> jax.Array:
-        """A species' amount divided by the size of its compartment."""
-        amount = self[name]
-        if name not in self._definition.compartments:
-            raise ModelError(f"{name!r} is in no compartment, so it has no concentration")
-        volume = self[self._definition.compartments[name]]
-        return jnp.where(self._valid(), amount.astype(volume.dtype) / volume, jnp.nan)
+        return recorded_outputs(self._recorded, self.times.shape[-1])
 
     def mean(self, name: str) -> jax.Array:
         """The mean over replicates at each time; NaN once any replicate has failed."""
-        return moments(self[name], self._valid(), 0)[0]
+        return self._moments(name, 0)[0]
 
     def std(self, name: str, ddof: int = 0) -> jax.Array:
         """The standard deviation over replicates at each time; NaN once any has failed."""
-        return moments(self[name], self._valid(), ddof)[1]
+        return self._moments(name, ddof)[1]
+
+    def _moments(self, name: str, ddof: int) -> tuple[jax.Array, jax.Array]:
+        if self._save != "moments":
+            return moments(self[name], self._valid(), ddof)
+        mean, std, _, _ = self._statistics(name, ddof)
+        return jnp.asarray(mean, float), jnp.asarray(std, float)
+
+    def _statistics(self, name: str, ddof: int = 0) -> Statistics:
+        """For a run that kept moments."""
+        if name in self._kept:
+            return statistics(part_of(self._arrays, self._kept[name]), len(self.replicates), ddof)
+        if name not in self.params:
+            raise self._missing(name)
+        at_start = jnp.ones_like(self.status, bool)[..., None]
+        values, axis = self._parameter(name, at_start), at_start.ndim - 2
+        found = (*moments(values, at_start, ddof), values.min(axis), values.max(axis))
+        valid = jnp.expand_dims(self._valid()[..., 0, :], range(axis + 1, values.ndim - 1))
+        return Statistics(*(jnp.where(valid, each, jnp.nan) for each in found))
+
+    def _missing(self, name: str) -> ModelError:
+        known = dict.fromkeys([*self.names, *self._kept, *self.params])
+        return UnknownNameError(describe_unknown("name", name, known))
+
+    def histogram(self, name: str) -> Histogram:
+        """How many replicates were in each bin that `simulate` was given in `histograms`."""
+        if name not in self._histograms:
+            raise UnknownNameError(
+                f'no histogram of {name!r} was taken; simulate with save="moments" and '
+                f"histograms={{{name!r}: bins}}"
+            )
+        times, edges, counts = self._histograms[name]
+        return Histogram(times, edges, counts[..., 1:-1], counts[..., 0], counts[..., -1])
 
     def __repr__(self) -> str:
-        replicates, times = self._counts.shape[-3:-1]
-        return (
-            f"<{type(self).__name__} of {self._definition.name!r}: "
-            f"{replicates} replicates, {times} times>"
-        )
+        size = f"{len(self.replicates)} replicates"
+        size += f" from number {self.replicates.start}" * (self.replicates.start > 0)
+        kept = "moments of " * (self._save == "moments")
+        times = self.times.shape[-1]
+        return f"<{type(self).__name__} of {self._model_name!r}: {kept}{size}, {times} times>"
 
 
 def recorded_outputs(recorded: jax.Array, outputs: int) -> jax.Array:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxsim.ensemble.arguments import nearest_outputs
 from jaxsim.formats import host
 from jaxsim.formats.atomic import check_destination, replacing
 from jaxsim.formats.plots import spread
 from jaxsim.lattice.census import Census
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
-from jaxsim.model.values import as_numbers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -110,24 +110,16 @@ def _when(run: Census, output: int) -> str:
 def _recorded(run: Census, replicate: int) -> int:
     """How many grids the replicate has."""
     host.require_one_run(run)
-    replicates = len(run.grids)
-    if not (isinstance(replicate, numbers.Integral) and 0 <= replicate < replicates):
-        raise ModelError(f"replicate must be from 0 to {replicates - 1}, not {replicate!r}")
-    if not (recorded := int(run._recorded[replicate])):
+    first, last = run.replicates.start, run.replicates.start + len(run.grids) - 1
+    if not (isinstance(replicate, numbers.Integral) and first <= replicate <= last):
+        raise ModelError(f"replicate must be from {first} to {last}, not {replicate!r}")
+    if not (recorded := int(run._recorded[replicate - first])):
         raise ModelError(f"replicate {replicate} failed before {_when(run, 0)}")
     return recorded
 
 
 def _outputs(run: Census, times: Any) -> np.ndarray:
-    """Where each of these is among the output times, to within rounding."""
-    known, wanted = host.host_times(run), as_numbers(times, "times").ravel()
-    if not wanted.size:
-        raise ModelError("there is nothing to plot")
-    nearest = np.abs(known - wanted[:, None]).argmin(1)
-    for time, found in zip(wanted, known[nearest], strict=True):
-        if not math.isclose(time, found, rel_tol=1e-6, abs_tol=1e-9 * np.ptp(known)):
-            raise ModelError(f"{time:g} is not an output time; the nearest is {found:g}")
-    return nearest
+    return nearest_outputs(host.host_times(run), times, "times")
 
 
 def _palette(run: Census) -> np.ndarray:
@@ -142,7 +134,8 @@ def _palette(run: Census) -> np.ndarray:
 
 def _picture(run: Census, replicate: int, output: int) -> np.ndarray:
     """Colours, with a row for each y."""
-    codes = np.where(run._model.grid.obstacles, -1, np.asarray(run.grids[replicate, output]))
+    grid = run.grids[replicate - run.replicates.start, output]
+    codes = np.where(run._model.grid.obstacles, -1, np.asarray(grid))
     flat = codes[..., codes.shape[2] // 2] if codes.ndim == 3 else codes
     return _palette(run)[np.atleast_2d(flat.T)]
 
@@ -165,5 +158,5 @@ def _caption(figure: "Figure", run: Census, replicate: int) -> None:
     figure.legend(patches, labels, loc="outside lower center", ncols=5, frameon=False)
     title = f"{run._model.name}: replicate {replicate}"
     title += f", at z = {grid.shape[2] // 2}" if _rank(run) == 3 else ""
-    title += ", which failed" if run.status[replicate] else ""
+    title += ", which failed" if run.status[replicate - run.replicates.start] else ""
     figure.suptitle(title, parse_math=False)

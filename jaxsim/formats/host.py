@@ -1,28 +1,31 @@
 """The arrays of a result or a solution on the host, named for tables, datasets and plots."""
 
+import dataclasses
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxsim.dde.curves import Curves
 from jaxsim.dde.mean_field import pending_state
-from jaxsim.ensemble.outputs import Outputs
-from jaxsim.lattice.census import Census
+from jaxsim.ensemble.names import PENDING, dotted_names, unused_name
+from jaxsim.ensemble.outputs import Outputs, part_of
+from jaxsim.lattice.census import Census, firing_names
 from jaxsim.lattice.model import Model
 from jaxsim.lattice.program import TALLIES
 from jaxsim.model.dde import DDE
 from jaxsim.model.definition import Definition
 from jaxsim.model.errors import ModelError
 from jaxsim.model.values import as_numbers, is_traced
+from jaxsim.ssa.trajectories import Trajectories
 
-Ensemble = Outputs | Census
+Ensemble = Trajectories | Census
 Run = Ensemble | Curves
 
 MOST_QUANTITIES_SHOWN = 12
-_LONGEST_LABEL = 60  # characters of up to four bytes; a NetCDF name may have 256 bytes
 _LONGEST_NAME = 220  # bytes, which leaves room for `initial_` and an axis' number
 
 
@@ -35,10 +38,23 @@ def row_name(run: Run) -> str:
     return "replicate" if isinstance(run, Ensemble) else "member"
 
 
+def row_numbers(run: Run) -> np.ndarray:
+    first = run.replicates.start if isinstance(run, Outputs) else 0
+    return np.arange(first, first + run.status.size)
+
+
+def saves_moments(run: Run) -> bool:
+    return isinstance(run, Outputs) and run._save == "moments"
+
+
+def initial_of(run: Run) -> Mapping[str, Any]:
+    return run.initial if isinstance(run, Trajectories) else run._initial
+
+
 def require_one_run(run: Run) -> None:
     if is_traced(run):
         raise ModelError(
-            "a result cannot be saved or plotted inside jit, grad or vmap; return it first"
+            "a result cannot be saved, merged or plotted inside jit, grad or vmap; return it first"
         )
     if run.status.ndim != has_rows(run):
         raise ModelError(
@@ -56,7 +72,7 @@ def host_status(run: Run) -> np.ndarray:
 
 
 def model_of(run: Run) -> Definition | DDE | Model:
-    if isinstance(run, Outputs):
+    if isinstance(run, Trajectories):
         return run._definition
     return run._model if isinstance(run._model, DDE | Model) else run._model._definition
 
@@ -66,37 +82,15 @@ def delayed_labels(model: Definition | DDE | Model) -> list[str]:
 
 
 def pending_names(model: Definition | DDE | Model) -> list[str]:
-    """What each delayed reaction's pending count is called, such as `pending.A_to_B`.
-
-    No name in a network can have a dot, so these clash with none.
-    """
-    labels = delayed_labels(model)
-    words = [
-        "_".join(re.findall(r"\w+", label.replace("->", " to ")))[:_LONGEST_LABEL]
-        for label in labels
-    ]
-    names: dict[int, str] = {}
-    # Labels that needed no change choose first, and so keep their spelling.
-    for index in sorted(range(len(labels)), key=lambda index: words[index] != labels[index]):
-        names[index] = unused_name(f"pending.{words[index]}", names.values())
-    return [names[index] for index in range(len(labels))]
-
-
-def count_columns(definition: Definition) -> dict[str, int]:
-    """Where each species and each pending count is in a result's array of counts."""
-    names = [*definition.species, *pending_names(definition)]
-    return {name: column for column, name in enumerate(names)}
+    """What each delayed reaction's pending count is called, such as `pending.A_to_B`."""
+    return dotted_names(PENDING, delayed_labels(model))
 
 
 def count_names(run: Ensemble) -> Collection[str]:
     """The quantities that are whole numbers."""
-    return (*run.kinds, *TALLIES) if isinstance(run, Census) else count_columns(run._definition)
-
-
-def device_paths(run: Outputs, name: str) -> jax.Array:
-    """`run[name]`, for a pending count as well."""
-    columns = count_columns(run._definition)
-    return run._counts[..., columns[name]] if name in columns else run[name]
+    if isinstance(run, Census):
+        return (*run.kinds, *TALLIES, *firing_names(run._rules).values())
+    return (*run._definition.species, *pending_names(run._definition))
 
 
 def saved_names(run: Run) -> list[str]:
@@ -110,14 +104,29 @@ def host_paths(run: Run, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Each quantity as `(rows, times)` and then any axes of its own. One member is one row."""
     if isinstance(run, Curves):
         return _host_curves(run, names)
-    if isinstance(run, Census):
+    if saves_moments(run):
         return {name: np.asarray(run[name]) for name in names}
-    counts = np.asarray(run._counts)
-    columns = count_columns(run._definition)
+    # Sliced on the host, which compiles nothing and keeps a loaded result's precision.
+    needed = {run._kept[name][0] for name in names if name in run._kept}
+    arrays = {group: np.asarray(run._arrays[group]) for group in needed}
     return {
-        name: counts[..., columns[name]] if name in columns else np.asarray(run[name])
+        name: part_of(arrays, run._kept[name]) if name in run._kept else np.asarray(run[name])
         for name in names
     }
+
+
+def host_statistics(run: Ensemble, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Each quantity's mean, standard deviation, lowest and highest value: `(4, times, ...)`."""
+    if saves_moments(run):
+        on_host = dataclasses.replace(run, _arrays=jax.device_get(run._arrays))
+        return {name: np.array(on_host._statistics(name), np.float64) for name in names}
+    valid, found = np.asarray(run._valid()).all(0), {}
+    for name, paths in host_paths(run, names).items():
+        with np.errstate(invalid="ignore"):
+            each = paths.mean(0, np.float64), paths.std(0, np.float64), paths.min(0), paths.max(0)
+        found[name] = np.array(each)
+        found[name][:, ~valid] = np.nan
+    return found
 
 
 def _host_curves(run: Curves, names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -145,18 +154,13 @@ def elements(name: str, paths: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def unused_name(name: str, taken: Collection[str]) -> str:
-    while name in taken:
-        name += "_"
-    return name
-
-
 def stored_names(run: Run) -> dict[str, str]:
     """What each quantity and parameter is called, the same in all of a run's files."""
     tally = "events" if isinstance(run, Ensemble) else "steps"
     reserved = {row_name(run), "time", "status", tally, "outputs_recorded"}
-    pending = pending_names(model_of(run))
-    safe = {name: _safe_name(name) for name in (*run.names, *run.params)}
+    reserved |= {"statistic"} if saves_moments(run) else set()
+    dotted = [*pending_names(model_of(run)), *(run._kept if isinstance(run, Outputs) else ())]
+    safe = {name: _safe_name(name) for name in (*run.names, *run.params, *initial_of(run))}
     # Names that need no change choose first, and so keep their spelling.
     stored = {name: name for name in safe if safe[name] == name and name not in reserved}
     taken = {*stored, *reserved}
@@ -164,7 +168,7 @@ def stored_names(run: Run) -> dict[str, str]:
         if name not in stored:
             stored[name] = unused_name(safe[name], taken)
             taken.add(stored[name])
-    return stored | {name: name for name in pending}
+    return stored | {name: name for name in dotted if "." in name}
 
 
 def _safe_name(name: str) -> str:
@@ -178,12 +182,13 @@ def _safe_name(name: str) -> str:
 def shown_names(run: Run) -> tuple[str, ...]:
     """The quantities that a plot or a summary has room for."""
     if isinstance(run, Census):
-        state = [name for name in run._model.state if run[name].ndim == 2]
-        return (*run.kinds, *state)[:MOST_QUANTITIES_SHOWN]
+        state = [name for name, start in run._model.state.items() if not np.ndim(start)]
+        return (*filter(run.__contains__, run.kinds), *state)[:MOST_QUANTITIES_SHOWN]
     if len(run.names) <= MOST_QUANTITIES_SHOWN:
         return run.names
     # A large model's derived outputs say more than its first few species.
-    derived = (
-        run._definition.rules if isinstance(run, Outputs) else run._task.problem.observed.names
-    )
+    if isinstance(run, Trajectories):
+        derived = tuple(name for name in run.names if name in run._definition.rules)
+    else:
+        derived = run._task.problem.observed.names
     return tuple(dict.fromkeys([*derived, *run.names]))[:MOST_QUANTITIES_SHOWN]

@@ -11,15 +11,20 @@ import jaxlib
 import numpy as np
 
 from jaxsim.dde.curves import Curves
-from jaxsim.ensemble.outputs import Outputs
+from jaxsim.ensemble.names import CONCENTRATION, unused_name
+from jaxsim.ensemble.outputs import part_of
+from jaxsim.ensemble.statistics import Statistics
 from jaxsim.ensemble.status import Status
-from jaxsim.formats import host
+from jaxsim.formats import host, summaries
 from jaxsim.formats.descriptions import describe
-from jaxsim.formats.host import Run, host_paths, row_name, unused_name
-from jaxsim.lattice.census import Census
+from jaxsim.formats.fingerprints import fingerprint
+from jaxsim.formats.host import Run, host_paths, row_name
+from jaxsim.formats.stand_ins import Recorded
+from jaxsim.lattice.census import GRIDS, Census, firing_names
 from jaxsim.model.dose import FIELDS
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import as_numbers
+from jaxsim.ssa.trajectories import Trajectories
 from jaxsim.version import __version__
 
 if TYPE_CHECKING:
@@ -27,6 +32,13 @@ if TYPE_CHECKING:
 
 # Raise it when a reader of older files would misread a new one.
 FORMAT_VERSION = 1
+VERSIONS = {
+    "jaxsim_version": __version__,
+    "jax_version": jax.__version__,
+    "jaxlib_version": jaxlib.__version__,
+    "numpy_version": np.__version__,
+    "python_version": platform.python_version(),
+}
 
 
 def write_netcdf(run: Run, path: Path) -> None:
@@ -39,7 +51,6 @@ def to_dataset(run: Run) -> "xarray.Dataset":
     host.require_one_run(run)
     row, status = row_name(run), host.host_status(run)
     tally = {"events": run.events} if isinstance(run, host.Ensemble) else {"steps": run.steps}
-    tally["outputs_recorded"] = run._recorded
     meanings = {
         "flag_values": np.array(list(Status), status.dtype),
         "flag_meanings": " ".join(member.name.lower() for member in Status),
@@ -48,46 +59,74 @@ def to_dataset(run: Run) -> "xarray.Dataset":
     doses, varying_doses = _doses(run, quantities)
     variables: dict[str, Any] = {
         **quantities,
-        **(_sites(run, quantities) if isinstance(run, Census) else _pending(run)),
+        **(_sites(run, quantities) if isinstance(run, Census) else _starting_pending(run)),
+        **(
+            summaries.histogram_variables(run._histograms) if isinstance(run, host.Ensemble) else {}
+        ),
         **varying_doses,
         "status": (row, status, meanings),
         **{name: (row, np.atleast_1d(values)) for name, values in tally.items()},
+        "outputs_recorded": (row, np.atleast_1d(run._recorded)),
     }
-    coordinates = {row: np.arange(len(status)), "time": host.host_times(run)}
+    coordinates: dict[str, Any] = {row: host.row_numbers(run), "time": host.host_times(run)}
+    if host.saves_moments(run):
+        variables["outputs_recorded"] = ((), np.asarray(run._recorded)[0])
+        coordinates["statistic"] = list(Statistics._fields)
     attributes = _attributes(run) | ({"doses": _json(doses)} if doses else {})
     dataset = xarray.Dataset(variables, coordinates, attributes)
     return dataset if host.has_rows(run) else dataset.squeeze(row, drop=True)
 
 
-def _initial(run: Run) -> Mapping[str, Any]:
-    return run.initial if isinstance(run, Outputs) else run._initial
+def _reported(run: Run) -> dict[str, tuple[str, str]]:
+    """For each quantity over time but the fields: its name in the model, and its role."""
+    model, tabled = host.model_of(run), set(host.saved_names(run))
+    found = {name: (name, "path") for name in run.names if name in tabled}
+    for label, name in zip(host.delayed_labels(model), host.pending_names(model), strict=True):
+        found[name] = (label, "pending")
+    if isinstance(run, Census):
+        found |= {name: (label, "firings") for label, name in firing_names(run._rules).items()}
+    if isinstance(run, Trajectories):
+        found |= {name: (name, "path") for name in run._kept if name.startswith(CONCENTRATION)}
+    return found
 
 
 def _quantities(run: Run) -> dict[str, Any]:
-    """Every path, and every starting value that differs by replicate or member."""
-    stored, variables = host.stored_names(run), {}
+    """Every path or its moments, and every starting value that differs by replicate or member."""
+    stored, variables, reported = host.stored_names(run), {}, _reported(run)
     taken = set(stored.values())
 
-    def add(title: str, leading: tuple[str, ...], array: np.ndarray, name: str, role: str) -> None:
-        own = range(1, 1 + array.ndim - len(leading))
-        axes = [unused_name(f"{title}_axis_{axis}", taken) for axis in own]
-        variables[title] = ((*leading, *axes), array, {"quantity": _text(name), "role": role})
+    def axes_of(title: str, count: int) -> list[str]:
+        axes = [unused_name(f"{title}_axis_{axis + 1}", taken) for axis in range(count)]
         taken.update([title, *axes])
+        return axes
 
-    tabled = host.saved_names(run)
-    for name, paths in host_paths(run, [name for name in run.names if name in tabled]).items():
-        add(stored[name], (row_name(run), "time"), paths, name, "path")
-    for role, values in (("parameter", run.params), ("initial", _initial(run))):
+    def add(title: str, leading: tuple[str, ...], array: np.ndarray, name: str, role: str) -> None:
+        axes = axes_of(title, array.ndim - len(leading))
+        variables[title] = ((*leading, *axes), array, {"quantity": _text(name), "role": role})
+
+    if isinstance(run, host.Ensemble) and host.saves_moments(run):
+        arrays = jax.device_get(run._arrays)
+        for name, (quantity, _) in reported.items():
+            tally = part_of(arrays, run._kept[name])
+            axes = ["time", *axes_of(stored[name], tally.top.ndim - 1)]
+            variables |= summaries.tally_variables(
+                stored[name], axes, _text(quantity), tally, len(run.replicates)
+            )
+    else:
+        for name, paths in host_paths(run, list(reported)).items():
+            add(stored[name], (row_name(run), "time"), paths, *reported[name])
+    for role, values in (("parameter", run.params), ("initial", host.initial_of(run))):
         for name in sorted(run._batched.intersection(values)):
             title = stored[name]
-            title = unused_name(f"initial_{title}", taken) if name in run.names else title
+            if role == "initial" or name in reported:
+                title = unused_name(f"initial_{title}", taken)
             add(title, (row_name(run),), np.asarray(values[name]), name, role)
     return variables
 
 
 def _sites(run: Census, others: Mapping[str, Any]) -> dict[str, Any]:
     """The grids, the fields and the obstacles, if the grids were kept."""
-    if "grids" not in run._outputs:
+    if GRIDS not in run._kept:
         return {}
     stored, grid = host.stored_names(run), run._model.grid
     taken = {*others, *stored.values()}
@@ -107,18 +146,16 @@ def _sites(run: Census, others: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _pending(run: Outputs | Curves) -> dict[str, Any]:
-    """Each delayed reaction's pending count, and the completion times that it started with."""
+def _starting_pending(run: Trajectories | Curves) -> dict[str, Any]:
+    """The completion times that each delayed reaction started with."""
     variables: dict[str, Any] = {}
     model = host.model_of(run)
-    counts = host_paths(run, host.pending_names(model))
-    for label, (name, paths) in zip(host.delayed_labels(model), counts.items(), strict=True):
-        about = {"quantity": label}
-        variables[name] = ((row_name(run), "time"), paths, about | {"role": "pending"})
-        times = np.asarray(run._pending.get(label, ()) if isinstance(run, Outputs) else ())
+    for label, name in zip(host.delayed_labels(model), host.pending_names(model), strict=True):
+        times = np.asarray(run._pending.get(label, ()) if isinstance(run, Trajectories) else ())
         if times.size:
             axes = ("replicate", f"initial_{name}.entry")[-times.ndim :]
-            variables[f"initial_{name}"] = (axes, times, about | {"role": "initial_pending"})
+            about = {"quantity": _text(label), "role": "initial_pending"}
+            variables[f"initial_{name}"] = (axes, times, about)
     return variables
 
 
@@ -151,17 +188,22 @@ def _attributes(run: Run) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "model_name": _text(model.name),
-        "model": _json(describe(model)),
+        **(model.origin if isinstance(model, Recorded) else _origin(model)),
         "parameters": shared(run.params),
-        "initial": shared(_initial(run)),
+        "initial": shared(host.initial_of(run)),
         "t0": float(run.t0),
         **(_sampling(run) if isinstance(run, host.Ensemble) else _solving(run)),
+    }
+
+
+def _origin(model: Any) -> dict[str, Any]:
+    """What a loaded result cannot make again, and so keeps."""
+    functions = fingerprint(model)
+    return {
+        "model": _json(describe(model)),
+        **({"functions": functions} if functions else {}),
         "device": jax.default_backend(),
-        "jaxsim_version": __version__,
-        "jax_version": jax.__version__,
-        "jaxlib_version": jaxlib.__version__,
-        "numpy_version": np.__version__,
-        "python_version": platform.python_version(),
+        **VERSIONS,
     }
 
 
@@ -170,6 +212,10 @@ def _sampling(run: host.Ensemble) -> dict[str, Any]:
         "key": np.asarray(jax.random.key_data(run.key)),
         "key_implementation": str(jax.random.key_impl(run.key)),
         "precision": run.precision,
+        **({"algorithm": run.algorithm} if isinstance(run, Trajectories) else {}),
+        "save": run._save,
+        **({"replicates": len(run.replicates)} if host.saves_moments(run) else {}),
+        **({"rules": _json(run._rules)} if isinstance(run, Census) else {}),
     }
 
 
@@ -189,6 +235,10 @@ def _text(name: str) -> str:
 
 def _json(content: Any) -> str:
     def plain(value: Any) -> Any:
-        return str(value) if isinstance(value, Expression) else np.asarray(value).tolist()
+        if isinstance(value, Expression):
+            return str(value)
+        array = np.asarray(value)
+        # The decimal that the user wrote, although `jit` has rounded it.
+        return (as_numbers(array, "a value") if array.dtype == np.float32 else array).tolist()
 
     return json.dumps(content, default=plain)

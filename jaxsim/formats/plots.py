@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxsim.ensemble.names import CONCENTRATION, FIRINGS
 from jaxsim.formats import host
 from jaxsim.formats.atomic import check_destination, replacing
 from jaxsim.lattice.census import Census
@@ -64,12 +65,17 @@ def chosen_names(run: host.Run, names: str | Sequence[str] | None) -> Sequence[s
 
 def plot_ensemble(run: host.Ensemble, names: str | Sequence[str] | None = None) -> "Figure":
     chosen = chosen_names(run, names)
-    check_plotted(run._model if isinstance(run, Census) else run._definition, chosen)
+    # The result itself says what is wrong with the others.
+    declared = [name for name in chosen if not str(name).startswith((CONCENTRATION, FIRINGS))]
+    check_plotted(run._model if isinstance(run, Census) else run._definition, declared)
     times, failed = host.host_times(run), host.host_status(run) != 0
     valid, counts = np.asarray(run._valid()), host.count_names(run)
 
     def draw(axes: "Axes", name: str, paths: np.ndarray) -> None:
-        _draw(axes, times, np.where(valid, paths, np.nan), failed)
+        if host.saves_moments(run):
+            _draw_moments(axes, times, *paths)
+        else:
+            _draw(axes, times, np.where(valid, paths, np.nan), failed)
         axes.set_ylabel("count" if name in counts else "value")
 
     figure = panels(run, chosen, draw)
@@ -85,7 +91,11 @@ def panels(
 ) -> "Figure":
     import matplotlib.pyplot as plt
 
-    quantities, times = host.host_paths(run, names), host.host_times(run)
+    times = host.host_times(run)
+    if isinstance(run, host.Ensemble) and host.saves_moments(run):
+        quantities = host.host_statistics(run, names)
+    else:
+        quantities = host.host_paths(run, names)
     if not quantities:
         raise ModelError("there is nothing to plot")
     columns = 2 if len(quantities) == 4 else min(len(quantities), _COLUMNS)
@@ -130,6 +140,21 @@ def spread(rows: np.ndarray, most: int) -> np.ndarray:
 def mark_failure(axes: "Axes", times: np.ndarray, path: np.ndarray) -> None:
     last = np.flatnonzero(np.isfinite(path))[-1:]
     axes.plot(times[last], path[last], "x", color="C3", label="last output before a failure")
+
+
+def _draw_moments(
+    axes: "Axes",
+    times: np.ndarray,
+    mean: np.ndarray,
+    std: np.ndarray,
+    lowest: np.ndarray,
+    highest: np.ndarray,
+) -> None:
+    marker = "o" if len(times) == 1 else None
+    for extreme in (lowest, highest):
+        axes.plot(times, extreme, color="0.35", linewidth=0.6, marker=marker, label="extremes")
+    axes.fill_between(times, mean - std, mean + std, color="C0", alpha=0.25, label="mean ± 1 SD")
+    axes.plot(times, mean, color="C0", linewidth=2, marker=marker, label="mean")
 
 
 def _draw(axes: "Axes", times: np.ndarray, paths: np.ndarray, failed: np.ndarray) -> None:

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxsim.ensemble.names import unused_name
+from jaxsim.ensemble.statistics import Statistics
 from jaxsim.formats import host
 
 if TYPE_CHECKING:
@@ -17,7 +19,10 @@ _FORMULA_SIGNS = ("=", "+", "-", "@")
 def write_csv(run: host.Run, path: Path) -> None:
     import pandas as pd
 
-    columns = _columns(run)
+    if isinstance(run, host.Ensemble) and host.saves_moments(run):
+        return _write_moments(run, path)
+    columns = _columns(run, host.host_paths(run, host.saved_names(run)))
+    numbers = host.row_numbers(run)
     # Formatting floats is slow, so each time is formatted once.
     times = host.host_times(run).astype(str).astype(object)
     status = host.host_status(run)
@@ -26,7 +31,7 @@ def write_csv(run: host.Run, path: Path) -> None:
     step = max(1, _CELLS_AT_ONCE // (len(times) * (len(columns) + 2)))
     with path.open("w", encoding="utf-8", newline="") as file:
         for first in range(0, len(status), step):
-            rows = np.arange(first, min(first + step, len(status)))
+            rows = numbers[first : first + step]
             table = {
                 **({host.row_name(run): np.repeat(rows, len(times))} if host.has_rows(run) else {}),
                 "time": np.tile(times, len(rows)),
@@ -35,13 +40,24 @@ def write_csv(run: host.Run, path: Path) -> None:
             pd.DataFrame(table).to_csv(file, header=first == 0, index=False)
 
 
-def _columns(run: host.Run) -> dict[str, np.ndarray]:
+def _write_moments(run: host.Ensemble, path: Path) -> None:
+    import pandas as pd
+
+    table = {"time": host.host_times(run)}
+    for title, rows in _columns(run, host.host_statistics(run, host.saved_names(run))).items():
+        table |= {
+            f"{title}.{word}": row for word, row in zip(Statistics._fields, rows, strict=True)
+        }
+    pd.DataFrame(table).to_csv(path, index=False)
+
+
+def _columns(run: host.Run, quantities: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     stored = host.stored_names(run)
     taken, columns = set(stored.values()), {}
-    for name, paths in host.host_paths(run, host.saved_names(run)).items():
+    for name, paths in quantities.items():
         for title, column in host.elements(stored[name], paths).items():
             # Something else may be called `x[0]`.
-            title = host.unused_name(title, taken) if paths.ndim > 2 else title
+            title = unused_name(title, taken) if paths.ndim > 2 else title
             columns[title] = column
             taken.add(title)
     return columns

@@ -15,6 +15,7 @@ from jaxsim.ensemble.arguments import (
     one_of,
     output_times,
     positive_count,
+    read_replicates,
 )
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.lattice.grid import MOST_SITES
@@ -42,6 +43,8 @@ class Request:
     capacity: int
     room: int  # what the capacity may grow to
     initial: Mapping[str, Any]  # the overrides, as arrays
+    varied: frozenset[str]  # the parameters and overrides that differ by replicate
+    replicates: range
 
 
 def read_request(
@@ -49,7 +52,7 @@ def read_request(
     times: Any,
     *,
     key: jax.Array,
-    replicates: int | None,
+    replicates: int | range | None,
     params: Mapping[str, Any] | None,
     initial: Mapping[str, Any] | None,
     t0: Any,
@@ -62,7 +65,8 @@ def read_request(
     named = dict.fromkeys(initial, 0) if isinstance(initial, Mapping) else initial
     overrides = read_overrides(params, named, program.params, program.kinds)
     starts = read_starts(program.grid, initial or {}, program.starts)
-    size = replicates_in(starts) if replicates is None else positive_count(replicates, "replicates")
+    first, size = read_replicates(replicates)
+    size = size or replicates_in(starts)
     if replicates_in(starts) not in (None, size):
         raise ModelError(
             f"initial has values for {replicates_in(starts)} replicates, not {size}; "
@@ -107,6 +111,8 @@ def read_request(
         capacity,
         room,
         {kind: as_numbers(given, kind) for kind, given in (initial or {}).items()},
+        values.batched.union(kind for kind, start in starts.items() if start.by_replicate),
+        range(first, first + (values.size or 1)),
     )
 
 

@@ -3,18 +3,19 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.arguments import arithmetic, require_memory
+from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic
 from jaxsim.ensemble.chunks import Chunk, Progress
 from jaxsim.ensemble.driver import run_job, tracing
+from jaxsim.ensemble.keeping import Keeping
+from jaxsim.ensemble.reduction import Kept, first_of, require_room, result_fields, run_and_keep
 from jaxsim.ensemble.status import Status
 from jaxsim.lattice import rules as lr
 from jaxsim.lattice.audit import INVARIANTS
-from jaxsim.lattice.census import Census
+from jaxsim.lattice.census import Census, LatticeReader, reader_for
 from jaxsim.lattice.grid import site_count
-from jaxsim.lattice.job import Ending, Replicates, Saved, Shared
+from jaxsim.lattice.job import Ending, Replicates, Shared
 from jaxsim.lattice.model import Model
 from jaxsim.lattice.program import Program, Stage
 from jaxsim.lattice.request import GROWTH, Request
@@ -35,53 +36,58 @@ def make_job(
 
 
 def simulate_lattice(
-    model: Model, request: Request, grids: bool, audit: bool, throw: bool, progress: Progress | None
+    model: Model,
+    request: Request,
+    keeping: Keeping,
+    audit: bool,
+    throw: bool,
+    progress: Progress | None,
 ) -> Census:
+    reader = reader_for(request.program, keeping)
     with arithmetic(request.dtype):
-        saved, capacity = _run(request, grids, audit, throw, progress)
-    if throw and not is_traced(saved):
-        for replicate in np.flatnonzero(saved.ending.status)[:1]:
-            ending = Ending(*(np.asarray(column)[replicate] for column in saved.ending))
-            raise SimulationError(
-                f"replicate {replicate} failed {describe_fault(request, ending, capacity)} "
-                f"To see its turns, call jaxsim.trace with the same arguments, "
-                f"replicate={replicate} and last=20. With throw=False the other "
-                "replicates are kept, and `status` marks the failed ones."
-            )
-    outputs = dict(saved.outputs)
-    outputs["reals"] = {
-        name: each.astype(jnp.result_type(float)) for name, each in outputs["reals"].items()
-    }
+        kept, capacity = _run(request, keeping, reader, audit, throw, progress)
+    replicate, ending = kept.totals.failure
+    if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
+        raise SimulationError(
+            f"replicate {replicate} failed {describe_fault(request, ending, capacity)} "
+            f"To see its turns, call jaxsim.trace with the same arguments, "
+            f"replicate={replicate} and last=20. With throw=False the other "
+            "replicates are kept, and `status` marks the failed ones."
+        )
     return Census(
         times=request.times,
-        status=jax.device_put(saved.ending.status),
         key=request.key,
         t0=request.t0,
         params=request.values.by_name,
-        _initial=request.initial,
-        _outputs=jax.device_put(outputs),
-        _recorded=jax.device_put(saved.ending.recorded),
+        replicates=request.replicates,
         precision="double" if request.dtype == "float64" else "single",
+        _initial=request.initial,
+        _rules=reader.rules,
         _model=model,
-        _batched=request.values.batched,
+        _batched=request.varied,
+        **result_fields(kept, keeping, reader, request.times),
     )
 
 
 def _run(
-    request: Request, grids: bool, audit: bool, throw: bool, progress: Progress | None
-) -> tuple[Saved, int]:
+    request: Request,
+    keeping: Keeping,
+    reader: LatticeReader,
+    audit: bool,
+    throw: bool,
+    progress: Progress | None,
+) -> tuple[Kept, int]:
     """It starts again if the table of agents has to grow."""
-    program, replicates = request.program, request.values.size or 1
+    program, replicates, grids = request.program, request.replicates, reader.grids
     sites, width = site_count(program.grid), np.dtype(request.dtype).itemsize
     reals = sum(map(np.size, program.state.values())) + grids * sites * len(program.fields)
-    row_bytes = 64 + len(request.times) * (
+    row_bytes = len(request.times) * (
         4 * (len(program.kinds) + len(program.rules) + 4) + grids * sites + width * reals
     )
-    require_memory(
-        replicates * row_bytes, "ask for fewer replicates or times" + ", or no grids" * grids
-    )
+    require_room(keeping, len(replicates), row_bytes)
+    inputs = Chunk(None, None, np.int32(replicates.start), np.int32(len(replicates)), ())
     shared = Shared(jax.random.key_data(request.key), request.outputs)
-    everything = Chunk(shared, request.numbers, np.int32(0), np.int32(replicates), request.batched)
+    everything = Chunk(shared, request.numbers, inputs.first, inputs.count, request.batched)
     traced = tracing() or is_traced(everything)
     capacity = request.room if traced and program.grows else request.capacity
     while True:
@@ -91,10 +97,12 @@ def _run(
         working = 32 * (
             sites + capacity * (len(program.grid.directions) + len(program.attributes) + 8)
         )
-        saved = run_job(job, everything, row_bytes, fatal, progress, lane_bytes=working)
-        status = np.asarray(saved.ending.status) if may_grow else np.zeros(0)
-        if Status.BUFFER_FULL not in status[np.isin(status, fatal)][:1]:
-            return saved, capacity
+        run = functools.partial(
+            run_job, job, everything, 64 + row_bytes, fatal, progress, working, cpu_lanes=1
+        )
+        kept = run_and_keep(run, keeping, reader, inputs, request.dtype)
+        if not may_grow or first_of(kept.rows.status, fatal) != Status.BUFFER_FULL:
+            return kept, capacity
         capacity = min(capacity * GROWTH, request.room)
 
 

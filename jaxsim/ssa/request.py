@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxsim.ensemble.arguments import DTYPES, one_of, output_times, positive_count
+from jaxsim.ensemble.arguments import DTYPES, one_of, output_times, positive_count, read_replicates
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.model.definition import Definition, find_channel
 from jaxsim.model.dose import Dose
@@ -34,6 +34,7 @@ class Request:
     t0: Any
     key: jax.Array
     values: Values
+    first: int  # the first replicate's number
     pending: Mapping[str, Any]
     doses: tuple[Bolus, ...]
     dtype: str
@@ -41,6 +42,10 @@ class Request:
     max_events: int
     capacity: int | None
     given: Mapping[str, str]
+
+    @property
+    def replicates(self) -> range:
+        return range(self.first, self.first + (self.values.size or 1))
 
     @property
     def traced(self) -> bool:
@@ -52,7 +57,7 @@ def read_request(
     times: Any,
     *,
     key: jax.Array,
-    replicates: int | None,
+    replicates: int | range | None,
     params: Mapping[str, Any] | None,
     initial: Mapping[str, Any] | None,
     pending: Mapping[str, Any] | None,
@@ -72,13 +77,15 @@ def read_request(
     overrides = read_overrides(
         params, initial, definition.parameters, definition.species, definition.rules
     )
-    size = None if replicates is None else positive_count(replicates, "replicates")
+    first, size = read_replicates(replicates)
     completions, size = _read_pending(definition, pending, size)
     if capacity is not None:
         capacity = positive_count(capacity, "capacity", LARGEST_CAPACITY)
     values = resolve(definition.start, overrides, t0, size)
     boluses = read_boluses(doses, definition, values, t0)
+    has_rows = values.batched or any(each.ndim > 1 for each in completions.values())
     spelled = {
+        "replicates": first and has_rows and repr(replicates),
         "params": params and "params",
         "initial": initial and "initial",
         "pending": pending and "pending",
@@ -96,6 +103,7 @@ def read_request(
         t0=t0,
         key=typed_key(key),
         values=dosed_values(values, boluses),
+        first=first,
         pending=completions,
         doses=boluses,
         dtype=DTYPES[one_of(precision, "precision", DTYPES)],

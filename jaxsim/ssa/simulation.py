@@ -1,16 +1,16 @@
 """One stochastic run of a network, from checked arguments to arrays."""
 
+import dataclasses
 import functools
 import weakref
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.arguments import arithmetic, require_memory
-from jaxsim.ensemble.chunks import Progress
-from jaxsim.ensemble.driver import run_job, tracing
-from jaxsim.ensemble.outputs import Outputs
+from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, numbered_from
+from jaxsim.ensemble.chunks import Chunk, Progress
+from jaxsim.ensemble.driver import run_job, shared_between_processes, tracing
+from jaxsim.ensemble.keeping import Keeping
+from jaxsim.ensemble.reduction import Kept, first_of, require_room, result_fields, run_and_keep
 from jaxsim.ensemble.status import Status
 from jaxsim.model.definition import Definition
 from jaxsim.model.errors import SimulationError
@@ -22,66 +22,87 @@ from jaxsim.ssa.messages import describe_failure
 from jaxsim.ssa.pending import first_slots, more_slots
 from jaxsim.ssa.plan import Plan
 from jaxsim.ssa.request import Request
-from jaxsim.ssa.tile import Saved
+from jaxsim.ssa.trajectories import NetworkReader, Trajectories, has_jumps, reader_for
 
 # So that a model's next run does not overflow, and start again, all over.
 _slots_needed: weakref.WeakKeyDictionary[Definition, int] = weakref.WeakKeyDictionary()
 
 
-def simulate_network(request: Request, throw: bool, progress: Progress | None) -> Outputs:
+def simulate_network(
+    request: Request, keeping: Keeping, throw: bool, progress: Progress | None
+) -> Trajectories:
     definition, values = request.declared, request.values
     plan = plan_for(request.definition, request.dtype, request.algorithm)
-    with arithmetic(plan.program.dtype):
-        saved = _run(plan, request, throw, progress)
-    if throw and not is_traced(saved):
-        for replicate in np.flatnonzero(saved.ending.status)[:1]:
-            ending = jax.tree.map(
-                lambda column, row=replicate: np.asarray(column)[row], saved.ending
-            )
-            raise SimulationError(describe_failure(request, replicate, ending))
-    variables = saved.variables[..., : len(definition.variables)]
-    return Outputs(
+    batched = values.batched.intersection(definition.start)
+    reader = reader_for(definition, keeping, batched)
+    jumps = any(has_jumps(formula) for _, formula in reader.formulas)
+    with arithmetic("float64" if jumps else plan.program.dtype):
+        kept = _run(plan, request, keeping, reader, throw, progress)
+    replicate, ending = kept.totals.failure
+    if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
+        raise SimulationError(describe_failure(request, int(replicate), ending))
+    return Trajectories(
         times=request.times,
-        events=jax.device_put(saved.ending.reactions),
-        status=jax.device_put(saved.ending.status),
         key=request.key,
         t0=request.t0,
         params={name: values.by_name[name] for name in definition.parameters},
         initial=initial_counts(request),
+        replicates=request.replicates,
+        precision="double" if plan.program.dtype == "float64" else "single",
+        algorithm=request.algorithm,
         _pending=request.pending,
         _doses=tuple({dose.species: dose.numbers} for dose in request.doses),
-        _counts=jax.device_put(saved.counts),
-        _variables=jax.device_put(variables.astype(jnp.result_type(float))),
-        _recorded=jax.device_put(saved.ending.recorded),
-        precision="double" if plan.program.dtype == "float64" else "single",
         _definition=definition,
-        _batched=values.batched.intersection(definition.start),
+        _batched=batched,
+        **result_fields(kept, keeping, reader, request.times),
     )
 
 
-def _run(plan: Plan, request: Request, throw: bool, progress: Progress | None) -> Saved:
-    """The saved rows. It starts again if the queues have to grow."""
-    program, definition = plan.program, request.definition
-    counts = program.columns
-    reals = np.dtype(program.dtype).itemsize * len(program.variables)
-    row_bytes = 64 + len(request.times) * (4 * counts + reals)
-    replicates = request.values.size or 1
-    require_memory(replicates * row_bytes, "ask for fewer replicates or fewer times")
-    slots = first_slots(program, request)
+def _run(
+    plan: Plan,
+    request: Request,
+    keeping: Keeping,
+    reader: NetworkReader,
+    throw: bool,
+    progress: Progress | None,
+) -> Kept:
+    """It starts again if the queues have to grow."""
+    program, definition, replicates = plan.program, request.definition, request.replicates
+    reals = np.dtype(program.dtype).itemsize * (len(program.variables) + len(reader.formulas))
+    row_bytes = 64 + len(request.times) * (4 * len(reader.counts) + reals)
+    require_room(keeping, len(replicates), len(request.times) * (4 * len(reader.kept) + reals))
+    slots, inputs = first_slots(program, request), _read_by(reader, request)
     traced = tracing() or request.traced
-    if request.capacity is None and not traced:
+    # Another process may remember another size.
+    if request.capacity is None and not (traced or shared_between_processes(len(replicates))):
         slots = max(slots, _slots_needed.get(definition, 0))
     while True:
-        everything = whole_ensemble(plan, request, slots)
+        with numbered_from(replicates.start):
+            everything = dataclasses.replace(
+                whole_ensemble(plan, request, slots), first=inputs.first
+            )
         larger = None if traced else more_slots(request, slots)
         fatal = list(Status)[1:] if throw else [Status.BUFFER_FULL] * (larger is not None)
         job = functools.partial(make_tile, program, slots)
-        saved = run_job(job, everything, row_bytes, fatal, progress)
+        run = functools.partial(run_job, job, everything, row_bytes, fatal, progress)
+        kept = run_and_keep(run, keeping, reader, inputs, program.dtype)
         if larger is not None:
-            status = np.asarray(saved.ending.status)
-            if Status.BUFFER_FULL in status[np.isin(status, fatal)][:1]:
+            if first_of(kept.rows.status, fatal) == Status.BUFFER_FULL:
                 slots = larger
                 continue
-            if not status.any():
+            if kept.totals.failure.replicate == LARGEST_COUNT:
                 _slots_needed[definition] = slots
-        return saved
+        return kept
+
+
+def _read_by(reader: NetworkReader, request: Request) -> Chunk:
+    values, definition = request.values, request.declared
+    read = frozenset().union(*(formula.names for _, formula in reader.formulas))
+    names = sorted(read.intersection(definition.parameters).difference(definition.variables))
+    return Chunk(
+        None,
+        (request.times, {name: values.by_name[name] for name in names}),
+        np.int32(request.replicates.start),
+        np.int32(len(request.replicates)),
+        (False, *(name in values.batched for name in names)),
+    )

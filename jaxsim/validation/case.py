@@ -1,28 +1,16 @@
 """What a suite is made of, and the case that compares an ensemble with exact references."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import jax
-
 from jaxsim import api
-from jaxsim.formats.host import device_paths
+from jaxsim.ensemble.names import CONCENTRATION, PENDING
 from jaxsim.model.errors import ModelError
 from jaxsim.model.network import Network
-from jaxsim.validation.checks import Check, Reference, check_moments
-from jaxsim.validation.distributions import check_distribution
-from jaxsim.validation.scores import moments
-
-
-@dataclass(frozen=True)
-class Options:
-    key: jax.Array
-    replicates: int
-    precision: str
-    progress: Callable[[float], None] | None
+from jaxsim.validation.checks import Check, Reference
+from jaxsim.validation.sampling import Options, Source, check_ensemble
 
 
 class Case(Protocol):
@@ -62,21 +50,16 @@ class MomentCase:
 
     def run(self, options: Options) -> list[Check]:
         model = api.stochastic(api.load(self.model)) if isinstance(self.model, Path) else self.model
-        run = api.simulate(model, self.references[0].times, **vars(options))
-        checks = []
-        for reference in self.references:
-            name = reference.quantity
-            # Rules are evaluated as they are read, in the precision that is then in force.
-            with jax.enable_x64(True) if options.precision == "double" else nullcontext():
-                samples = (
-                    run.concentration(name) if reference.concentration else device_paths(run, name)
-                )
-                found = moments(samples, reference.mean, reference.sd)
-            jump = _largest_jump(model, name) if samples.dtype.kind == "i" else None
-            checks += check_moments(found, options.replicates, reference, jump)
-            if reference.law is not None:
-                checks.append(check_distribution(name, reference.times, samples, reference.law))
-        return checks
+        sources = [_source(model, reference) for reference in self.references]
+        return check_ensemble(model, self.references, sources, options)
+
+
+def _source(model: Network, reference: Reference) -> Source:
+    name = reference.quantity
+    if reference.concentration:
+        return Source(CONCENTRATION + name, None)
+    is_count = name in model.species or name.startswith(PENDING)
+    return Source(name, _largest_jump(model, name) if is_count else None)
 
 
 def _largest_jump(model: Network, species: str) -> float:

@@ -4,8 +4,6 @@ How many replicates are at or below a count is exactly binomial, whatever the la
 p-values hold at any level and any sample size, which those of a chi-square test do not.
 """
 
-from typing import Any
-
 import numpy as np
 
 from jaxsim.validation.checks import Check
@@ -13,18 +11,17 @@ from jaxsim.validation.checks import Check
 _RANGE = 3  # as for Z
 
 
-def check_distribution(quantity: str, times: np.ndarray, samples: Any, law: np.ndarray) -> Check:
-    """Judge `samples[replicate, time]` by `law[time, count]`, with one p-value for each time.
+def check_distribution(
+    quantity: str, times: np.ndarray, histograms: np.ndarray, law: np.ndarray
+) -> Check:
+    """Judge `histograms[time, count]` by `law[time, count]`, with one p-value for each time.
 
     The score, D, is the normal deviate with that p-value, and is positive if counts are too high.
     """
     from scipy.stats import norm
 
-    beyond = law.shape[1]
-    samples = np.asarray(samples)
-    histograms = [np.bincount(column.clip(0, beyond), minlength=beyond + 1) for column in samples.T]
-    too_low, too_high = distribution_p_values(np.array(histograms), law)
-    failed = (samples < 0).any(0)
+    too_low, too_high = distribution_p_values(histograms.clip(0).astype(np.int64), law)
+    failed = (histograms < 0).any(1)
     p_values = np.where(failed, 0, np.minimum(2 * np.minimum(too_low, too_high), 1))
     scores = np.where(too_low < too_high, -1, 1) * norm.isf(p_values / 2)
     return Check("D", quantity, times, scores, p_values, np.abs(scores) >= _RANGE)

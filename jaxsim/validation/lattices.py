@@ -1,48 +1,33 @@
 """Lattice models in which one count has a known distribution."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsim import api
 from jaxsim import lattice as lt
-from jaxsim.lattice_result import LatticeResult
-from jaxsim.validation.case import Options
-from jaxsim.validation.checks import Check, Reference, check_moments
-from jaxsim.validation.distributions import check_distribution
+from jaxsim.lattice.census import GRIDS
+from jaxsim.validation.checks import Check, Reference
 from jaxsim.validation.hopping import Chain
-from jaxsim.validation.scores import moments
+from jaxsim.validation.sampling import Options, Source, check_ensemble
 
 _MOST_DESCENDANTS = 400  # the branching process passes this with a chance below 1e-20
 
 
 @dataclass(frozen=True)
 class LatticeCase:
-    """`measure` gives the count as `(replicates, times)`; one turn changes it by `jump` at most."""
-
     name: str
     model: lt.Model
     reference: Reference
-    measure: Callable[[LatticeResult], Any]
-    jump: int = 1
-    save: str = "paths"
+    source: Source
 
     @property
     def tests(self) -> int:
         return self.reference.tests
 
     def run(self, options: Options) -> list[Check]:
-        exact = self.reference
-        assert exact.law is not None
-        run = api.simulate(self.model, exact.times, save=self.save, **vars(options))
-        samples = self.measure(run)
-        found = moments(samples, exact.mean, exact.sd)
-        return [
-            *check_moments(found, options.replicates, exact, self.jump),
-            check_distribution(exact.quantity, exact.times, samples, exact.law),
-        ]
+        return check_ensemble(self.model, [self.reference], [self.source], options)
 
 
 def lattice_cases() -> list[LatticeCase]:
@@ -58,7 +43,7 @@ def lattice_cases() -> list[LatticeCase]:
 
 def _hops(name: str, model: lt.Model, times: np.ndarray, law: np.ndarray) -> LatticeCase:
     reference = Reference.from_law("hops", times, law)
-    return LatticeCase(name, model, reference, lambda run: run.firings("hop"))
+    return LatticeCase(name, model, reference, Source("firings.hop", 1))
 
 
 def rings(prob: float) -> list[LatticeCase]:
@@ -102,20 +87,27 @@ def walker(neighborhood: str, prob: float) -> LatticeCase:
     )
     steps = [(-1, 0), (1, 0), (0, -1), (0, 1)]
     steps += [(-1, -1), (-1, 1), (1, -1), (1, 1)] * (neighborhood == "moore")
-    squares = ((np.indices(grid.shape) - reach) ** 2).sum(0).ravel()
+    squares = _squares(grid.shape).ravel()
     places = [(squares == 0).reshape(grid.shape).astype(float)]
     for _ in range(reach):
         moved = np.mean([np.roll(places[-1], step, (0, 1)) for step in steps], 0)
         places.append((1 - prob) * places[-1] + prob * moved)
     law = np.array([np.bincount(squares, places[time].ravel()) for time in times])
 
-    def measure(run: LatticeResult) -> np.ndarray:
-        sites = np.asarray(run.grids).reshape(-1, len(times), len(squares))
-        return np.where(sites.sum(-1) == 1, squares[sites.argmax(-1)], -1)
-
     reference = Reference.from_law("squared displacement", times, law)
     name = f"walker-{neighborhood.replace('_', '-')}"
-    return LatticeCase(name, model, reference, measure, jump=4 * reach, save="grids")
+    return LatticeCase(name, model, reference, Source(GRIDS, 4 * reach, _squared_displacement))
+
+
+def _squares(shape: tuple[int, ...]) -> np.ndarray:
+    """Each site's squared distance from the middle of a square grid."""
+    return ((np.indices(shape) - shape[0] // 2) ** 2).sum(0).astype(np.int32)
+
+
+def _squared_displacement(grids: jax.Array) -> jax.Array:
+    squares = jnp.where(grids > 0, _squares(grids.shape[2:])[None, None], 0)
+    agents = grids.sum((2, 3), dtype=jnp.int32)
+    return jnp.where(agents == 1, squares.sum((2, 3), dtype=jnp.int32), -1)
 
 
 def branching(divide: float, die: float) -> LatticeCase:
@@ -135,7 +127,7 @@ def branching(divide: float, die: float) -> LatticeCase:
         law[0] += die
         laws.append(law)
     reference = Reference.from_law("cell", times, np.array(laws)[times])
-    return LatticeCase("branching", model, reference, lambda run: run["cell"])
+    return LatticeCase("branching", model, reference, Source("cell", 1))
 
 
 def pairs(side: int, prob: float) -> LatticeCase:
@@ -150,4 +142,4 @@ def pairs(side: int, prob: float) -> LatticeCase:
     trials = 2 * side**2 * times
     law = stats.binom.pmf(np.arange(trials[-1] + 1), trials[:, None], prob)
     reference = Reference.from_law("meetings", times, law)
-    return LatticeCase("pairs", model, reference, lambda run: run.firings("meet"))
+    return LatticeCase("pairs", model, reference, Source("firings.meet", 1))

@@ -61,15 +61,22 @@ def moments(samples: Any, mean: Any, sd: Any) -> Moments:
         samples = np.where(counts & (samples < 0), np.nan, samples - mean)
         mean, counts = np.zeros(()), False
     dtype = jnp.result_type(float)
-    # The mean travels in two parts, so that single precision does not round a large one.
-    if counts:
-        whole = mean.astype(jnp.result_type(int))
-        rest = mean - whole.astype(mean.dtype)
-    else:
-        whole = mean.astype(dtype)
-        # A certain value matches when it is the nearest that the samples' type can hold.
-        rest = (mean - whole.astype(mean.dtype)) * (sd != 0).astype(mean.dtype)
-    return _moments(samples, whole, rest.astype(dtype), sd.astype(dtype))
+    return _moments(samples, *centre(mean, sd, counts, dtype), sd.astype(dtype))
+
+
+def centre(mean: Any, sd: Any, counts: bool, dtype: Any) -> tuple[Any, Any]:
+    """The mean in two parts, so that single precision does not round a large one."""
+    whole = mean.astype(jnp.result_type(int) if counts else dtype)
+    rest = mean - whole.astype(mean.dtype)
+    # A certain real value matches when it is the nearest that the samples' type can hold.
+    return whole, (rest if counts else rest * (sd != 0).astype(mean.dtype)).astype(dtype)
+
+
+def deviations(samples: jax.Array, whole: jax.Array, rest: jax.Array) -> jax.Array:
+    """From the mean that `centre` gave; NaN where a replicate failed."""
+    found = (samples.astype(whole.dtype) - whole).astype(rest.dtype) - rest
+    signed = jnp.issubdtype(samples.dtype, jnp.signedinteger)
+    return jnp.where(samples < 0, jnp.nan, found) if signed else found
 
 
 def _as_array(value: Any) -> Any:
@@ -103,12 +110,10 @@ def _check(samples: Any, mean: Any, sd: Any) -> None:
 @jax.jit
 def _moments(samples: jax.Array, whole: jax.Array, rest: jax.Array, sd: jax.Array) -> Moments:
     whole, rest, sd = (jnp.broadcast_to(x, samples.shape[1:])[None] for x in (whole, rest, sd))
-    deviations = (samples.astype(whole.dtype) - whole).astype(rest.dtype) - rest
-    if jnp.issubdtype(samples.dtype, jnp.signedinteger):
-        deviations = jnp.where(samples < 0, jnp.nan, deviations)
-    scaled = deviations / jnp.where(sd == 0, 1, sd)
+    offsets = deviations(samples, whole, rest)
+    scaled = offsets / jnp.where(sd == 0, 1, sd)
     first, second, fourth = (_average(scaled**power) for power in (1, 2, 4))
-    return Moments(first, second, fourth, jnp.abs(deviations).max(0))
+    return Moments(first, second, fourth, jnp.abs(offsets).max(0))
 
 
 def _average(values: jax.Array) -> jax.Array:

@@ -19,7 +19,10 @@ LAWS = {
 
 
 def check(samples, law):
-    return check_distribution("X", np.zeros(1), np.asarray(samples)[:, None], law[None])
+    samples = np.asarray(samples)
+    histogram = np.bincount(samples.clip(0, len(law)), minlength=len(law) + 1)
+    histogram = np.where(samples.min() < 0, -1, histogram)
+    return check_distribution("X", np.zeros(1), histogram[None], law[None])
 
 
 @pytest.mark.parametrize("name", LAWS)

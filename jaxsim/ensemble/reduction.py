@@ -1,0 +1,167 @@
+"""Cuts a job's rows down to what is kept, a chunk at a time and on the device that ran it."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble import sums
+from jaxsim.ensemble.arguments import LARGEST_COUNT, require_memory
+from jaxsim.ensemble.chunks import Chunk, Digest
+from jaxsim.ensemble.histograms import Binned, add_bins, count_bins, thresholds
+from jaxsim.ensemble.keeping import Keeping
+from jaxsim.ensemble.outputs import Places, part_of
+from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
+from jaxsim.model.values import is_traced
+
+_TALLY_ROWS = 60  # a tally takes at most as much memory as so many replicates
+
+
+class Reader(Protocol):
+    """An engine's way from saved rows to arrays. Equal readers share compiled code."""
+
+    @property
+    def places(self) -> Places: ...
+    def __hash__(self) -> int: ...
+    def __call__(self, saved: Any, inputs: Any) -> tuple[dict[str, Any], Any]:
+        """The arrays that `places` refers to, and each replicate's events."""
+
+
+class Rows(NamedTuple):
+    events: Any
+    status: Any
+    arrays: dict[str, Any]  # empty with moments
+    recorded: Any  # None with moments
+
+
+class Failure(NamedTuple):
+    """The first replicate that failed, and its row of the engine's `Ending`."""
+
+    replicate: Any  # LARGEST_COUNT if none did
+    ending: Any
+
+
+class Totals(NamedTuple):
+    failure: Failure
+    recorded: Any  # the fewest outputs of any replicate
+    tallies: dict[str, sums.Tally]
+    bins: dict[str, Any]
+
+
+class Kept(NamedTuple):
+    rows: Rows
+    totals: Totals
+
+
+@dataclass(frozen=True)
+class Reduction:
+    reader: Reader
+    moments: bool
+    measure: Callable[[Mapping[str, Any], Any], Mapping[str, Any]] | None
+
+    def __call__(self, saved: Any, chunk: Chunk) -> Kept:
+        ending, xp = saved.ending, sums.module_of(saved)
+        arrays, events = self.reader(saved, chunk.own)
+        numbers = xp.arange(len(events), dtype=np.int32)
+        failed = xp.where((numbers < chunk.count) & (ending.status != 0), numbers, LARGEST_COUNT)
+        row = failed.min()
+        failure = Failure(
+            xp.minimum(row, LARGEST_COUNT - chunk.first) + chunk.first,
+            jax.tree.map(lambda column: column[row % len(events)], ending),
+        )
+        fewest = xp.where(numbers < chunk.count, ending.recorded, LARGEST_COUNT).min(keepdims=True)
+        if not self.moments:
+            rows = Rows(events, ending.status, arrays, ending.recorded)
+            return Kept(rows, Totals(failure, fewest, {}, {}))
+        limits, outputs, measured = chunk.shared
+        paths = {name: part_of(arrays, place) for name, place in self.reader.places}
+        if self.measure is not None:
+            paths = arrays = dict(self.measure(paths, measured))
+        bins = {}
+        for name in limits:
+            if paths[name].ndim != 2:
+                raise ModelError(f"{name!r} is an array, and only single numbers have a histogram")
+            bins[name] = count_bins(paths[name][:, outputs], limits[name], chunk.count)
+        tallies = {group: sums.tally(values, chunk.count) for group, values in arrays.items()}
+        return Kept(Rows(events, ending.status, {}, None), Totals(failure, fewest, tallies, bins))
+
+
+def _combine(first: Totals, second: Totals) -> Totals:
+    xp, earlier = sums.module_of(first, second), first.failure.replicate < second.failure.replicate
+    return Totals(
+        jax.tree.map(lambda a, b: xp.where(earlier, a, b), first.failure, second.failure),
+        xp.minimum(first.recorded, second.recorded),
+        jax.tree.map(sums.combine, first.tallies, second.tallies, is_leaf=sums.is_tally),
+        jax.tree.map(add_bins, first.bins, second.bins),
+    )
+
+
+def require_room(keeping: Keeping, replicates: int, row_bytes: int) -> None:
+    """`row_bytes` is what one replicate's paths take."""
+    if keeping.save == "moments":
+        bins = len(keeping.outputs) * sum(map(len, keeping.edges.values()))
+        needed = 8 * replicates + _TALLY_ROWS * row_bytes + 4 * bins
+        return require_memory(needed, "ask for fewer times, species or bins")
+    other = "no grids" if keeping.save == "grids" else 'save="moments"'
+    advice = f"ask for fewer replicates, times or species, or for {other}"
+    return require_memory(replicates * (64 + row_bytes), advice)
+
+
+def run_and_keep(
+    run: Callable[..., Any], keeping: Keeping, reader: Reader, inputs: Chunk, dtype: str
+) -> Kept:
+    """`run` is `run_job` but for its digest, and `inputs.own` is what the reader takes."""
+    measure, moments = keeping.measure, keeping.save == "moments"
+    reduction = Reduction(reader, moments, measure.function if measure else None)
+    if not moments and keeping.species is None:
+        # Nothing is dropped, so it is not worth compiling.
+        rows, totals = reduction(run(), inputs)
+        return Kept(rows, totals if is_traced(totals) else jax.device_get(totals))
+    known = dict(reader.places)
+    for name in keeping.wanted:
+        if name not in known:
+            raise UnknownNameError(describe_unknown("name", name, known))
+    limits = {name: thresholds(edges, dtype) for name, edges in keeping.edges.items()}
+    shared = (limits, keeping.outputs, measure.numbers if measure else None)
+    return Kept(
+        *run(digest=Digest(reduction, _combine, dataclasses.replace(inputs, shared=shared)))
+    )
+
+
+def first_of(status: Any, wanted: Any) -> int | None:
+    """The first status that is among those wanted."""
+    status = np.asarray(status)
+    found = status[status != 0]
+    return next(map(int, found[np.isin(found, wanted)]), None)
+
+
+def result_fields(kept: Kept, keeping: Keeping, reader: Reader, times: Any) -> dict[str, Any]:
+    """The fields of `Outputs` that hold what was kept, in the caller's precision."""
+
+    def narrowed(array: Any) -> Any:
+        return array.astype(jnp.result_type(float)) if array.dtype.kind == "f" else array
+
+    rows, totals = kept
+    places = reader.places
+    if keeping.measure:
+        places = tuple((name, (name, None)) for name in keeping.measure.gives)
+    if keeping.save != "moments":
+        arrays = jax.device_put(jax.tree.map(narrowed, rows.arrays))
+    else:
+        arrays = jax.tree.map(narrowed, totals.tallies) if is_traced(kept) else totals.tallies
+    return {
+        "events": jax.device_put(rows.events),
+        "status": jax.device_put(rows.status),
+        "_arrays": arrays,
+        "_histograms": {
+            name: Binned(times[keeping.outputs], edges, jax.device_put(totals.bins[name]))
+            for name, edges in keeping.edges.items()
+        },
+        "_recorded": jax.device_put(totals.recorded if rows.recorded is None else rows.recorded),
+        "_save": keeping.save,
+        "_places": places,
+    }

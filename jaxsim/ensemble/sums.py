@@ -1,0 +1,143 @@
+"""Sums and sums of squares over replicates, in whole numbers, so that their order has no effect.
+
+A value is cut into digits of 11 bits, and the sums are of each digit and each product of two.
+A count has three digits, which is all of it. A real value has those that lie within 56 bits
+(89 in double precision) of the largest value. Digits are on a fixed grid and never carry into one
+another, so dropping the low ones late, when a larger value arrives, equals dropping them at once.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+BITS = 11
+LOW_BITS = 2 * BITS
+DIGITS = {"int32": 3, "float32": 6, "float64": 9}
+_BLOCK = 512  # so many products of two digits fit in 31 bits
+
+
+class Tally(NamedTuple):
+    """`high` and `low` are two words of each sum, along a last axis in the order of `terms`.
+
+    Digit `i` is worth `2^(BITS (top - i))`. After a failure a count's `lowest` is negative,
+    and a real value's extremes are both infinite.
+    """
+
+    lowest: Any
+    highest: Any
+    top: Any
+    high: Any
+    low: Any
+
+    def column(self, index: int) -> "Tally":
+        return Tally(
+            *(part[..., index] for part in self[:3]), *(part[..., index, :] for part in self[3:])
+        )
+
+    @property
+    def digits(self) -> int:
+        return digits_for(self.low.shape[-1])
+
+
+def is_tally(node: Any) -> bool:
+    return isinstance(node, Tally)
+
+
+def module_of(*trees: Any) -> Any:
+    """NumPy for what is on the host, which then needs nothing compiled."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+@functools.cache
+def terms(digits: int) -> tuple[tuple[int, int], ...]:
+    """The two digits that each sum multiplies. They count from 1, and digit 0 is the number one."""
+    return tuple((i, j) for i in range(digits + 1) for j in range(max(i, 1), digits + 1))
+
+
+def digits_for(sums: int) -> int:
+    return {len(terms(digits)): digits for digits in DIGITS.values()}[sums]
+
+
+def tally(values: jax.Array, count: jax.Array) -> Tally:
+    """Over the first `count` rows."""
+    real = jnp.issubdtype(values.dtype, jnp.floating)
+    rows = min(len(values), _BLOCK)
+    values = jnp.pad(values, [(0, -len(values) % rows)] + [(0, 0)] * (values.ndim - 1))
+    used = jax.lax.broadcasted_iota(jnp.int32, values.shape, 0) < count
+    limit, missing = (np.inf, jnp.isnan(values)) if real else (np.int32(2**31 - 1), False)
+    lowest = jnp.where(used, jnp.where(missing, -limit, values), limit).min(0)
+    highest = jnp.where(used, jnp.where(missing, limit, values), -limit).max(0)
+    top = jnp.full(lowest.shape, DIGITS["int32"], jnp.int32)
+    if real:
+        exponent = _decomposed(jnp.maximum(jnp.maximum(-lowest, highest), 0))[1]
+        top = -(-(exponent + jnp.finfo(values.dtype).nmant + 1) // BITS)
+
+    def digit(index: jax.Array) -> jax.Array:
+        size, exponent = _decomposed(values) if real else (values, 0)
+        shift = (BITS * (top[None] - index) - exponent).astype(size.dtype)
+        moved = (size >> jnp.clip(shift, 0, 8 * size.itemsize - 1)) << jnp.clip(-shift, 0, BITS)
+        found = (moved & (2**BITS - 1)).astype(jnp.int32)
+        return jnp.where(index == 0, used, jnp.where(values < 0, -found, found) * used)
+
+    def total(term: jax.Array) -> tuple[jax.Array, jax.Array]:
+        products = (digit(term[0]) * digit(term[1])).reshape(-1, rows, *lowest.shape)
+        blocks = products.sum(1, dtype=jnp.int32)
+        upper, lower = (part.sum(0, dtype=jnp.int32) for part in (blocks >> 16, blocks & 0xFFFF))
+        between = LOW_BITS - 16
+        return _carried(upper >> between, ((upper & (2**between - 1)) << 16) + lower)
+
+    words = jax.lax.map(total, np.array(terms(DIGITS[values.dtype.name]), np.int32))
+    return Tally(lowest, highest, top, *(jnp.moveaxis(word, 0, -1) for word in words))
+
+
+def _decomposed(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A whole number and an exponent of two, whose product is the absolute value."""
+    limits = jnp.finfo(values.dtype)
+    bits = jax.lax.bitcast_convert_type(jnp.abs(values), np.dtype(f"int{limits.bits}"))
+    biased = jnp.maximum(bits >> limits.nmant, 1)
+    size = bits - ((biased - 1) << limits.nmant)
+    return size, biased.astype(jnp.int32) + (limits.minexp - 1 - limits.nmant)
+
+
+def _carried(high: Any, low: Any) -> tuple[Any, Any]:
+    return high + (low >> LOW_BITS), low & (2**LOW_BITS - 1)
+
+
+def combine(first: Tally, second: Tally) -> Tally:
+    xp = module_of(first, second)
+    top = xp.maximum(first.top, second.top)
+    (high, low), (more_high, more_low) = (_aligned(each, top, xp) for each in (first, second))
+    return Tally(
+        xp.minimum(first.lowest, second.lowest),
+        xp.maximum(first.highest, second.highest),
+        top,
+        *_carried(high + more_high, low + more_low),
+    )
+
+
+def _aligned(found: Tally, top: Any, xp: Any) -> tuple[Any, Any]:
+    """Its sums as they would be had its digits begun at `top`."""
+    if found.digits == DIGITS["int32"]:
+        return found.high, found.low
+    source = xp.asarray(_sources(found.digits))[xp.minimum(top - found.top, found.digits)]
+    high, low = (xp.take_along_axis(word, source, -1) * (source >= 0) for word in found[3:])
+    return high, low
+
+
+@functools.cache
+def _sources(digits: int) -> np.ndarray:
+    """For each rise of `top`, the sum that each sum used to be, or -1."""
+    place = {term: index for index, term in enumerate(terms(digits))}
+    return np.array(
+        [
+            [
+                place.get((i and i - rise, j - rise), -1) if i == 0 or i > rise else -1
+                for i, j in terms(digits)
+            ]
+            for rise in range(digits + 1)
+        ],
+        np.int32,
+    )
