@@ -57,7 +57,7 @@ def _step_table(
     program: Program,
     axes: Any,
     numbers: Numbers,
-    rates: jax.Array,
+    rates: table.Rates,
     horizon: Clock,
     lanes: tuple[State, Stock],
     ring: Ring | None,
@@ -90,7 +90,7 @@ def run_block(
     hinted = form.hinted and not form.fused
     stage = stored_once if hinted else inline
     choices = (len(program.laws), *(program.tree.fans if program.tree else ()))
-    rates = numbers.rates and table.rate_columns(numbers.rates)
+    rates = numbers.table and numbers.rates and table.read_rates(numbers.table, numbers.rates)
     stock = state.stock and state.stock._replace(counts=state.stock.counts.T)
 
     def draw(keys: Words, steps: jax.Array) -> list[list[Words]]:

@@ -13,10 +13,10 @@ from jaxsim.ssa.ring import entry_bytes
 from jaxsim.ssa.tile import Tile
 
 _CPU_RING_BYTES, _ACCELERATOR_RING_BYTES = 2**28, 2**31
-# On a CPU, a table's counts and sums should stay in the second cache.
-_CPU_TABLE_CELLS, _ACCELERATOR_TABLE_CELLS = 2**17, 2**27
 # The time that XLA takes to fuse a kernel grows with the square of its size.
 _FUSED_OPERATIONS = 3000
+# On a CPU, a table's counts and sums should about fit the second cache.
+_CPU_TABLE_CELLS, _ACCELERATOR_TABLE_CELLS = 2**18, 2**27
 
 
 def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile:

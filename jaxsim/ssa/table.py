@@ -45,25 +45,35 @@ def _hubs(table: Table, counts: jax.Array) -> list[jax.Array]:
     return [_rows(counts, row) - less[:, None].astype(counts.dtype) for row, less in pairs]
 
 
-def rate_columns(rates: Spread) -> jax.Array:
-    """One column, or one for each lane. A negative rate is NaN, which fails the replicate."""
-    values = jnp.atleast_2d(rates.joined()).T
-    return jnp.where(values < 0, jnp.nan, values)
+class Rates(NamedTuple):
+    """One column with a row for each leaf, or a column for each lane and the row of each leaf."""
+
+    values: jax.Array
+    row: jax.Array | None
+
+    def rows(self, leaves: Any) -> Any:
+        return leaves if self.row is None else _rows(self.row, leaves)
 
 
-def add_up(program: Program, table: Table, rates: jax.Array, stock: Stock, stage: Stage) -> Sums:
+def read_rates(table: Table, rates: Spread) -> Rates:
+    """A negative rate is NaN, which fails the replicate."""
+    values = rates.joined()
+    values = jnp.where(values < 0, jnp.nan, values)
+    return Rates(values.T, table.rate) if values.ndim > 1 else Rates(values[table.rate, None], None)
+
+
+def add_up(program: Program, table: Table, rates: Rates, stock: Stock, stage: Stage) -> Sums:
     assert program.tree is not None
     *fans, size = program.tree.fans
     counts = stage(lambda: stock.counts.astype(program.dtype))
 
     def bundles() -> jax.Array:
-        members = _total(
-            unfused(
-                _rows(rates, table.rate[place::size]) * _rows(counts, table.member[place::size])
-            )
-            for place in range(size)
-        )
-        return unfused(math.prod(_hubs(table, counts), start=members))
+        members = []
+        for place in range(size):
+            leaves = jnp.arange(place, len(table.member), size, dtype=jnp.int32)
+            rate = _rows(rates.values, rates.rows(leaves))
+            members.append(unfused(rate * _rows(counts, _rows(table.member, leaves))))
+        return unfused(math.prod(_hubs(table, counts), start=_total(members)))
 
     levels = [stage(bundles)]
     for fan in reversed(fans):
@@ -83,7 +93,7 @@ def with_branches(numbers: Numbers, branches: Iterable[Any], step_limit: Any) ->
 def descend(
     program: Program,
     table: Table,
-    rates: jax.Array,
+    rates: Rates,
     sums: Sums,
     action: jax.Array,
     uniforms: Sequence[Uniforms],
@@ -98,7 +108,7 @@ def descend(
         def sizes(level: jax.Array | None = level, children: jax.Array = children) -> jax.Array:
             if level is not None:
                 return _own(level, children)
-            rate = _own(rates, _rows(table.rate, children))
+            rate = _own(rates.values, rates.rows(children))
             return unfused(rate * _own(sums.counts, _rows(table.member, children)))
 
         node = stage(functools.partial(_child, node, list(stage(sizes)), draw))
@@ -122,16 +132,17 @@ def fire(
     counts, named = stock.counts, program.tree.named
     for row, count in zip(named, state.counts, strict=False):
         counts = jax.lax.dynamic_update_slice_in_dim(counts, count[None, :], row, 0)
-    changed, gains = (
-        [stage(functools.partial(_rows, row, jnp.maximum(leaf, 0))) for row in rows]
-        for rows in (table.changed, table.gain)
-    )
+    fired = leaf >= 0
+    places = jnp.arange(len(table.gain), dtype=jnp.int32)[:, None] * table.gain.shape[1]
+    places += jnp.maximum(leaf, 0)[None, :]
+    changed = stage(lambda: _rows(table.changed.ravel(), places))
+    gains = stage(lambda: jnp.where(fired[None, :], _rows(table.gain.ravel(), places), 0))
 
     def updated(counts: jax.Array = counts) -> jax.Array:
         # Comparisons, since a scatter can be neither vectorised nor part of one kernel.
         rows = jax.lax.broadcasted_iota(jnp.int32, counts.shape, 0)
         for row, gain in zip(changed, gains, strict=True):
-            counts += jnp.where(rows == row[None, :], jnp.where(leaf >= 0, gain, 0)[None, :], 0)
+            counts += jnp.where(rows == row[None, :], gain[None, :], 0)
         return counts
 
     counts = stage(updated)
@@ -143,7 +154,6 @@ def fire(
         reactions=state.reactions - missed,
         action=jnp.where(missed, NOTHING, state.action),
     )
-    fired = leaf >= 0
     return state, Stock(
         counts, jnp.where(fired, signs, stock.signs), jnp.where(fired, leaf, stock.leaf)
     )
