@@ -1,8 +1,9 @@
 """One replicate moved by hand, through the step function that ensembles use."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +34,7 @@ from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, Reader, State,
 from jaxsim.ssa.step import carry_out
 
 _FAR = 1e30
+_MOST_COMPILED = 1000  # reactions; more take longer to compile than a test takes to step
 _SMALLEST_UNIFORM = 2.0**-60  # whose product with a total rate is still above zero
 
 
@@ -83,13 +85,19 @@ class Stepper:
         self._plan = plan_for(request.definition, request.dtype, request.algorithm)
         self._program = program = self._plan.program
         slots = first_slots(program, request)
-        with arithmetic(program.dtype):
+        with self._setting():
             own = gather(self._plan, request, slots)[0]
             state = start(program, own.numbers, own.counts, own.variables)
             ring = empty_ring(program, 1, slots)
             ring = ring and ring.begin(own.pending, jnp.ones(1, bool))
             self._numbers = own.numbers
             self._lane = self._settled(_Lane(jax.tree.map(lambda leaf: leaf[None], state), ring))[0]
+
+    @contextlib.contextmanager
+    def _setting(self) -> Iterator[None]:
+        eager = len(self._program.laws) > _MOST_COMPILED
+        with arithmetic(self._program.dtype), jax.disable_jit(eager):
+            yield
 
     @property
     def time(self) -> float:
@@ -103,7 +111,7 @@ class Stepper:
     @property
     def propensities(self) -> dict[str, float]:
         """Each reaction's, at the current time."""
-        with arithmetic(self._program.dtype):
+        with self._setting():
             sizes = Reader(self._program, self._numbers, _alone(self._lane.state)).propensities()
         return dict(zip(reaction_names(self._request.definition), map(float, sizes), strict=True))
 
@@ -112,7 +120,7 @@ class Stepper:
         index = find_channel(self._request.definition.delayed, reaction, "delayed reaction")
         home, (state, ring) = self._program.completions[index].queue, self._lane
         assert ring is not None
-        with arithmetic(self._program.dtype):
+        with self._setting():
             entries = ring.read(ring.place(home, _positions(state, home)))
         times = self._request.t0 + clock.to_float(entries.due)
         own = True if entries.completion is None else np.asarray(entries.completion) == index
@@ -129,7 +137,7 @@ class Stepper:
         """
         u_time = max(_uniform(u_time, "u_time"), float(np.finfo(self._program.dtype).tiny))
         u_select = _uniform(u_select, "u_select")
-        with arithmetic(self._program.dtype):
+        with self._setting():
             self._make_room()
             before = self._lane
             far = clock.split(np.array([_FAR]), self._program.dtype)
@@ -149,7 +157,7 @@ class Stepper:
     ) -> None:
         """Fire a reaction whatever its propensity, now or after advancing to the time `at`."""
         index = find_channel(self._request.definition.channels, reaction)
-        with arithmetic(self._program.dtype):
+        with self._setting():
             self._make_room()
             before = self._lane if at is None else self._advanced(at)
             state, added = _force(self._program, self._numbers, before, np.int32(index))
@@ -157,7 +165,7 @@ class Stepper:
 
     def advance(self, time: float) -> None:
         """Move to `time` through the completions, doses and events on the way, with no reaction."""
-        with arithmetic(self._program.dtype):
+        with self._setting():
             self._lane = self._advanced(time)
 
     def _doses_given(self, lane: _Lane) -> float:
