@@ -108,6 +108,20 @@ def repeat(times: int, body: Callable[[Tree], Tree], first: Tree) -> Tree:
     return jax.lax.scan(lambda carry, _: (body(carry), None), first, length=times)[0]
 
 
+@jax.custom_batching.custom_vmap
+def anywhere(condition: jax.Array) -> jax.Array:
+    """`any`, over the members of a `vmap` too. The condition of a loop in which they can idle.
+
+    Given a condition for each member, a loop would copy all that it carries at every turn.
+    """
+    return jnp.any(condition)
+
+
+@anywhere.def_vmap
+def _over_members(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
+    return anywhere(condition), False
+
+
 def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
     """`where` over two trees, with `condition` along the leading axes of every leaf."""
 

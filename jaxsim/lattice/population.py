@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.ensemble.kernels import repeat
 from jaxsim.ensemble.status import Status
 from jaxsim.lattice.chances import choose_rule
 from jaxsim.lattice.draws import INFLUX, ORDER, Draws, below
 from jaxsim.lattice.program import TALLIES, Stage
-from jaxsim.lattice.tables import Patch, Tables, get, in_turn, only, put
+from jaxsim.lattice.tables import DROPPING, Patch, Tables, get, in_turn, only, put
 from jaxsim.lattice.turn import Outcome
 from jaxsim.lattice.world import Context, Numbers, Site, World, fail
 
@@ -23,28 +24,47 @@ def populate(context: Context, numbers: Numbers, draws: Draws) -> tuple[Tables, 
     tables = {name: jnp.pad(column, (0, slots - len(column))) for name, column in given.items()}
     ends = [sum(numbers.scattered[: index + 1]) for index in range(len(numbers.scattered))]
 
-    def place(number: jax.Array, word: jax.Array, tables: Tables, _: None) -> tuple[Patch, None]:
-        chosen = number + below(word, layout.free_count - number)
-        site, slot = get(tables["free"], chosen), fixed + number
-        kind = 1 + sum((number >= end).astype(jnp.int32) for end in ends)
-        free: Any = [(chosen, get(tables["free"], number))]
-        return {
-            "free": free,
-            "cells": [(site, slot + 1)],
-            "site": [(slot, site)],
-            "kind": [(slot, kind)],
-        }, None
-
-    tables |= {"cells": jnp.asarray(layout.cells), "free": jnp.asarray(layout.free)}
+    tables["cells"], free = jnp.asarray(layout.cells), jnp.asarray(layout.free)
     count = jnp.clip(ends[-1], 0, jnp.minimum(capacity - fixed, layout.free_count))
-    tables, _ = in_turn(
-        context.form, count, capacity, lambda n: draws.words(ORDER, n)[0], place, tables
-    )
-    del tables["free"]
+
+    def choice(number: jax.Array) -> jax.Array:
+        return number + below(draws.words(ORDER, number)[0], layout.free_count - number)
+
+    def placed(number: jax.Array, site: jax.Array) -> Patch:
+        slot, kind = fixed + number, 1 + sum((number >= end).astype(jnp.int32) for end in ends)
+        return {"cells": [(site, slot + 1)], "site": [(slot, site)], "kind": [(slot, kind)]}
+
+    def place(number: jax.Array, chosen: jax.Array, tables: Tables, _: None) -> tuple[Patch, None]:
+        swap: Patch = {"free": [(chosen, get(tables["free"], number))]}
+        return swap | placed(number, get(tables["free"], chosen)), None
+
+    if context.form.parallel:
+        everyone = jnp.arange(capacity, dtype=jnp.int32)
+        sites = get(free, swapped_out(choice(everyone)))
+        tables = put(tables, only(everyone < count, placed(everyone, sites), tables))
+    else:
+        tables, _ = in_turn(context.form, count, capacity, choice, place, tables | {"free": free})
+        del tables["free"]
     tables |= {"id": jnp.arange(slots, dtype=jnp.int32), "parent": jnp.full(slots, -1, jnp.int32)}
     for name, formulas in context.program.attributes.items():
         tables[name] = context.by_kind(formulas, tables["kind"])
     return tables, fixed + ends[-1]
+
+
+def swapped_out(chosen: jax.Array) -> jax.Array:
+    """Where each entry comes from, if entry `i` is swapped with `chosen[i] >= i`, in order of `i`.
+
+    It is Fisher and Yates's result without their loop, whose turns would be launches on a GPU.
+    """
+    size = len(chosen)
+    numbers = jnp.arange(size, dtype=jnp.int32)
+    # Before its own swap, an entry holds what the last swap to choose it brought there.
+    last = jnp.full(size, -1, jnp.int32)
+    last = last.at[jnp.where(chosen > numbers, chosen, size)].max(numbers, **DROPPING)
+    held = repeat(size.bit_length(), lambda at: get(at, at), jnp.where(last < 0, numbers, last))
+    targets, swaps = jax.lax.sort((chosen, numbers), num_keys=1)
+    again = (numbers > 0) & (targets == jnp.roll(targets, 1))
+    return numbers.at[swaps].set(jnp.where(again, get(held, jnp.roll(swaps, 1)), targets))
 
 
 def close_up(context: Context, world: World, daughters: Any) -> World:

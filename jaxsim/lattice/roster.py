@@ -12,6 +12,8 @@ from jaxsim.lattice.program import Stage
 from jaxsim.lattice.tables import Form, Tables, get, in_turn
 from jaxsim.lattice.world import Agent, Context
 
+_LAST = np.uint32(2**32 - 1)
+
 
 class Roster(NamedTuple):
     """The slots of the agents or pairs, by id. Turn `i` is that of number `order[i]`."""
@@ -107,9 +109,9 @@ def shuffled(form: Form, draws: Draws, count: jax.Array, most: int) -> jax.Array
     """A uniform order of the numbers below `count`: by sorting tickets, or by Fisher and Yates."""
     if form.parallel:
         numbers = jnp.arange(most, dtype=jnp.int32)
-        return jax.lax.sort((numbers >= count, *draws.words(ORDER, numbers), numbers), num_keys=3)[
-            3
-        ]
+        # The sort is stable, so the numbers that are not wanted stay last.
+        tickets = [jnp.where(numbers < count, word, _LAST) for word in draws.words(ORDER, numbers)]
+        return jax.lax.sort((*tickets, numbers), num_keys=2)[2]
 
     def visit(number: jax.Array, word: jax.Array, lists: Tables, _: None) -> Any:
         place = below(word, number + 1)

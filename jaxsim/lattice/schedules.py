@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsim.ensemble.kernels import inline, one_cpu_kernel
+from jaxsim.ensemble.kernels import anywhere, inline, one_cpu_kernel
 from jaxsim.lattice.draws import ORDER, TURNS, Draws, below
 from jaxsim.lattice.grid import site_count
 from jaxsim.lattice.program import Stage
 from jaxsim.lattice.roster import Roster, is_blind, most_turns
-from jaxsim.lattice.tables import Patch, Tables, get, in_turn, only, put
+from jaxsim.lattice.tables import DROPPING, Patch, Tables, entries, get, in_turn, only, put
 from jaxsim.lattice.turn import Dice, Outcome, Turn, blind_target, take_turn
 from jaxsim.lattice.world import Agent, Context
 
@@ -113,11 +113,11 @@ class Turns:
         real = wanting[:, None] & (sites < site_count(self.context.program.grid))
         places = jnp.where(real, sites, len(claims) - 1)
         turns = jax.lax.broadcasted_iota(jnp.int32, sites.shape, 0)
-        claims = claims.at[places].min(turns, mode="clip")
+        claims = entries(claims, places).min(turns, **DROPPING)
         first = wanting & (~real | (get(claims, places) == turns)).all(1)
         # Cleared through its own result, so that XLA need not keep a copy to read.
-        return first, claims.at[places].max(
-            jnp.where(first[:, None], UNCLAIMED, UNCLAIMED - 1), mode="clip"
+        return first, entries(claims, places).max(
+            jnp.where(first[:, None], UNCLAIMED, UNCLAIMED - 1), **DROPPING
         )
 
     def _carry_out(
@@ -158,7 +158,7 @@ class Turns:
                 taken._replace(claims=claims), turns, found, ready, ready
             ), waiting & ~ready
 
-        return jax.lax.while_loop(lambda loop: loop[1].any(), one_round, (start, waiting))[0]
+        return jax.lax.while_loop(lambda loop: anywhere(loop[1]), one_round, (start, waiting))[0]
 
     def _at_once(self, start: Taken) -> Taken:
         turns, rows, real = self._everyone()

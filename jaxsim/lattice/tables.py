@@ -15,6 +15,7 @@ from jaxsim.ensemble.kernels import choose, one_cpu_kernel
 
 Tables = dict[str, jax.Array]
 Patch = dict[str, list[tuple[Any, Any]]]  # for each table, indexes and values, written in order
+DROPPING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 _BLOCK = 64
 
 
@@ -31,13 +32,18 @@ def get(table: Any, index: Any) -> jax.Array:
     return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
 
 
+def entries(table: jax.Array, index: jax.Array) -> Any:
+    """For a write with `DROPPING`, which skips the spare: a GPU's threads would queue for it."""
+    return table.at[index + (index == len(table) - 1)]
+
+
 def put(tables: Tables, patch: Patch) -> Tables:
     tables = dict(tables)
     for name, writes in patch.items():
         for index, value in writes:
             table, value = tables[name], jnp.asarray(value, tables[name].dtype)
             if jnp.ndim(index):
-                tables[name] = table.at[index].set(value, mode="clip", wrap_negative_indices=False)
+                tables[name] = entries(table, index).set(value, **DROPPING)
             else:
                 tables[name] = lax.dynamic_update_index_in_dim(
                     table, value, index, 0, allow_negative_indices=False

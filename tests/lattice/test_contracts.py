@@ -14,7 +14,7 @@ from statistical import assert_mean
 
 import jaxsim as js
 from jaxsim import lattice as lt
-from jaxsim.lattice import request, roster, simulation, step
+from jaxsim.lattice import population, request, roster, simulation, step
 
 KEY, TIMES = jax.random.key(1), np.arange(6)
 SCHEDULES = ["sequential", "shuffle", "replacement", "simultaneous"]
@@ -81,6 +81,18 @@ def test_every_order_is_equally_likely(parallel):
         jax.vmap(order)(jnp.arange(24_000, dtype=jnp.uint32)), axis=0, return_counts=True
     )[1]
     assert len(counts) == 24 and stats.chisquare(counts).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("spread", [1, 2, 5, 300])
+def test_swaps_at_once_are_swaps_in_turn(spread):
+    chosen = np.arange(200) + np.random.default_rng(0).integers(spread, size=(20, 200))
+    chosen[0] = np.arange(200) + spread  # the longest chains
+    expected = np.tile(np.arange(500), (20, 1))
+    for row, choices in zip(expected, chosen, strict=True):
+        for index, other in enumerate(choices):
+            row[[index, other]] = row[[other, index]]
+    found = jax.jit(jax.vmap(population.swapped_out))(chosen.astype(np.int32))
+    assert_array_equal(found, expected[:, :200])
 
 
 GROWTH = lt.Model(
