@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxsim.dde.derivatives import Wanted, differentiable, with_jacobian
-from jaxsim.dde.loop import MEMBERS, Solved
+from jaxsim.dde.loop import Solved
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.stiff import LARGEST_IN_ONE_KERNEL
 from jaxsim.dde.store import TERMS
@@ -109,10 +109,8 @@ def _on_cpu(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs, count: Any) 
 
 
 def side_by_side(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
-    if not any(rows):
-        return with_jacobian(task, wanted, inputs)
     member = functools.partial(with_jacobian, dataclasses.replace(task, lockstep=True), wanted)
-    return jax.vmap(member, (axes_of(inputs, rows),), axis_name=MEMBERS)(inputs)
+    return (jax.vmap(member, (axes_of(inputs, rows),)) if any(rows) else member)(inputs)
 
 
 _on_accelerator = jax.jit(side_by_side, static_argnums=(0, 1, 2))

@@ -65,7 +65,10 @@ def differentiable(
 
     @functools.partial(solve.defjvp, symbolic_zeros=True)
     def _(primals: Any, tangents: Any) -> tuple[Solved, Solved]:
-        leaves = jax.tree.leaves(tangents[0])
+        # `jax.jvp` passes on a Python number as it is.
+        leaves = [
+            jnp.asarray(t) if isinstance(t, float) else t for t in jax.tree.leaves(tangents[0])
+        ]
         wanted = tuple(
             not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0 for t in leaves
         )

@@ -9,6 +9,8 @@ from jax import lax
 
 from jaxsim.dde.control import Attempt, Sweep, Tolerance, combine, converge
 from jaxsim.dde.reading import Dynamics, Notes
+from jaxsim.ensemble import jaxprs
+from jaxsim.ensemble.kernels import choose
 
 _NODES = np.array([0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1])
 _STAGES = np.array([
@@ -27,6 +29,11 @@ _QUARTIC = [
 ]  # fmt: skip
 _FIRST, _WHOLE, _LAST = np.eye(7)[0], _STAGES[6], np.eye(7)[6]
 _TERMS = np.array([0 * _WHOLE, _WHOLE, _FIRST - _WHOLE, 2 * _WHOLE - _FIRST - _LAST, _QUARTIC])
+
+
+def _is_small(dynamics: Dynamics) -> bool:
+    """Whether the stages can be unrolled, and so fused, without a long wait for the compiler."""
+    return len(list(jaxprs.nested(dynamics.problem.functions.dynamics.jaxpr.eqns))) <= 200
 
 
 def attempt(dynamics: Dynamics, guess: Sweep, fresh: jax.Array, limits: Tolerance) -> Attempt:
@@ -48,8 +55,16 @@ def attempt(dynamics: Dynamics, guess: Sweep, fresh: jax.Array, limits: Toleranc
             return slopes, found.notes
 
         slopes = jnp.where((_FIRST[:, None] > 0) & ~fresh, guess.slope[None], 0)
-        first = jnp.where(fresh, jnp.int32(0), jnp.int32(1))
-        slopes, notes = lax.fori_loop(first, jnp.int32(7), stage, (slopes, guess.notes))
+        first, start = jnp.where(fresh, jnp.int32(0), jnp.int32(1)), (slopes, guess.notes)
+        if dynamics.lockstep:
+            slopes, notes = lax.scan(
+                lambda loop, index: (choose(index >= first, stage(index, loop), loop), None),
+                start,
+                jnp.arange(7, dtype=jnp.int32),
+                unroll=_is_small(dynamics),
+            )[0]
+        else:
+            slopes, notes = lax.fori_loop(first, jnp.int32(7), stage, start)
         terms = size * combine(_TERMS.astype(dtype), slopes)
         terms = jnp.where(np.arange(len(terms))[:, None] == 0, state[None], terms)
         error = size * combine(np.array(_ERROR, dtype), slopes)

@@ -15,11 +15,11 @@ from jaxsim.dde.schedule import Schedule
 from jaxsim.dde.step import Position
 from jaxsim.dde.store import Mark, Store, empty_store, line, tie
 from jaxsim.ensemble.arguments import in_order
-from jaxsim.ensemble.kernels import choose, one_cpu_kernel
+from jaxsim.ensemble.kernels import anywhere, choose, one_cpu_kernel
 from jaxsim.ensemble.status import Status
 
-MEMBERS = "jaxsim members"
 _FIRST_STEP = 1e-4  # of the whole span
+_OUTPUTS_AT_ONCE = 16  # on an accelerator, where each turn of a loop is a trip to the host
 
 
 class Ending(NamedTuple):
@@ -98,12 +98,9 @@ def _reals(inputs: Inputs) -> list[jax.Array]:
 def _while(
     task: Task, condition: Callable[[Any], Any], body: Callable[[Any], Any], first: Any
 ) -> Any:
-    """With one condition for all members, or `vmap` would copy every buffer at every turn."""
     if not task.lockstep:
         return lax.while_loop(condition, body, first)
-    return lax.while_loop(
-        lambda c: lax.pmax(condition(c).astype(jnp.int32), MEMBERS) > 0, body, first
-    )
+    return lax.while_loop(lambda carry: anywhere(condition(carry)), body, first)
 
 
 def _begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule]:
@@ -117,7 +114,7 @@ def _begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule
     segment, cursors = line(time, time, state, nothing), jnp.zeros(lags, jnp.int32)
     notes = Notes(cursors, jnp.zeros(lags, dtype), jnp.bool_(False), jnp.bool_(False))
     modes = jnp.zeros(len(problem.switches), dtype)
-    found = Dynamics(problem, inputs, store, time, cursors, modes, loose=True)(
+    found = Dynamics(problem, inputs, store, time, cursors, modes, task.lockstep, loose=True)(
         time, state, segment, notes
     )
     last = lax.stop_gradient(inputs.outputs[-1])
@@ -183,6 +180,16 @@ def _record(task: Task, inputs: Inputs, carry: _Carry, accepted: jax.Array) -> _
         )
         return values, index + due, status
 
+    def write_several(loop: Any) -> Any:
+        values, index, status = loop
+        indexes = index + jnp.arange(_OUTPUTS_AT_ONCE, dtype=jnp.int32)
+        due = jax.vmap(covered, (0, None))(indexes, status)
+        rows = jax.vmap(lambda index: position.segment.at(time_of(index), 0))(indexes)
+        values = values.at[jnp.where(due, indexes, len(values))].set(rows, mode="drop")
+        return values, index + due.sum(dtype=jnp.int32), status
+
+    # A derived output can fail, which must stop those after it.
+    body = write_several if task.lockstep and not task.problem.observed.size else write
     first = (carry.values, carry.recorded, position.status)
-    values, recorded, status = _while(task, lambda loop: covered(*loop[1:]), write, first)
+    values, recorded, status = _while(task, lambda loop: covered(*loop[1:]), body, first)
     return _Carry(position._replace(status=status), carry.store, values, recorded)

@@ -91,7 +91,7 @@ class Task:
     dense: bool
     dosed: tuple[int, ...]  # the component of each dose
     dose_formulas: tuple[tuple[str, int, Expression], ...]  # a field, a dose, and its value
-    lockstep: bool = False  # whether members share their loops, under `vmap`
+    lockstep: bool = False  # an accelerator's form: few loops, which members share under `vmap`
     one_kernel: bool = False
 
 

@@ -56,6 +56,7 @@ class Dynamics:
     time: jax.Array
     cursors: jax.Array
     modes: jax.Array
+    lockstep: bool
     infusion: Any = 0
     loose: Any = False
     low: jax.Array = field(init=False)
@@ -97,7 +98,11 @@ class _Held:
         shift, before = self.offset - lag, cursor == 0
         time = dynamics.time + shift
         kept = jnp.maximum(low, store.oldest)
-        number = store.walk(current, time, kept, jnp.maximum(high, kept), hint)
+        if dynamics.lockstep:
+            # Each turn of a walk would be a trip from a GPU to the host.
+            number = store.bisect(current, time, kept, jnp.maximum(high, kept), unroll=True)
+        else:
+            number = store.walk(current, time, kept, jnp.maximum(high, kept), hint)
         segment = store.segment(number, current)
         overlaps = ~before & (number == store.stored) & (shift > 0)
         forgotten = ~before & (low < kept) & ((segment.start > time) | (high < kept))

@@ -74,7 +74,14 @@ def take(
     inputs = with_tolerance(inputs, largest)
     rtol, limits = inputs.settings[0], Tolerance(*inputs.settings[:2])
     held = Dynamics(
-        problem, inputs, store, time, old.cursors, old.modes, schedule.infusion(old.given)
+        problem,
+        inputs,
+        store,
+        time,
+        old.cursors,
+        old.modes,
+        task.lockstep,
+        schedule.infusion(old.given),
     )
     notes = Notes(old.hints, schedule.lags, no, no)
     stop = schedule.next_stop(store, old.cursors, old.given)

@@ -114,7 +114,9 @@ class Store(NamedTuple):
         guess = jnp.clip(guess, low, high)
         return lax.while_loop(lambda pair: jnp.any(pair[0] != pair[1]), go, (guess - 1, guess))[1]
 
-    def bisect(self, current: Segment, time: jax.Array, low: Any, high: Any) -> jax.Array:
+    def bisect(
+        self, current: Segment, time: jax.Array, low: Any, high: Any, unroll: bool = False
+    ) -> jax.Array:
         """The same segment, without a guess."""
         time, rounds = lax.stop_gradient(time), self.capacity.bit_length()
 
@@ -127,7 +129,7 @@ class Store(NamedTuple):
             ), None
 
         first = (jnp.broadcast_to(low, time.shape), jnp.int32(self.capacity))
-        return lax.scan(halve, first, length=rounds)[0][0]
+        return lax.scan(halve, first, length=rounds, unroll=unroll)[0][0]
 
 
 def empty_store(capacity: int, size: int, fill: jax.Array) -> Store:

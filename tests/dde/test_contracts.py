@@ -137,6 +137,26 @@ def test_the_accelerator_form_gives_the_same_solution_and_lowers(method):
     assert "stablehlo.while" in module and "xla_cpu_small_call" not in module
 
 
+@pytest.mark.slow
+def test_the_accelerator_form_gives_the_same_derivatives_under_vmap(monkeypatch):
+    model = js.DDE(
+        lambda t, y, past, p: {"y": -past(p["tau"])["y"]}, history={"y": 1}, params={"tau": 1}
+    )
+
+    def path(tau):
+        # Many outputs to a step, and a ring that wraps.
+        times = np.linspace(0, 20, 3000)
+        return js.solve(model, times, params={"tau": tau}, capacity=64, rtol=1e-7)["y"]
+
+    def paths_and_slopes():
+        return jax.vmap(lambda tau: jax.jvp(path, (tau,), (1.0,)))(np.array([0.05, 0.9, 1.5]))
+
+    expected = paths_and_slopes()
+    monkeypatch.setattr(batches, "_traced", batches.side_by_side)
+    assert np.isfinite(expected).all()
+    assert_allclose(paths_and_slopes(), expected, atol=1e-6)
+
+
 def test_a_large_store_and_many_derivatives_compile_under_jit():
     model = js.DDE(
         lambda t, y, past, p: {"y": -p["a"] * past(1)["y"]},
