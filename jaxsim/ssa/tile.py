@@ -91,7 +91,8 @@ class Tile:
 
             def advance(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
                 block = functools.partial(self._advance, chunk, own, axes, keys)
-                return repeat(self.form.unchecked, block, loop[0]), loop[1] - chunk.metered
+                cost = self.form.unchecked * chunk.metered
+                return repeat(self.form.unchecked, block, loop[0]), loop[1] - cost
 
             carry, budget = jax.lax.while_loop(
                 lambda loop: self._keep_going(chunk, loop[0]) & (loop[1] > 0),
