@@ -1,4 +1,4 @@
-"""How often one case starts an epidemic, with a different infection rate in each replicate."""
+"""How often a few cases start an epidemic, over a grid of infection rates and first cases."""
 
 import jax
 import numpy as np
@@ -6,20 +6,20 @@ import numpy as np
 import jaxsim as js
 
 sir = js.load("sir")
-reproduction_numbers = np.array([0.8, 1.5, 2.0, 3.0, 5.0])
-repeats = 1000
-rates = reproduction_numbers * sir.params["recovery"] / 9999
+susceptible, recovery = 9999, sir.params["recovery"]
+rates = np.array([0.8, 1.5, 2.0, 3.0, 5.0]) * recovery / susceptible
 
-run = js.simulate(
+data = js.sweep(
     sir,
     [0, 5000],
-    replicates=repeats * len(rates),
+    {"infection": rates, "I": [1, 3]},
+    replicates=1000,
     key=jax.random.key(0),
-    params={"infection": np.repeat(rates, repeats)},
-    initial={"S": 9999, "I": 1},
+    initial={"S": susceptible},
 )
-epidemics = (run["R"][:, -1] > 500).reshape(len(rates), repeats).mean(axis=1)
+reproduction_number = data["infection"] * susceptible / recovery
+table = (data["R"].sel(time=5000, drop=True) > 500).mean("replicate").to_dataset(name="simulated")
+table["branching theory"] = (1 - reproduction_number ** -data["initial_I"]).clip(min=0)
+table = table.assign_coords(R0=reproduction_number).swap_dims(infection="R0")
 
-print("  R0  simulated  branching theory")
-for number, share in zip(reproduction_numbers, epidemics, strict=True):
-    print(f"{number:4.1f}  {share:9.3f}  {max(0, 1 - 1 / number):16.3f}")
+print(table.reset_coords(drop=True).to_dataframe().round(3))

@@ -18,6 +18,7 @@ from jaxsim.result import Result
 from jaxsim.saved import load_result, merge
 from jaxsim.solution import Solution
 from jaxsim.ssa.stepper import Stepper
+from jaxsim.sweeping.entry import sweep
 from jaxsim.version import __version__
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "merge",
     "simulate",
     "solve",
+    "sweep",
     "trace",
     "validation",
 ]

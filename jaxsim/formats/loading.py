@@ -60,6 +60,8 @@ def read_run(source: str | os.PathLike[str]) -> host.Run:
                     f"{path} has format version {version}, and this jaxsim reads up to "
                     f"{FORMAT_VERSION}; upgrade it to {dataset.attrs['jaxsim_version']} or later"
                 )
+            if "sweep" in dataset.attrs:
+                raise ModelError(f"{path} is a sweep; read it with xarray.open_dataset")
             return from_dataset(dataset.load())
     except ModelError:
         raise

@@ -63,12 +63,13 @@ def _columns(run: host.Run, quantities: dict[str, np.ndarray]) -> dict[str, np.n
     return columns
 
 
+def as_text(cell: Any) -> Any:
+    """A spreadsheet would take `-> M` for a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_SIGNS)
+    return f"'{cell}" if is_formula else cell
+
+
 def write_table(table: "pandas.DataFrame", path: Path) -> None:
-    """A table that holds users' text. A spreadsheet would take `-> M` for a formula."""
-
-    def as_text(cell: Any) -> Any:
-        is_formula = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_SIGNS)
-        return f"'{cell}" if is_formula else cell
-
+    """A table that holds users' text."""
     table = table.apply(lambda column: column.map(as_text) if column.dtype.kind == "O" else column)
     table.rename(columns=as_text).to_csv(path, index=False)

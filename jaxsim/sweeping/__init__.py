@@ -1,0 +1,1 @@
+"""Parameter sets times replicates, as labelled arrays."""
