@@ -5,7 +5,7 @@ import functools
 import inspect
 import shlex
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import typer
 
@@ -62,6 +62,11 @@ class Experiment:
             "t0": self.start,
         }
 
+    def setting(self, values: Mapping[str, float]) -> Self:
+        """With more `--set` options."""
+        more = [f"{name}={value!r}".removesuffix(".0") for name, value in values.items()]
+        return dataclasses.replace(self, settings=[*(self.settings or ()), *more] or None)
+
     def as_typed(self) -> str:
         """The same options, for a shell."""
         words = [f"./{self.source}" if self.source.startswith("-") else self.source]
@@ -77,16 +82,19 @@ class Experiment:
 
 
 def gathering(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command whose first argument is an `Experiment` an option for each of its fields."""
-    first, *own = inspect.signature(command).parameters.values()
-    shared = inspect.signature(first.annotation).parameters
+    """Give a command an option for each field of its leading arguments, which are dataclasses."""
+    declared = list(inspect.signature(command).parameters.values())
+    groups: list[Any] = [each.annotation for each in declared if each.default is each.empty]
+    fields = [inspect.signature(group).parameters for group in groups]
 
     @functools.wraps(command)
     def gathered(**given: Any) -> None:
-        command(first.annotation(**{name: given.pop(name) for name in shared}), **given)
+        values = [{name: given.pop(name) for name in names} for names in fields]
+        command(*(group(**own) for group, own in zip(groups, values, strict=True)), **given)
 
-    source, *others = shared.values()
-    parameters = [source, *own, *others]
+    source, *shared = fields[0].values()
+    grouped = [each for group in fields[1:] for each in group.values()]
+    parameters = [source, *grouped, *declared[len(groups) :], *shared]
     gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gathered.__annotations__ = {each.name: each.annotation for each in parameters}
     return gathered

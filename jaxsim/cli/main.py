@@ -8,6 +8,7 @@ from jaxsim import __version__
 from jaxsim.cli.cache import keeping_compiled_code
 from jaxsim.cli.errors import reporting_errors
 from jaxsim.cli.fit import fit
+from jaxsim.cli.merge import merge
 from jaxsim.cli.models import models
 from jaxsim.cli.run import run
 from jaxsim.cli.solve import solve
@@ -15,7 +16,7 @@ from jaxsim.cli.trace import trace
 from jaxsim.cli.validate import validate
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (run, trace, solve, fit, validate, models):
+for command in (run, merge, trace, solve, fit, validate, models):
     app.command()(reporting_errors(command))
 
 

@@ -3,7 +3,7 @@
 import enum
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -105,11 +105,45 @@ def output_times(
     if until <= start:
         raise ModelError(f"--until ({until:g}) must be later than --start ({start:g})")
     points = points or _default_points(defined.get("model"), until - start)
-    if points == 1:
-        return np.array([until])
+    return np.array([until]) if points == 1 else _evenly(start, until, points)
+
+
+def _evenly(low: float, high: float, count: int) -> np.ndarray:
     # In decimal, since linspace gives 0.8999999999999999 for 0.9 and would miss an event there.
-    first, last = Decimal(repr(start)), Decimal(repr(until))
-    return np.array([float(first + (last - first) * step / (points - 1)) for step in range(points)])
+    first, last = Decimal(repr(low)), Decimal(repr(high))
+    return np.array([float(first + (last - first) * step / (count - 1)) for step in range(count)])
+
+
+def read_series(text: str, extra: int = 0) -> np.ndarray:
+    """`1,2,5`, `LOW:HIGH:COUNT` or `LOW:HIGH:COUNT:log`, which have `extra` more values."""
+    if ":" not in text:
+        return np.array([float(each) for each in text.split(",")])
+    first, last, number, *scale = (part.strip().lower() for part in text.split(":"))
+    low, high, count = float(first), float(last), int(number) + extra
+    if not (math.isfinite(high - low) and 2 <= count <= MOST_POINTS):
+        raise ValueError
+    if not scale:
+        return _evenly(low, high, count)
+    if scale != ["log"] or min(low, high) <= 0:
+        raise ValueError
+    # Rounded, so that 0.01 can be looked up as 0.01.
+    return np.array([float(f"{value:.12g}") for value in np.geomspace(low, high, count)])
+
+
+def read_named(
+    flag: str, given: Sequence[str] | None, read: Callable[[str], Any], examples: str
+) -> dict[str, Any]:
+    """Options of the form NAME=TEXT."""
+    values = {}
+    for option in given or ():
+        name, _, text = (part.strip() for part in option.partition("="))
+        if name in values:
+            raise ModelError(f"{flag} is given twice for {name!r}")
+        try:
+            values[name] = read(text)
+        except ValueError:
+            raise ModelError(f"{flag} needs a form such as {examples}, not {option!r}") from None
+    return values
 
 
 def _default_points(model: Any, duration: float) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import typer
@@ -9,26 +10,27 @@ import typer
 from jaxsim.cli.doses import spell_dose
 from jaxsim.formats import host
 from jaxsim.formats.plots import save_figure
-from jaxsim.lattice_result import LatticeResult
 from jaxsim.model.dose import Dose
-from jaxsim.result import Result
-from jaxsim.solution import Solution
 
 _MOST_PENDING_SHOWN = 6
 _MOST_ELEMENTS_SHOWN = 6
 
 
 def deliver(
-    result: Result | LatticeResult | Solution,
+    result: Any,
     lines: Sequence[str],
     out: Path | None,
     plot: Path | None,
     show: list[str] | None,
     animation: Path | None = None,
+    when_saved: Callable[[], None] | None = None,
 ) -> None:
+    """`result` has the methods `save` and `plot`."""
     # Files first: a closed pipe on standard output must not lose the run.
     if out is not None:
         result.save(out)
+    if when_saved is not None:
+        when_saved()
     if plot is not None:
         import matplotlib.pyplot as plt
 
@@ -44,17 +46,46 @@ def dose_lines(doses: Sequence[Dose]) -> list[str]:
     return [f"Dose {index}: {spell_dose(dose)}" for index, dose in enumerate(doses)]
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def replicates_in_words(numbers: range) -> str:
+    which = f" ({numbers.start}:{numbers.stop})" if numbers.start else ""
+    return counted(len(numbers), "replicate") + which
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
+    widths = [max(width, 12) for width in others]
+    return [" ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
+
+
+def ensemble_summary(result: host.Ensemble) -> list[str]:
+    """A table of each quantity's spread at the last time."""
+    counts = host.count_names(result)
+
+    def cells(name: str, statistics: np.ndarray) -> list[str]:
+        whole = ".0f" if name in counts else ".6g"
+        return list(map(format, statistics[:, -1], (".6g", ".6g", whole, whole)))
+
+    heading = [f"At time {float(result.times[-1]):g}", "mean", "sd", "min", "max"]
+    return summary(result, heading, cells, host.host_statistics)
+
+
 def summary(
-    result: host.Run, heading: Sequence[str], cells: Callable[[str, np.ndarray], list[str]]
+    result: host.Run,
+    heading: Sequence[str],
+    cells: Callable[[str, np.ndarray], list[str]],
+    read: Callable[[Any, list[str]], dict[str, np.ndarray]] = host.host_paths,
 ) -> list[str]:
-    """A row for each quantity that there is room for, with `cells` of its paths."""
+    """A row for each quantity that there is room for, with `cells` of what `read` gives for it."""
     pending = host.pending_names(host.model_of(result))
     names = [*host.shown_names(result), *pending[:_MOST_PENDING_SHOWN]]
     rows, hidden = [list(heading)], len(host.saved_names(result)) - len(names)
-    for name, paths in host.host_paths(result, names).items():
+    for name, paths in read(result, names).items():
         elements = list(host.elements(name, paths).items())
         rows += [[title, *cells(name, each)] for title, each in elements[:_MOST_ELEMENTS_SHOWN]]
         hidden += len(elements[_MOST_ELEMENTS_SHOWN:])
-    width = max(len(row[0]) for row in rows)
-    lines = [row[0].ljust(width) + "".join(f" {cell:>12}" for cell in row[1:]) for row in rows]
+    lines = aligned(rows)
     return [*lines, f"and {hidden:,} more; --out saves them all"] if hidden else lines

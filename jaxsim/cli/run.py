@@ -1,5 +1,6 @@
 """`jaxsim run`."""
 
+import dataclasses
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,91 +9,142 @@ import jax
 import numpy as np
 import typer
 
+import jaxsim
 from jaxsim.api import simulate
 from jaxsim.cli import options, output
+from jaxsim.cli.batches import Work, run_resumably
+from jaxsim.cli.checkpoints import Checkpoints, fingerprint
+from jaxsim.cli.distributed import Distributed, join_processes
 from jaxsim.cli.experiment import gathering
 from jaxsim.cli.options import Precision
+from jaxsim.cli.sampling import Sampling
 from jaxsim.cli.simulation import Simulation
+from jaxsim.cli.sweeps import Sweeping, Swept, work_of
 from jaxsim.cli.trace import suggest_trace
 from jaxsim.ensemble.progress import progress_bar
 from jaxsim.formats.atomic import check_destination
 from jaxsim.formats.grid_plots import ANIMATION_SUFFIXES
-from jaxsim.formats.host import Ensemble, count_names
 from jaxsim.formats.plots import check_plotted
 from jaxsim.lattice.model import Model
 from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.sweeping.running import Sweep
+from jaxsim.sweeping.sets import Settable
 
 
 @gathering
 def run(
     simulation: Simulation,
-    replicates: Annotated[int, typer.Option(metavar="N", min=1, help="Independent runs.")] = 1000,
+    sampling: Sampling,
+    sweeping: Sweeping,
     out: options.Out = None,
     plot: options.Plot = None,
     show: options.Show = None,
-    grids: Annotated[
-        bool,
-        typer.Option("--grids", help="Save a lattice's sites and fields too, in --out FILE.nc."),
-    ] = False,
-    audit: Annotated[
-        bool, typer.Option("--audit", help="Check a lattice's invariants at every step.")
-    ] = False,
     animate: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save a lattice's first replicate as .gif.")
     ] = None,
+    distributed: Distributed = None,
 ) -> None:
     """Simulate exact stochastic replicates of a model."""
     options.check_destinations(out, plot, show)
-    arguments = simulation.arguments()
-    model, seed = arguments["model"], simulation.seed
-    _check_lattice_options(model, grids, audit, animate, out)
-    check_plotted(model if isinstance(model, Model) else model._definition, show or ())
-    arguments |= {"save": "grids" if grids else "paths", "audit": audit}
-    began = time.perf_counter()
-    with progress_bar(model.name) as progress:
-        try:
-            result = simulate(**arguments, replicates=replicates, progress=progress)
-        except SimulationError as error:
-            suggest_trace(error, simulation)
-            raise
-        events = np.asarray(result.events).sum(dtype=np.int64)
-    seconds = time.perf_counter() - began
-    headline = (
-        f"{model.name}: {replicates:,} replicate{'s' if replicates > 1 else ''}, seed {seed}, "
-        f"{events:,} events in {seconds:.1f} s on {jax.default_backend()}, compiling included"
-    )
-    if animate is not None:
-        # The first replicate is the same when run alone, so the others' grids need not be kept.
-        arguments["save"] = "grids"
-        (result if grids else simulate(**arguments)).animate(animate)
-    # Rules are evaluated as they are read, in the precision that is then in force.
+    numbers, sweep = sampling.numbers(), None
+    if distributed is not None:
+        join_processes(distributed)
+    if sweeping:
+        sweep = sweeping.plan(simulation, numbers, lambda model: sampling.arguments(model, out))
+        arguments, work = dict(sweep.arguments), work_of(sweep)
+    else:
+        arguments = simulation.arguments()
+        arguments |= sampling.arguments(arguments["model"], out)
+        work = _replicates(arguments, numbers)
+    _check_pictures(work.model, arguments, show, animate, sweep)
+    checkpoints = None
+    # Processes must all make the same calls, and batches are chosen by the clock.
+    if out is not None and distributed is None:
+        settings = {name: arguments[name] for name in sorted(arguments.keys() - {"model", "key"})}
+        settings |= dataclasses.asdict(simulation) | {"source": None, "numbers": numbers}
+        settings["sets"] = sweep and sweep.sets.values
+        checkpoints = Checkpoints(out, fingerprint(simulation.source, work.model, settings))
+
+    # Rules are evaluated as they are read or saved, in the precision that is then in force.
     with jax.enable_x64(simulation.precision is Precision.double):
-        lines = [headline, *output.dose_lines(arguments["doses"]), *_summary(result)]
-        output.deliver(result, lines, out, plot, show, animate)
+        began = time.perf_counter()
+        result = _complete(work, checkpoints, simulation, sweep)
+        events = np.asarray(result.events).sum(dtype=np.int64)
+        size = result.title() if sweep else output.replicates_in_words(numbers)
+        headline = (
+            f"{work.model.name}: {size}, seed {simulation.seed}, {events:,} events in "
+            f"{time.perf_counter() - began:.1f} s on {jax.default_backend()}, compiling included"
+        )
+        filmed = None if animate is None else _with_grids(result, arguments, numbers[:1])
+        if jax.process_index() > 0:
+            return
+        if filmed is not None:
+            filmed.animate(animate, numbers.start)
+        table = result.summary(show) if sweep else output.ensemble_summary(result)
+        lines = [headline, *output.dose_lines(arguments["doses"]), *table]
+        tidy = checkpoints.remove if checkpoints else None
+        output.deliver(result, lines, out, plot, show, animate, tidy)
 
 
-def _check_lattice_options(
-    model: Any, grids: bool, audit: bool, animate: Path | None, out: Path | None
+def _with_grids(result: Any, arguments: dict[str, Any], first: range) -> Any:
+    """The first replicate is the same when run alone, so the others' grids need not be kept."""
+    alone: dict[str, Any] = {
+        **arguments,
+        "species": None,
+        "histograms": None,
+        "histogram_times": None,
+    }
+    alone |= {"save": "grids", "replicates": first}
+    return result if arguments["save"] == "grids" else simulate(**alone)
+
+
+def _replicates(arguments: dict[str, Any], numbers: range) -> Work:
+    return Work(
+        model=arguments["model"],
+        units=numbers,
+        unit_replicates=1,
+        run=lambda batch, progress: simulate(**arguments, replicates=batch, progress=progress),
+        join=jaxsim.merge,
+        save=lambda part, path: part.save(path),
+        load=jaxsim.load_result,
+    )
+
+
+def _complete(
+    work: Work, checkpoints: Checkpoints | None, simulation: Simulation, sweep: Sweep | None
+) -> Any:
+    with progress_bar(work.model.name) as progress:
+        try:
+            if checkpoints is None:
+                result = work.run(work.units, progress)
+            else:
+                result = run_resumably(work, checkpoints, progress)
+        except SimulationError as error:
+            suggest_trace(error, simulation, sweep)
+            raise
+    return Swept(sweep, result) if sweep else result
+
+
+def _check_pictures(
+    model: Any,
+    arguments: dict[str, Any],
+    show: list[str] | None,
+    animate: Path | None,
+    sweep: Sweep | None,
 ) -> None:
-    if not isinstance(model, Model):
-        given = {"--grids": grids, "--audit": audit, "--animate": animate}
-        options.refuse(given, "a lattice model", model.name)
-    if grids and (out is None or out.suffix.lower() != ".nc"):
-        raise ModelError("--grids chooses what to save, so it needs --out FILE.nc")
+    """Before the run, which a misspelt name would waste."""
+    check_plotted(model if isinstance(model, Model) else model._definition, show or ())
+    names, kept = Settable.of(model), arguments["species"]
+    changed = () if isinstance(model, Model) else model._definition.variables
+    for name in show or ():
+        if name in (*names.species, *names.rules):
+            if kept and name not in kept:
+                raise ModelError(f"--show {name} needs {name} in --species")
+        elif sweep and name in names.declared and name not in changed:
+            raise ModelError(f"--show: {name!r} is a constant, and a sweep shows what changes")
     if animate is not None:
+        if not isinstance(model, Model):
+            options.refuse({"--animate": animate}, "a lattice model", model.name)
+        if sweep:
+            raise ModelError("--animate draws one replicate; choose its values with --set")
         check_destination(animate, ANIMATION_SUFFIXES)
-
-
-def _summary(result: Ensemble) -> list[str]:
-    """A table of each quantity's spread at the last time."""
-    counts = count_names(result)
-
-    def cells(name: str, paths: np.ndarray) -> list[str]:
-        last = paths[:, -1].astype(np.float64)
-        whole = ".0f" if name in counts else ".6g"
-        with np.errstate(invalid="ignore"):
-            moments = [f"{last.mean():.6g}", f"{last.std():.6g}"]
-        return [*moments, format(last.min(), whole), format(last.max(), whole)]
-
-    heading = [f"At time {float(result.times[-1]):g}", "mean", "sd", "min", "max"]
-    return output.summary(result, heading, cells)

@@ -1,6 +1,7 @@
 """The options that only a stochastic run has, which `run` and `trace` share."""
 
 import dataclasses
+import enum
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -15,6 +16,12 @@ from jaxsim.lattice.model import Model
 from jaxsim.ssa.request import LARGEST_CAPACITY, MAX_EVENTS
 
 
+class Algorithm(enum.StrEnum):
+    auto = "auto"
+    unrolled = "unrolled"
+    table = "table"
+
+
 @dataclasses.dataclass(frozen=True)
 class Simulation(Experiment):
     """With a replicate's number, these settle its path."""
@@ -23,6 +30,10 @@ class Simulation(Experiment):
     precision: Annotated[
         Precision, typer.Option(help="The arithmetic of propensities and times.")
     ] = Precision.single
+    algorithm: Annotated[
+        Algorithm,
+        typer.Option(help="Compile every reaction, or keep a large network in a table."),
+    ] = Algorithm.auto
     discrete_mass_action: Annotated[
         bool, typer.Option("--discrete-mass-action", help="Read k*S*S for 2 S as k*S*(S - 1).")
     ] = False
@@ -46,7 +57,8 @@ class Simulation(Experiment):
     def _read(self) -> Mapping[str, Any]:
         defined = read_source(self.source, self.discrete_mass_action, self.to_molecules)
         if isinstance(model := defined["model"], Model):
-            options.refuse({"--max-events": self.max_events}, "a network", model.name)
+            given = {"--max-events": self.max_events, "--algorithm": self.algorithm != "auto"}
+            options.refuse(given, "a network", model.name)
         else:
             stochastic(model)
         return defined
@@ -56,6 +68,7 @@ class Simulation(Experiment):
         return super().arguments() | {
             "key": jax.random.key(self.seed),
             "precision": self.precision.value,
+            "algorithm": self.algorithm.value,
             "max_events": self.max_events or MAX_EVENTS,
             "capacity": self.capacity,
         }

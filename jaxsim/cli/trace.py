@@ -12,6 +12,7 @@ from jaxsim.cli.simulation import Simulation
 from jaxsim.formats.atomic import check_destination, replacing
 from jaxsim.formats.tables import write_table
 from jaxsim.model.errors import SimulationError
+from jaxsim.sweeping.running import Sweep
 
 _STEPS_PRINTED = 20
 
@@ -50,8 +51,10 @@ def trace(
         raise SimulationError(table.attrs["failure"])
 
 
-def suggest_trace(error: SimulationError, simulation: Simulation) -> None:
+def suggest_trace(error: SimulationError, simulation: Simulation, sweep: Sweep | None) -> None:
     """Add the command that replays the failure."""
-    if failed := re.match(r"replicate (\d+) failed", str(error)):
+    if failed := re.search(r"\breplicate (\d+) failed", str(error)):
+        if sweep is not None:
+            simulation = simulation.setting(sweep.sets.at(int(failed[1]) // sweep.replicates))
         command = f"jaxsim trace {simulation.as_typed()} --replicate {failed[1]}"
         error.add_note(f"To see its last steps, run:\n  {command}")

@@ -1,0 +1,113 @@
+"""A long run as batches, each kept on disk until the output is in place."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import typer
+
+from jaxsim.cli.checkpoints import Checkpoints
+from jaxsim.ensemble.chunks import Progress, cores
+from jaxsim.lattice.model import Model
+from jaxsim.model.errors import SimulationError
+from jaxsim.model.network import Network
+from jaxsim.sweeping.running import part_of
+
+_FIRST_LOOK_SECONDS = 0.25
+# A run starts again in batches if it has this long to go, and this many times what it has spent.
+_LONG_SECONDS, _LONG_RATIO = 4.0, 6
+_BATCH_SECONDS = 2.0
+_FEWEST_BATCHES, _MOST_BATCHES = 4, 256
+# Lanes idle at the end of a batch, so each should first have had several replicates.
+_ROUNDS = 8
+_LANES_OF_A_CORE, _LATTICES_OF_A_CORE, _LANES_OF_AN_ACCELERATOR = 128, 16, 2**17
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is to be run, in units that are replicates or the sets of a sweep."""
+
+    model: Network | Model
+    units: range
+    unit_replicates: int
+    run: Callable[[range, Progress | None], Any]
+    join: Callable[[Iterator[Any]], Any]
+    save: Callable[[Any, Any], None]
+    load: Callable[[Any], Any]
+
+
+class _TooLong(Exception):
+    """Its argument is how many seconds the whole run is likely to take."""
+
+
+def run_resumably(work: Work, checkpoints: Checkpoints, progress: Progress) -> Any:
+    """A run starts whole, and so costs nothing extra unless it shows itself to be long."""
+    size = checkpoints.batch_size()
+    if size is None:
+        divisible = _batch_size(work, math.inf) < len(work.units)
+        try:
+            return work.run(work.units, _watching(progress) if divisible else progress)
+        except _TooLong as long:
+            size = _batch_size(work, *long.args)
+    try:
+        return work.join(_batches(work, size, checkpoints, progress))
+    except SimulationError:
+        checkpoints.remove()  # The same command can only fail again.
+        raise
+
+
+def _batch_size(work: Work, seconds: float) -> int:
+    """Whole rounds of the replicates that run at once. Equal batches share compiled code."""
+    if jax.default_backend() == "cpu":
+        at_once = cores() * (
+            _LATTICES_OF_A_CORE if isinstance(work.model, Model) else _LANES_OF_A_CORE
+        )
+    else:
+        at_once = jax.device_count() * _LANES_OF_AN_ACCELERATOR
+    rounds = len(work.units) * work.unit_replicates / at_once
+    wanted = max(_ROUNDS, rounds / _MOST_BATCHES, rounds * _BATCH_SECONDS / seconds)
+    replicates = at_once * math.ceil(min(wanted, rounds / _FEWEST_BATCHES))
+    return max(replicates // work.unit_replicates, 1)
+
+
+def _watching(progress: Progress) -> Progress:
+    """Judges by the pace since it last looked, since a sweep may start with its quickest sets."""
+    began, seen, next_look = None, (0.0, 0.0), _FIRST_LOOK_SECONDS
+
+    def watch(fraction: float) -> None:
+        nonlocal began, seen, next_look
+        progress(fraction)
+        # The first report comes after compiling, and one that goes back after making more room.
+        if began is None or fraction < seen[1]:
+            began, seen, next_look = time.perf_counter(), (0.0, fraction), _FIRST_LOOK_SECONDS
+        spent = time.perf_counter() - began
+        if spent >= next_look and fraction > seen[1]:
+            left = (1 - fraction) * (spent - seen[0]) / (fraction - seen[1])
+            if left > max(_LONG_SECONDS, _LONG_RATIO * spent):
+                raise _TooLong(spent + left)
+            seen, next_look = (spent, fraction), 2 * spent
+
+    return watch
+
+
+def _batches(work: Work, size: int, checkpoints: Checkpoints, progress: Progress) -> Iterator[Any]:
+    total = len(work.units)
+    batches = {start: work.units[start : start + size] for start in range(0, total, size)}
+    finished = checkpoints.intact(size)
+    if finished:
+        done = sum(len(batches[start]) for start in finished) * work.unit_replicates
+        typer.echo(
+            f"Resuming from {checkpoints.folder}: {done:,} of "
+            f"{total * work.unit_replicates:,} replicates are finished",
+            err=True,
+        )
+    for start, batch in batches.items():
+        if start in finished:
+            yield work.load(finished[start])
+            continue
+        part = work.run(batch, part_of(progress, start, len(batch), total))
+        checkpoints.keep(size, start, lambda path, part=part: work.save(part, path))
+        yield part
