@@ -27,7 +27,7 @@ def populate(context: Context, numbers: Numbers, draws: Draws) -> tuple[Tables, 
     tables["cells"], free = jnp.asarray(layout.cells), jnp.asarray(layout.free)
     count = jnp.clip(ends[-1], 0, jnp.minimum(capacity - fixed, layout.free_count))
 
-    def choice(number: jax.Array) -> jax.Array:
+    def choice(number: jax.Array, _: Tables) -> jax.Array:
         return number + below(draws.words(ORDER, number)[0], layout.free_count - number)
 
     def placed(number: jax.Array, site: jax.Array) -> Patch:
@@ -40,7 +40,7 @@ def populate(context: Context, numbers: Numbers, draws: Draws) -> tuple[Tables, 
 
     if context.form.parallel:
         everyone = jnp.arange(capacity, dtype=jnp.int32)
-        sites = get(free, swapped_out(choice(everyone)))
+        sites = get(free, swapped_out(choice(everyone, tables)))
         tables = put(tables, only(everyone < count, placed(everyone, sites), tables))
     else:
         tables, _ = in_turn(context.form, count, capacity, choice, place, tables | {"free": free})
@@ -99,7 +99,7 @@ def close_up(context: Context, world: World, daughters: Any) -> World:
             form,
             old_size + daughters,
             2 * form.capacity,
-            lambda _: None,
+            lambda *_: None,
             visit,
             world.tables,
             (jnp.int32(0), world.next_id),

@@ -18,7 +18,7 @@ _LAST = np.uint32(2**32 - 1)
 class Roster(NamedTuple):
     """The slots of the agents or pairs, by id. Turn `i` is that of number `order[i]`."""
 
-    first: jax.Array
+    first: jax.Array | None  # None if every agent has a turn
     second: jax.Array | None
     size: jax.Array
     order: jax.Array | None  # None if they go in order, or are picked with replacement
@@ -65,7 +65,7 @@ def draw_up(context: Context, stage: Stage, draws: Draws) -> Roster:
         )
 
     if not stage.pairwise and matches[1:].all():
-        first, second, count = slots, slots, world.size
+        first, second, count = None, None, world.size
     elif form.parallel:
         partners, counts = jax.vmap(entries)(slots)
         wanted = np.arange(partners.shape[1], dtype=np.int32)[None, :] < counts[:, None]
@@ -91,7 +91,7 @@ def draw_up(context: Context, stage: Stage, draws: Draws) -> Roster:
             form,
             world.size,
             form.capacity,
-            lambda _: None,
+            lambda *_: None,
             visit,
             {"first": blank, "second": blank},
             jnp.int32(0),
@@ -118,9 +118,9 @@ def shuffled(form: Form, draws: Draws, count: jax.Array, most: int) -> jax.Array
         return {"order": [(number, get(lists["order"], place)), (place, number)]}, None
 
     blank = {"order": jnp.zeros(most + 1, jnp.int32)}
-    return in_turn(form, count, most, lambda numbers: draws.words(ORDER, numbers)[0], visit, blank)[
-        0
-    ]["order"]
+    return in_turn(
+        form, count, most, lambda numbers, _: draws.words(ORDER, numbers)[0], visit, blank
+    )[0]["order"]
 
 
 def is_blind(stage: Stage) -> bool:

@@ -49,7 +49,7 @@ class Turns:
             else self.in_order(start)
         )
 
-    def _prepare(self, turns: jax.Array, stage: Any = inline) -> Any:
+    def _prepare(self, turns: jax.Array, tables: Tables, stage: Any = inline) -> Any:
         """The slots and the random bits of some turns."""
         roster, numbers = self.roster, turns
         if self.stage.schedule == "replacement":
@@ -57,14 +57,14 @@ class Turns:
         elif roster.order is not None:
             numbers = get(roster.order, turns)
         slots = (
-            get(roster.first, numbers),
+            numbers if roster.first is None else get(roster.first, numbers),
             None if roster.second is None else get(roster.second, numbers),
         )
         bits = stage(lambda: self.draws.bits(TURNS, turns, self.context.dtype))
         if self.stage.schedule == "replacement":
             return slots, bits, None
         # An agent stays where it is until its one turn, so a block of targets is found at once.
-        dice = jax.vmap(self._dice, (0, None))((slots, bits, None), self.context.world.tables)
+        dice = jax.vmap(self._dice, (0, None))((slots, bits, None), tables)
         return slots, bits, dice.blind
 
     def _dice(self, row: Any, tables: Tables) -> Dice:
@@ -95,7 +95,7 @@ class Turns:
             self.context.form,
             self.roster.size,
             self.most,
-            lambda turns: self._prepare(turns, keep),
+            lambda turns, tables: self._prepare(turns, tables, keep),
             visit,
             start.tables,
             start[1:3],
@@ -104,7 +104,7 @@ class Turns:
 
     def _everyone(self) -> tuple[jax.Array, Any, jax.Array]:
         turns = jnp.arange(self.most, dtype=jnp.int32)
-        return turns, self._prepare(turns), turns < self.roster.size
+        return turns, self._prepare(turns, self.context.world.tables), turns < self.roster.size
 
     def _earliest(
         self, claims: jax.Array, sites: jax.Array, wanting: jax.Array

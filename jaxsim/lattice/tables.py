@@ -62,7 +62,7 @@ def in_turn(
     form: Form,
     count: jax.Array,
     most: int,
-    prepare: Callable[[jax.Array], Any],
+    prepare: Callable[[jax.Array, Tables], Any],
     visit: Callable[[jax.Array, Any, Tables, Any], tuple[Patch, Any]],
     tables: Tables,
     carry: Any = None,
@@ -77,7 +77,7 @@ def in_turn(
     def run(tables: Tables, carry: Any) -> tuple[Tables, Any]:
         def block(index: jax.Array, loop: Any) -> Any:
             first = index * size
-            rows = prepare(first + jnp.arange(size, dtype=jnp.int32))
+            rows = prepare(first + jnp.arange(size, dtype=jnp.int32), loop[0])
 
             @jax.jit
             def decide(within: jax.Array, tables: Tables, carry: Any) -> tuple[Patch, Any]:
