@@ -12,7 +12,7 @@ import numpy as np
 from jaxsim.dde.solving import MAX_STEPS, solve_model
 from jaxsim.ensemble.arguments import positive_count
 from jaxsim.ensemble.chunks import Progress
-from jaxsim.ensemble.keeping import Measure, read_keeping
+from jaxsim.ensemble.keeping import read_keeping
 from jaxsim.formats.bundled import bundled_models
 from jaxsim.formats.python_file import read_python
 from jaxsim.lattice import request as lattice_request
@@ -131,7 +131,7 @@ def simulate(
     pending: Mapping[str, Any] | None = None,
     doses: Sequence[Dose] | None = None,
     t0: Any = 0,
-    save: str | Measure = "paths",
+    save: str = "paths",
     species: Sequence[str] | None = None,
     histograms: Mapping[str, Any] | None = None,
     histogram_times: Any = None,

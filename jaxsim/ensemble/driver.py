@@ -93,10 +93,14 @@ def _supervise(
     progress: Progress | None,
 ) -> tuple[Any, Any]:
     """The caller's thread only waits, and so is free for `progress` and Ctrl-C."""
-    done = [0.0]
+    everywhere = shown = 0.0
+
+    def note(done: float) -> None:
+        nonlocal everywhere
+        everywhere = done
 
     def with_other_processes() -> tuple[Any, Any]:
-        hosts.keep_in_step(schedule, done.append)
+        hosts.keep_in_step(schedule, note)
         return collector.result()
 
     with futures.ThreadPoolExecutor(workers + 1, "jaxsim") as pool:
@@ -112,8 +116,8 @@ def _supervise(
                 for future in ended:
                     future.result()
                 if waiting and progress is not None:
-                    done[:] = [max(*done, schedule.done())]
-                    progress(min(done[0] / schedule.total, 1.0))
+                    shown = max(shown, everywhere, schedule.done())
+                    progress(min(shown / schedule.total, 1.0))
         except BaseException:
             schedule.abandon()
             raise

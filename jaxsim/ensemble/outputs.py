@@ -12,6 +12,7 @@ from jaxsim.ensemble.histograms import Binned, Histogram
 from jaxsim.ensemble.statistics import Statistics, statistics
 from jaxsim.ensemble.sums import is_tally
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
+from jaxsim.model.values import is_traced
 
 # For each quantity that is kept: its array, and its column there unless it has the whole.
 Place = tuple[str, int | None]
@@ -116,7 +117,10 @@ class Outputs:
     def _statistics(self, name: str, ddof: int = 0) -> Statistics:
         """For a run that kept moments."""
         if name in self._kept:
-            return statistics(part_of(self._arrays, self._kept[name]), len(self.replicates), ddof)
+            group = self._kept[name][0]
+            whole = self._arrays[group]
+            arrays = {group: whole if is_traced(whole) else jax.device_get(whole)}
+            return statistics(part_of(arrays, self._kept[name]), len(self.replicates), ddof)
         if name not in self.params:
             raise self._missing(name)
         at_start = jnp.ones_like(self.status, bool)[..., None]

@@ -78,7 +78,8 @@ class Reduction:
             rows = Rows(events, ending.status, arrays, ending.recorded)
             return Kept(rows, Totals(failure, fewest, {}, {}))
         limits, outputs, measured = chunk.shared
-        paths = {name: part_of(arrays, place) for name, place in self.reader.places}
+        read = [each for each in self.reader.places if self.measure or each[0] in limits]
+        paths = {name: part_of(arrays, place) for name, place in read}
         if self.measure is not None:
             paths = arrays = dict(self.measure(paths, measured))
         bins = {}

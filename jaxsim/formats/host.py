@@ -1,12 +1,10 @@
 """The arrays of a result or a solution on the host, named for tables, datasets and plots."""
 
-import dataclasses
 import re
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxsim.dde.curves import Curves
@@ -118,8 +116,7 @@ def host_paths(run: Run, names: Sequence[str]) -> dict[str, np.ndarray]:
 def host_statistics(run: Ensemble, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Each quantity's mean, standard deviation, lowest and highest value: `(4, times, ...)`."""
     if saves_moments(run):
-        on_host = dataclasses.replace(run, _arrays=jax.device_get(run._arrays))
-        return {name: np.array(on_host._statistics(name), np.float64) for name in names}
+        return {name: np.array(run._statistics(name), np.float64) for name in names}
     valid, found = np.asarray(run._valid()).all(0), {}
     for name, paths in host_paths(run, names).items():
         with np.errstate(invalid="ignore"):

@@ -69,7 +69,7 @@ def check_ensemble(
         for _, (exact, source) in pairs
     ]
     names = [(f"value {index}", f"square {index}") for index, _ in pairs]
-    measure = Measure(
+    measure: Any = Measure(
         _ValuesAndSquares(tuple((source.name, source.derive) for source in sources)),
         numbers,
         reads=tuple(source.name for source in sources),
