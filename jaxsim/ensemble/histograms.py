@@ -54,16 +54,19 @@ def read_edges(given: Any, name: str) -> np.ndarray:
     return edges
 
 
-def thresholds(edges: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """The edges for real values; and for counts, the largest count that is below each."""
+def thresholds(edges: np.ndarray, dtype: str) -> tuple[Any, Any]:
+    """The edges for real values; and the largest count below each, unless those are -1, 0, 1..."""
+    below = np.clip(np.ceil(edges) - 1, -1, LARGEST_COUNT).astype(np.int32)
     with np.errstate(over="ignore"):
-        return edges.astype(dtype), np.clip(np.ceil(edges) - 1, -1, LARGEST_COUNT).astype(np.int32)
+        return edges.astype(dtype), None if (below == np.arange(len(below)) - 1).all() else below
 
 
-def count_bins(values: jax.Array, limits: tuple[jax.Array, jax.Array], count: jax.Array) -> Any:
+def count_bins(values: jax.Array, limits: tuple[Any, Any], count: jax.Array) -> jax.Array:
     """Over the first `count` rows of `(rows, times)`."""
     if jnp.issubdtype(values.dtype, jnp.floating):
         bins, missing = jnp.searchsorted(limits[0], values, side="right"), jnp.isnan(values)
+    elif limits[1] is None:
+        bins, missing = jnp.minimum(values, len(limits[0]) - 1) + 1, values < 0
     else:
         bins, missing = jnp.searchsorted(limits[1], values, side="left"), values < 0
     row, time = (jax.lax.broadcasted_iota(jnp.int32, values.shape, axis) for axis in (0, 1))

@@ -68,29 +68,36 @@ def tally(values: jax.Array, count: jax.Array) -> Tally:
     values = jnp.pad(values, [(0, -len(values) % rows)] + [(0, 0)] * (values.ndim - 1))
     used = jax.lax.broadcasted_iota(jnp.int32, values.shape, 0) < count
     limit, missing = (np.inf, jnp.isnan(values)) if real else (np.int32(2**31 - 1), False)
-    lowest = jnp.where(used, jnp.where(missing, -limit, values), limit).min(0)
-    highest = jnp.where(used, jnp.where(missing, limit, values), -limit).max(0)
-    top = jnp.full(lowest.shape, DIGITS["int32"], jnp.int32)
+    limit = values.dtype.type(limit)
+    # Reduced together, which XLA does in one pass and with nothing stored.
+    lowest, highest = jax.lax.reduce(
+        tuple(jnp.where(used, jnp.where(missing, -end, values), end) for end in (limit, -limit)),
+        (limit, -limit),
+        lambda ours, theirs: (jnp.minimum(ours[0], theirs[0]), jnp.maximum(ours[1], theirs[1])),
+        (0,),
+    )
+    length = DIGITS[values.dtype.name]
+    top, (size, exponent) = jnp.int32(length), (values, 0)
     if real:
-        exponent = _decomposed(jnp.maximum(jnp.maximum(-lowest, highest), 0))[1]
-        top = -(-(exponent + jnp.finfo(values.dtype).nmant + 1) // BITS)
-
-    def digit(index: jax.Array) -> jax.Array:
-        size, exponent = _decomposed(values) if real else (values, 0)
-        shift = (BITS * (top[None] - index) - exponent).astype(size.dtype)
+        largest = _decomposed(jnp.maximum(jnp.maximum(-lowest, highest), 0))[1]
+        top = -(-(largest[None] + jnp.finfo(values.dtype).nmant + 1) // BITS)
+        size, exponent = _decomposed(values)
+    digits, sign = [used.astype(jnp.int32)], jnp.where(values < 0, -1, 1).astype(jnp.int32) * used
+    for index in range(1, length + 1):
+        shift = (BITS * (top - index) - exponent).astype(size.dtype)
         moved = (size >> jnp.clip(shift, 0, 8 * size.itemsize - 1)) << jnp.clip(-shift, 0, BITS)
-        found = (moved & (2**BITS - 1)).astype(jnp.int32)
-        return jnp.where(index == 0, used, jnp.where(values < 0, -found, found) * used)
+        digits.append((moved & (2**BITS - 1)).astype(jnp.int32) * sign)
+    products = [(digits[i] * digits[j]).reshape(-1, rows, *lowest.shape) for i, j in terms(length)]
+    blocks = jnp.stack(_summed(products, 1), -1)
+    upper, lower = _summed([blocks >> 16, blocks & 0xFFFF], 0)
+    between = LOW_BITS - 16
+    words = _carried(upper >> between, ((upper & (2**between - 1)) << 16) + lower)
+    return Tally(lowest, highest, jnp.broadcast_to(top, (1, *lowest.shape))[0], *words)
 
-    def total(term: jax.Array) -> tuple[jax.Array, jax.Array]:
-        products = (digit(term[0]) * digit(term[1])).reshape(-1, rows, *lowest.shape)
-        blocks = products.sum(1, dtype=jnp.int32)
-        upper, lower = (part.sum(0, dtype=jnp.int32) for part in (blocks >> 16, blocks & 0xFFFF))
-        between = LOW_BITS - 16
-        return _carried(upper >> between, ((upper & (2**between - 1)) << 16) + lower)
 
-    words = jax.lax.map(total, np.array(terms(DIGITS[values.dtype.name]), np.int32))
-    return Tally(lowest, highest, top, *(jnp.moveaxis(word, 0, -1) for word in words))
+def _summed(arrays: list[jax.Array], axis: int) -> list[jax.Array]:
+    zeros = [np.int32(0)] * len(arrays)
+    return jax.lax.reduce(arrays, zeros, functools.partial(jax.tree.map, jnp.add), (axis,))
 
 
 def _decomposed(values: jax.Array) -> tuple[jax.Array, jax.Array]:

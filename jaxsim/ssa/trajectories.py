@@ -17,6 +17,7 @@ from jaxsim.model.definition import Definition, find_channel
 from jaxsim.model.errors import ModelError, UnknownNameError
 from jaxsim.model.evaluation import JUMPS, evaluate
 from jaxsim.model.expression import Expression
+from jaxsim.model.values import as_numbers
 
 
 def pending_names(definition: Definition) -> list[str]:
@@ -162,10 +163,8 @@ class Trajectories(Outputs):
         if name in self._kept or not str(name).startswith(CONCENTRATION):
             return super()._statistics(name, ddof)
         inside = name.removeprefix(CONCENTRATION)
-        amount, size = (
-            super()._statistics(inside, ddof),
-            self.params[_volume(self._definition, inside)],
-        )
+        amount = super()._statistics(inside, ddof)
+        size = as_numbers(self.params[_volume(self._definition, inside)], "a volume")
         return Statistics(*(each / size[..., None] for each in amount))
 
     def pending(self, name: str) -> jax.Array:

@@ -1,5 +1,7 @@
 """Moments, histograms and a choice of species agree with the paths that they replace."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -10,6 +12,7 @@ from ensembles import KEY, NETWORK, SIZE, TIMES, TISSUE, assert_same, run
 
 import jaxsim as js
 from jaxsim.ensemble import driver
+from jaxsim.ensemble.team import Team
 
 NAMES = {
     NETWORK: "A status level both cell k table pending.ripen concentration.A concentration.B",
@@ -73,8 +76,41 @@ def test_chunks_threads_and_tracing_change_no_digit(model, monkeypatch):
         np.testing.assert_array_equal(together.histogram(name)[2][1], expected.histogram(name)[2])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("precision", "x64"), [("single", False), ("single", True), ("double", False)]
+)
+def test_each_precision_works_under_jit_and_lowers_for_accelerators(precision, x64):
+    def moments(key):
+        options = {"histograms": {"y": 3, "X": [1, 2, 5]}, "precision": precision, "throw": False}
+        found = js.simulate(DRAIN, [0, 0.1], key=key, replicates=9000, save="moments", **options)
+        return found.mean("X"), found.std("X"), found.mean("y"), found.histogram("X").counts
+
+    with jax.enable_x64(x64):
+        for traced, plain in zip(jax.jit(moments)(KEY), moments(KEY), strict=True):
+            assert traced.dtype == plain.dtype
+            np.testing.assert_allclose(traced, plain, rtol=1e-14 if x64 else 1e-6)
+        module = jax.export.export(jax.jit(moments), platforms=["cuda", "tpu"])(KEY).mlir_module()
+    types = re.sub(r"array<i64.*?>|dense<.*?> : tensor<\w*i64>", "", module)
+    assert precision == "double" or x64 or not re.search(r"x(f64|u?i64)>|tensor<f64>", types)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"save": "moments"}, {"species": []}], ids=str)
+def test_the_route_for_an_accelerator_keeps_the_same(options, monkeypatch):
+    def drained():
+        return js.simulate(DRAIN, [0, 0.001, 1], key=KEY, replicates=50, throw=False, **options)
+
+    expected = drained()
+    monkeypatch.setattr(Team, "on_cpu", False)
+    monkeypatch.setattr(driver, "_ACCELERATOR_CHUNK_REPLICATES", 15)
+    assert_same(drained(), expected)
+
+
 def test_only_status_and_events_have_a_row_for_each_replicate():
-    found = js.simulate(DRAIN, [0, 0.001], key=KEY, replicates=23, save="moments", throw=False)
+    found = js.simulate(
+        DRAIN, TIMES, key=KEY, replicates=23, save="moments", histograms={"X": 4}, throw=False
+    )
     assert sum(23 in np.shape(leaf) for leaf in jax.tree.leaves(found)) == 2
 
 
@@ -129,6 +165,7 @@ def test_only_the_chosen_kinds_are_kept():
         part["a"]
 
 
+@pytest.mark.slow
 def test_a_rule_with_a_jump_is_not_rounded_to_another_step():
     model = js.Network({"X": 100}, [], {"share": 0.29}, rules={"y": "floor(X * share)"})
     assert js.simulate(model, [1], key=KEY, save="moments").mean("y") == 29

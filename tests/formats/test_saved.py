@@ -23,8 +23,7 @@ RUNS = {
     "grids": (TISSUE, {"save": "grids"}),
     "lattice moments": (TISSUE, {"histograms": {"a": [0.5, 2, 3.5, 1e12]}, **BINS}),
 }
-# Of sizes that share compiled code.
-FIRST, SECOND, THIRD = range(SIZE), range(SIZE, 2 * SIZE), range(2 * SIZE, 3 * SIZE)
+SECOND, THIRD = range(SIZE, 2 * SIZE), range(2 * SIZE, 3 * SIZE)
 
 
 def reloaded(result, folder):
@@ -52,13 +51,15 @@ def test_a_saved_result_loads_back(case, tmp_path):
 @pytest.mark.parametrize("case", RUNS)
 def test_ranges_merge_into_what_one_run_gives(case, tmp_path):
     model, options = RUNS[case]
-    first, second = run(model, range(17), **options), run(model, range(17, 34), **options)
-    whole = run(model, range(34), **options) if case != "species" else js.merge([first, second])
-    assert_same(js.merge([reloaded(second, tmp_path), first]), whole)
-    third = run(model, range(34, 51), **options)
-    assert_same(js.merge([js.merge([third, second]), first]), js.merge([whole, third]))
+    first, second, third = (
+        run(model, range(*ends), **options) for ends in ((9,), (9, 21), (21, 31))
+    )
+    whole = run(model, range(31), **options)
+    assert_same(js.merge([third, first, reloaded(second, tmp_path)]), whole)
+    assert_same(js.merge([js.merge([third, second]), first]), whole)
 
 
+@pytest.mark.slow
 def test_doses_and_pending_completions_are_merged(tmp_path):
     def part(rows, width):
         pending = np.array([[0.2, np.inf], [0.5, np.inf], [0.1, 0.9], [0.3, 0.4]])[rows, :width]
@@ -77,17 +78,24 @@ def test_doses_and_pending_completions_are_merged(tmp_path):
     assert_same(js.merge(parts), part(slice(0, 4), 2))
 
 
-def test_files_errors_and_traces_have_the_true_numbers(tmp_path):
+def test_files_and_errors_have_the_true_numbers(tmp_path):
     last = range(2**31 - 1 - SIZE, 2**31 - 1)
     result = run(NETWORK, last)
     result.save(tmp_path / "run.csv")
     assert (tmp_path / "run.csv").read_text().splitlines()[1].startswith(f"{last[0]},")
-    given = {"params": {"k": result.params["k"]}, "initial": {"A": result.initial["A"]}}
-    table = js.trace(NETWORK, TIMES, key=KEY, replicates=last, replicate=last[5], **given)
-    assert table["kind"].isin(["reaction", "initiation", "completion"]).sum() == result.events[5]
-    assert table["A"].iloc[-1] == result["A"][5, -1]
     with pytest.raises(js.ModelError, match="starts at -1 in replicate 8"):
         js.simulate(NETWORK, TIMES, key=KEY, replicates=range(7, 9), initial={"A": [1, -1]})
+
+
+@pytest.mark.slow
+def test_one_of_a_range_is_traced_with_its_own_values():
+    for model, first in ((NETWORK, "A"), (TISSUE, "a")):
+        result = run(model, SECOND)
+        given = {"params": {"k": result.params["k"]}, "initial": {first: result[first][:, 0]}}
+        own = jax.tree.map(lambda values: values[5], given)
+        table = js.trace(model, TIMES, key=KEY, replicates=SECOND, replicate=SECOND[5], **given)
+        assert table.equals(js.trace(model, TIMES, key=KEY, replicate=SECOND[5], **own))
+        assert model is TISSUE or table["A"].iloc[-1] == result["A"][5, -1]
 
 
 @pytest.mark.parametrize("numbers", [range(0), range(-1, 3), range(0, 9, 2), range(2**31)])
@@ -147,7 +155,7 @@ def test_files_from_another_process_are_merged(tmp_path):
         assert_same(js.merge(parts), run(model, range(2 * SIZE)))
 
 
-@pytest.mark.parametrize("rates", [0.5, [0.5, 1.0]], ids=["alone", "batch"])
+@pytest.mark.parametrize("rates", [0.5, pytest.param([0.5, 1], marks=pytest.mark.slow)], ids=str)
 def test_a_solution_loads_back(rates, tmp_path):
     equations = js.DDE(
         lambda t, y, past, p: {"=x": -p["k"] * past(1.0)["=x"]},
