@@ -8,7 +8,8 @@ import sys
 
 import jax
 import numpy as np
-from processes import Benchmark, available_cores, best_of
+import pandas
+from processes import Benchmark, available_cores, timed
 
 import jaxsim as js
 
@@ -35,8 +36,6 @@ def rates():
     }
 
     def run(speeds, replicates):
-        import pandas
-
         table = pandas.DataFrame({"speed": speeds})
         return js.sweep(model, TIMES, table, replicates=replicates, key=jax.random.key(0))
 
@@ -44,10 +43,13 @@ def rates():
     mixed = np.random.default_rng(0).permutation(np.repeat(spread, replicates))
     sweeps["every replicate shuffled"] = (mixed, 1)
     found = {}
-    for name, arguments in sweeps.items():
-        seconds, data = best_of(run, *arguments)
+    run(*sweeps["even"])
+    # In turn, so that a drift in the machine's speed touches every case alike.
+    for name in [*sweeps] * 3:
+        seconds, data = timed(run, *sweeps[name])
         events = data["events"].values
-        found[name] = (events.sum(dtype=np.int64) / seconds, events.max() / events.min())
+        latest = (events.sum(dtype=np.int64) / seconds, events.max() / events.min())
+        found[name] = max(found.get(name, latest), latest)
     return found
 
 
