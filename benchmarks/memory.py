@@ -10,9 +10,9 @@ SIZES = (100_000, 1_000_000)
 
 def peak(function, replicates):
     began = time.perf_counter()
-    function(replicates)
+    note = function(replicates)
     megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    return {"megabytes": megabytes, "seconds": time.perf_counter() - began}
+    return {"megabytes": megabytes, "seconds": time.perf_counter() - began, "note": note}
 
 
 def moments(replicates):
@@ -37,7 +37,7 @@ def validation(replicates, folder):
 
     def run(replicates):
         report = validate(folder, key=jax.random.key(0), replicates=replicates)
-        assert report.passed, str(report)
+        return report.summary() if report.passed else str(report)
 
     return peak(run, replicates)
 
@@ -54,6 +54,8 @@ def main():
         few, many = (benchmark.measure(function, size, *more, cores=2) for size in SIZES)
         for size, found in zip(SIZES, (few, many), strict=True):
             print(f"{title:<15}{size:>10,}: {found['megabytes']:5.0f} MB, {found['seconds']:.0f} s")
+            if found["note"]:
+                print(found["note"])
         print(f"{title:<15} ratio of peaks: {many['megabytes'] / few['megabytes']:.2f}", flush=True)
 
 

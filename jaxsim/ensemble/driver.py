@@ -17,6 +17,7 @@ from jaxsim.ensemble.traced import run_traced
 from jaxsim.model.values import is_traced
 
 _CPU_CHUNK_BYTES, _CPU_CHUNK_REPLICATES = 2**26, 2**13
+_CPU_MOST_BYTES = 2**28
 _ACCELERATOR_CHUNK_BYTES, _ACCELERATOR_CHUNK_REPLICATES = 2**31, 2**20
 _FEWEST_FOR_A_CORE = 16
 
@@ -62,7 +63,8 @@ def run_job(
     replicates = int(everything.count)
 
     def chunk_size(on_cpu: bool, slots: int) -> int:
-        return _chunk_size(replicates, row_bytes + lane_bytes * (not on_cpu), slots, on_cpu)
+        each = row_bytes + lane_bytes * (not on_cpu)
+        return _chunk_size(replicates, each, slots, on_cpu, cpu_lanes)
 
     if tracing() or is_traced(everything, digest and digest.inputs):
         return run_traced(make_job, everything, digest, chunk_size)
@@ -126,10 +128,12 @@ def _supervise(
     return shared[0].result() if shared else collector.result()
 
 
-def _chunk_size(replicates: int, row_bytes: int, slots: int, on_cpu: bool) -> int:
+def _chunk_size(replicates: int, row_bytes: int, slots: int, on_cpu: bool, lanes: int) -> int:
     """Equal chunks, and equally many for each core or device."""
     if on_cpu:
-        largest = min(_CPU_CHUNK_REPLICATES, _CPU_CHUNK_BYTES // row_bytes)
+        # Large rows are given more memory, or a tile would have idle lanes.
+        to_fill_tiles = min(2 * lanes, _CPU_MOST_BYTES // row_bytes)
+        largest = min(_CPU_CHUNK_REPLICATES, max(_CPU_CHUNK_BYTES // row_bytes, to_fill_tiles))
     else:
         largest = min(_ACCELERATOR_CHUNK_REPLICATES, _ACCELERATOR_CHUNK_BYTES // row_bytes)
     rounds = math.ceil(replicates / (slots * max(largest, 1)))
