@@ -5,9 +5,7 @@ import functools
 import inspect
 import shlex
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Self
-
-import typer
+from typing import Any, Self
 
 from jaxsim.api import continuous, read_source
 from jaxsim.cli import delays, doses, options
@@ -29,9 +27,7 @@ class Experiment:
     delay: delays.Delays = None
     hold: delays.Held = None
     no_hold: delays.NotHeld = None
-    to_molecules: Annotated[
-        bool, typer.Option("--to-molecules", help="Convert amounts in moles to molecules.")
-    ] = False
+    to_molecules: options.ToMolecules = False
 
     def _read(self) -> Mapping[str, Any]:
         defined = read_source(self.source, False, self.to_molecules)

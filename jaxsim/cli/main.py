@@ -13,10 +13,10 @@ from jaxsim.cli.models import models
 from jaxsim.cli.run import run
 from jaxsim.cli.solve import solve
 from jaxsim.cli.trace import trace
-from jaxsim.cli.validate import validate
+from jaxsim.cli.validate import compare, validate
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (run, merge, trace, solve, fit, validate, models):
+for command in (run, merge, trace, solve, fit, validate, compare, models):
     app.command()(reporting_errors(command))
 
 

@@ -64,6 +64,12 @@ Settings = Annotated[
         "--set", metavar="NAME=VALUE", help="Set a parameter or an initial value. Repeatable."
     ),
 ]
+ToMolecules = Annotated[
+    bool, typer.Option("--to-molecules", help="Convert amounts in moles to molecules.")
+]
+DiscreteMassAction = Annotated[
+    bool, typer.Option("--discrete-mass-action", help="Read k*S*S for 2 S as k*S*(S - 1).")
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Save the paths as .csv or .nc (NetCDF).")
 ]

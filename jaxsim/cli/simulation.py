@@ -34,9 +34,7 @@ class Simulation(Experiment):
         Algorithm,
         typer.Option(help="Compile every reaction, or keep a large network in a table."),
     ] = Algorithm.auto
-    discrete_mass_action: Annotated[
-        bool, typer.Option("--discrete-mass-action", help="Read k*S*S for 2 S as k*S*(S - 1).")
-    ] = False
+    discrete_mass_action: options.DiscreteMassAction = False
     max_events: Annotated[
         int | None,
         typer.Option(

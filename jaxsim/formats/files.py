@@ -1,4 +1,4 @@
-"""Opening a model file."""
+"""Opening the files that users give."""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,3 +24,14 @@ def model_file(path: Path, max_bytes: int) -> Iterator[bytes]:
         raise ModelError(f"{path}: its formulas and functions are nested too deeply") from None
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ModelError(
+            f"{path} is not UTF-8 text; save it as UTF-8, or a table as xlsx"
+        ) from None

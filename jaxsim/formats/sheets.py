@@ -4,6 +4,7 @@ import collections
 import csv
 import functools
 import io
+import itertools
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -15,11 +16,14 @@ import numpy as np
 
 from jaxsim.formats import cells
 from jaxsim.formats.cells import Cell
+from jaxsim.formats.files import read_text
 from jaxsim.model.errors import ModelError, describe_unknown
 
 Grid = list[list[Cell]]
 
 _SEPARATORS = "\t;,| "
+_ROWS_TO_CHOOSE_BY = 5000
+_MOST_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -61,29 +65,36 @@ class Sheet:
         return np.array([cells.label(cell) for cell in self.columns[title]], str)
 
     def filled(self, title: str) -> np.ndarray:
-        return np.array([not cells.is_missing(cell) for cell in self.columns[title]], bool)
+        return ~np.array(list(map(functools.cache(cells.is_missing), self.columns[title])), bool)
 
     def numbers(self, title: str | None, wanted: np.ndarray) -> np.ndarray:
         """NaN where a cell is missing or not wanted, or there is no such column."""
         values = np.full(len(wanted), np.nan)
         if title is None:
             return values
-        mark = self._decimal_mark(title)
-        for index in np.flatnonzero(wanted & self.filled(title)).tolist():
-            cell = self.columns[title][index]
-            found = cells.readings(cell)
-            if not found:
-                raise ModelError(f"{self.place(index, title)}: {cell!r} is not a finite number")
-            # A mark is taken to group thousands only where another cell proves that some do.
-            settled = mark is not None and (mark in str(cell) or self._marks[1])
-            if len(set(found.values())) > 1 and not settled:
-                small, large = sorted(found.values(), key=abs)
-                raise ModelError(
-                    f"{self.place(index, title)}: {cell!r} is ambiguous, since its mark may be "
-                    f"decimal or may group thousands; write {small:.4f} or {large:.0f}"
-                )
-            values[index] = found[mark] if mark in found else next(iter(found.values()))
+        mark, column = self._decimal_mark(title), self.columns[title]
+        rows = np.flatnonzero(wanted & self.filled(title)).tolist()
+        read: dict[Cell, float] = {}
+        for index in rows:
+            if column[index] not in read:
+                read[column[index]] = self._number(index, title, mark)
+        values[rows] = [read[column[index]] for index in rows]
         return values
+
+    def _number(self, index: int, title: str, mark: str | None) -> float:
+        cell = self.columns[title][index]
+        found = cells.readings(cell)
+        if not found:
+            raise ModelError(f"{self.place(index, title)}: {cell!r} is not a finite number")
+        # A mark is taken to group thousands only where another cell proves that some do.
+        settled = mark is not None and (mark in str(cell) or self._marks[1])
+        if len(set(found.values())) > 1 and not settled:
+            small, large = sorted(found.values(), key=abs)
+            raise ModelError(
+                f"{self.place(index, title)}: {cell!r} is ambiguous, since its mark may be "
+                f"decimal or may group thousands; write {small:.4f} or {large:.0f}"
+            )
+        return found[mark] if mark in found else next(iter(found.values()))
 
     @functools.cached_property
     def _marks(self) -> tuple[set[str], bool]:
@@ -94,7 +105,7 @@ class Sheet:
         if marks := self._marks[0]:
             return next(iter(marks)) if len(marks) == 1 else None
         # Semicolons go with decimal commas, and 950 beside 1.234 suggests counts.
-        hundreds = any(re.fullmatch(r"[1-9]\d\d", str(cell)) for cell in self.columns[title])
+        hundreds = any(re.fullmatch(r"[1-9]\d\d", str(cell)) for cell in set(self.columns[title]))
         return None if self.separator == ";" or (hundreds and self.separator != ",") else "."
 
 
@@ -114,13 +125,15 @@ def read_sheet(data: Any, landmark: Landmark) -> Sheet:
         )
     path = Path(data).expanduser()
     try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise ModelError(
+                f"{data} is larger than the limit of {_MOST_BYTES / 1e6:g} MB for a table"
+            )
         if path.suffix.lower() in (".xlsx", ".xlsm"):
             return _read_workbook(path, landmark)
-        return _read_text(path.read_text(encoding="utf-8-sig"), landmark)
     except OSError as error:
         raise ModelError(f"cannot read {data}: {error.strerror or error}") from None
-    except UnicodeDecodeError:
-        raise ModelError(f"{data} is not UTF-8 text; save it as CSV UTF-8 or as xlsx") from None
+    return _read_text(read_text(path), landmark)
 
 
 def _grid(frame: Any, for_nan: str = "") -> Grid:
@@ -147,23 +160,29 @@ def _read_workbook(path: Path, landmark: Landmark) -> Sheet:
 
 
 def _read_text(text: str, landmark: Landmark) -> Sheet:
+    heads = {separator: _split(text, separator, _ROWS_TO_CHOOSE_BY) for separator in _SEPARATORS}
+    if all(fault and not grid for grid, fault in heads.values()):
+        raise ModelError(heads[","][1])
+    separator, header = _choose({key: grid for key, (grid, _) in heads.items()}, landmark)
+    grid, fault = _split(text, separator, None)
+    if fault:
+        raise ModelError(fault)
+    return _below_header(grid, header, separator, [])
+
+
+def _split(text: str, separator: str, most: int | None) -> tuple[Grid, str]:
+    """The rows up to any fault, and the fault."""
     # Not pandas.read_csv, which pads short rows and renames repeated titles without a word.
-    grids: dict[str, Grid] = {}
-    broken = {}
-    for separator in _SEPARATORS:
-        grid = grids[separator] = []
-        lines = (line.strip(" \n") + "\n" for line in io.StringIO(text))
-        try:
-            for row in csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True):
-                grid.append(list(map(cells.tidy, row)))
-        except csv.Error as error:
-            broken[separator] = f"row {len(grid) + 1} has a misplaced quotation mark ({error})"
-    if len(broken) == len(grids) and not any(grids.values()):
-        raise ModelError(broken[","])
-    separator, header = _choose(grids, landmark)
-    if separator in broken:
-        raise ModelError(broken[separator])
-    return _below_header(grids[separator], header, separator, [])
+    lines = (line.strip(" \n") + "\n" for line in io.StringIO(text))
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    grid: Grid = []
+    tidy = functools.cache(cells.tidy)
+    try:
+        for row in itertools.islice(rows, most):
+            grid.append(list(map(tidy, row)))
+    except csv.Error as error:
+        return grid, f"row {len(grid) + 1} has a misplaced quotation mark ({error})"
+    return grid, ""
 
 
 def _choose(grids: dict[str, Grid], landmark: Landmark) -> tuple[str, int]:
@@ -200,7 +219,10 @@ def _header(grid: Grid, landmark: Landmark) -> tuple[int, int]:
 
 
 def _width(row: list[Cell]) -> int:
-    return max((index + 1 for index, cell in enumerate(row) if cell != ""), default=0)
+    width = len(row)
+    while width and row[width - 1] == "":
+        width -= 1
+    return width
 
 
 def _below_header(grid: Grid, header: int, separator: str, notes: list[str]) -> Sheet:

@@ -72,7 +72,7 @@ def read_request(
         hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
         raise ModelError(f"a model is needed, not {type(model).__name__}{hint}")
     definition = model._definition
-    _refuse_deterministic(definition)
+    refuse_deterministic(definition)
     times, t0 = output_times(times, t0)
     overrides = read_overrides(
         params, initial, definition.parameters, definition.species, definition.rules
@@ -114,7 +114,7 @@ def read_request(
     )
 
 
-def _refuse_deterministic(definition: Definition) -> None:
+def refuse_deterministic(definition: Definition) -> None:
     for name in definition.rate_rules:
         raise ModelError(
             f"the rate rule for {name!r} has no stochastic form: it changes a value continuously, "

@@ -13,6 +13,7 @@ from jaxsim.validation.checks import Reference
 from jaxsim.validation.delays import delay_cases
 from jaxsim.validation.equations import equation_cases
 from jaxsim.validation.lattices import lattice_cases
+from jaxsim.validation.own import model_case
 
 _TIMES = np.linspace(0, 10, 21)
 
@@ -54,23 +55,9 @@ def immigration(name: str, batch: int, arrival: float, death: float) -> MomentCa
 
 
 def dimerization(monomers: int, binding: float, unbinding: float) -> MomentCase:
-    """The master equation has one state for each number of dimers, and is solved whole."""
-    from scipy.linalg import expm
-
     model = Network(
         {"P": monomers, "D": 0},
         [Reaction("2 P -> D", rate="binding"), Reaction("D -> 2 P", rate="unbinding")],
         {"binding": binding, "unbinding": unbinding},
     )
-    dimers = np.arange(monomers // 2 + 1)
-    free = monomers - 2 * dimers
-    generator = np.diag((binding * free * (free - 1) / 2)[:-1], 1)
-    generator += np.diag(unbinding * dimers[1:], -1)
-    generator -= np.diag(generator.sum(1))
-    laws = np.array([expm(generator * time)[0] for time in _TIMES])
-    references = []
-    for name, counts in (("P", free), ("D", dimers)):
-        law = np.zeros((len(_TIMES), monomers + 1))
-        law[:, counts] = laws
-        references.append(Reference.from_law(name, _TIMES, law))
-    return MomentCase("dimerization", model, references)
+    return model_case(model, _TIMES, name="dimerization")

@@ -1,12 +1,14 @@
 """Checks, which a report combines, and the checks of a quantity against its true moments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from jaxsim.validation import tails
 from jaxsim.validation.scores import Moments, y_of, z_of
 
+CONSERVATION = "conservation"  # its score is how many replicates break a law
 _ROUNDING_IN_RUN = 1e-6  # relative, for real values computed in single precision
 _MASS_TOLERANCE = 1e-11
 
@@ -21,6 +23,8 @@ class Check:
             that involves no chance gives 0 or 1.
         outside: Which scores are outside the range that the case itself sets.
         random: Whether chance has a part. If not, a score is an error over its tolerance.
+        found: The mean, SD or value at each time, and `expected` its reference. For "D" they
+            are the chances of `counts`, at the `worst` time alone.
     """
 
     statistic: str
@@ -29,14 +33,28 @@ class Check:
     scores: np.ndarray
     p_values: np.ndarray
     outside: np.ndarray
+    found: np.ndarray
+    expected: np.ndarray
+    counts: np.ndarray | None = None
     random: bool = True
+
+    @property
+    def worst(self) -> int:
+        return int(np.lexsort((-np.abs(self.scores), self.p_values))[0])
+
+    @property
+    def percent(self) -> np.ndarray:
+        """What was found, as a percentage of what was expected; NaN where that has no meaning."""
+        if self.counts is not None:
+            return np.full(len(self.times), np.nan)
+        return 100 * self.found / np.where(self.expected == 0, np.nan, self.expected)
 
 
 @dataclass(frozen=True, eq=False)
 class Reference:
     """The true mean and SD of a quantity, each known to within its error.
 
-    `law[time, count]`, where it is known, is the whole distribution.
+    `law[time, count - law_start]`, where it is known, is the whole distribution.
     """
 
     quantity: str
@@ -49,6 +67,7 @@ class Reference:
     z_range: tuple[float, float] = (-3, 3)
     y_range: tuple[float, float] = (-5, 5)
     law: np.ndarray | None = None
+    law_start: int = 0
 
     @classmethod
     def from_law(cls, quantity: str, times: np.ndarray, law: np.ndarray) -> "Reference":
@@ -65,6 +84,11 @@ class Reference:
     def tests(self) -> int:
         """How many p-values can be small by chance."""
         return (2 if self.law is None else 3) * int(np.count_nonzero(self.sd))
+
+    def at(self, rows: np.ndarray) -> "Reference":
+        """At some of its times."""
+        arrays = {name: each for name, each in vars(self).items() if getattr(each, "ndim", 0)}
+        return replace(self, **{name: each[rows] for name, each in arrays.items()})
 
 
 def check_moments(
@@ -88,13 +112,18 @@ def check_moments(
             reach=tails.tail_reach(found.second, found.fourth, mean, sd, jump),
         )
 
-    def check(name: str, scores: np.ndarray, p: np.ndarray, limits: tuple[float, float]) -> Check:
+    def check(
+        name: str, scores: np.ndarray, p: np.ndarray, limits: tuple[float, float], *values: Any
+    ) -> Check:
         scores = np.where(failed | (sd == 0), np.where(matches & (sd == 0), 0, np.inf), scores)
         p = np.where(sd == 0, matches, np.nan_to_num(p, nan=0))
         inside = np.where(sd == 0, matches, (limits[0] < scores) & (scores < limits[1]))
-        return Check(name, reference.quantity, reference.times, scores, p, ~inside)
+        return Check(name, reference.quantity, reference.times, scores, p, ~inside, *values)
 
+    unit = np.where(sd == 0, 1, sd)
+    variance = np.maximum(found.second - found.first**2, 0) * replicates / max(replicates - 1, 1)
+    means, sds = (mean + unit * found.first, mean), (unit * np.sqrt(variance), sd)
     return [
-        check("Z", z_of(found, replicates), mean_p, reference.z_range),
-        check("Y", y_of(found, replicates), variance_p, reference.y_range),
+        check("Z", z_of(found, replicates), mean_p, reference.z_range, *means),
+        check("Y", y_of(found, replicates), variance_p, reference.y_range, *sds),
     ]

@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxsim import api
 from jaxsim.model.dde import DDE
+from jaxsim.model.errors import SimulationError
 from jaxsim.model.network import Network
-from jaxsim.validation.case import Options
 from jaxsim.validation.checks import Check
+from jaxsim.validation.sampling import Options
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,8 @@ class Known:
         outside = np.abs(scores) > 1
         name = self.quantity if self.by is None else f"d{self.quantity}/d{self.by}"
         p_values = np.where(outside, 0.0, 1.0)
-        return Check("error", name, np.asarray(self.times), scores, p_values, outside, random=False)
+        times = np.asarray(self.times)
+        return Check("error", name, times, scores, p_values, outside, found, values, random=False)
 
 
 @dataclass(frozen=True)
@@ -52,28 +54,35 @@ class SolveCase:
     params: Mapping[str, float] = field(default_factory=dict)
     arguments: Mapping[str, Any] = field(default_factory=dict)
     tests: int = field(default=0, init=False)
+    note: str = ""
 
     def run(self, options: Options) -> list[Check]:
         with jax.enable_x64(True):
-            found = self._solve()
+            try:
+                found = self._solve(self.arguments)
+            except SimulationError as error:
+                # As a user would, on that advice.
+                if 'method="stiff"' not in str(error):
+                    raise
+                found = self._solve({**self.arguments, "method": "stiff"})
         if options.progress:
             options.progress(1)
         return [known.check(each) for known, each in zip(self.references, found, strict=True)]
 
-    def _solve(self) -> list[np.ndarray]:
+    def _solve(self, arguments: Mapping[str, Any]) -> list[np.ndarray]:
         model = api.continuous(api.load(self.model)) if isinstance(self.model, Path) else self.model
         times = np.unique(np.concatenate([known.times for known in self.references]))
         varied = {known.by: self.params[known.by] for known in self.references if known.by}
 
-        def curves(varied: Mapping[str, Any]) -> tuple[jax.Array, jax.Array]:
-            solution = api.solve(model, times, params={**self.params, **varied}, **self.arguments)
+        def curves(varied: Mapping[str, Any]) -> tuple[Any, Any]:
+            solution = api.solve(model, times, params={**self.params, **varied}, **arguments)
             rows = [
                 solution.concentration(known.quantity)
                 if known.concentration
                 else solution[known.quantity]
                 for known in self.references
             ]
-            return (jax.numpy.stack(rows),) * 2
+            return ((jax.numpy if varied else np).stack(rows),) * 2
 
         # The values come with the gradients, so that the equation is compiled once.
         slopes, values = (jax.jacrev(curves, has_aux=True) if varied else curves)(varied)

@@ -4,27 +4,56 @@ How many replicates are at or below a count is exactly binomial, whatever the la
 p-values hold at any level and any sample size, which those of a chi-square test do not.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
-from jaxsim.validation.checks import Check
+from jaxsim.validation.checks import Check, Reference
 
 _RANGE = 3  # as for Z
 
 
-def check_distribution(
-    quantity: str, times: np.ndarray, histograms: np.ndarray, law: np.ndarray
-) -> Check:
-    """Judge `histograms[time, count]` by `law[time, count]`, with one p-value for each time.
+def bin_edges(reference: Reference) -> np.ndarray:
+    assert reference.law is not None
+    return reference.law_start + np.arange(reference.law.shape[1] + 1)
 
-    The score, D, is the normal deviate with that p-value, and is positive if counts are too high.
+
+def check_distribution(reference: Reference, histograms: np.ndarray) -> Check:
+    """`histograms[time]` has a bin between each two `bin_edges`, and one beyond either end."""
+    assert reference.law is not None
+    law = np.pad(reference.law, ((0, 0), (1, 0)))
+    too_low, too_high = distribution_p_values(histograms.clip(0).astype(np.int64), law)
+    too_low = np.where((histograms < 0).any(1), 0, too_low)
+    shares = histograms[:, 1:-1] / histograms.sum(1, keepdims=True)
+    counts = bin_edges(reference)[:-1]
+    return from_tails(
+        reference.quantity,
+        reference.times,
+        too_low,
+        too_high,
+        lambda i: (shares[i], law[i, 1:], counts),
+    )
+
+
+def from_tails(
+    quantity: str,
+    times: np.ndarray,
+    too_low: np.ndarray,
+    too_high: np.ndarray,
+    shown: Callable[[int], tuple[np.ndarray, np.ndarray, np.ndarray]],
+) -> Check:
+    """The score, D, is the normal deviate with the p-value, and is positive if counts are too high.
+
+    `shown` gives a check's `found`, `expected` and `counts` at one time.
     """
     from scipy.stats import norm
 
-    too_low, too_high = distribution_p_values(histograms.clip(0).astype(np.int64), law)
-    failed = (histograms < 0).any(1)
-    p_values = np.where(failed, 0, np.minimum(2 * np.minimum(too_low, too_high), 1))
+    p_values = np.minimum(2 * np.minimum(too_low, too_high), 1)
     scores = np.where(too_low < too_high, -1, 1) * norm.isf(p_values / 2)
-    return Check("D", quantity, times, scores, p_values, np.abs(scores) >= _RANGE)
+    check = Check("D", quantity, times, scores, p_values, np.abs(scores) >= _RANGE, *shown(0))
+    found, expected, counts = shown(check.worst)
+    return replace(check, found=found, expected=expected, counts=counts)
 
 
 def distribution_p_values(histograms: np.ndarray, law: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,14 +1,17 @@
-"""Stochastic cases in the layout of the SBML Test Suite."""
+"""Stochastic and deterministic cases in the layout of the SBML Test Suite."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from jaxsim.formats.files import read_text
 from jaxsim.model.errors import ModelError
 from jaxsim.validation.case import Case, MomentCase, UnreadableCase
 from jaxsim.validation.checks import Reference
-from jaxsim.validation.tables import read_columns, read_text, rounding_error
+from jaxsim.validation.deterministic import Known, SolveCase
+from jaxsim.validation.tables import read_columns, rounding_error, tabled_reference
 
 _CASE_FILE = re.compile(r"(.+)-(?:settings\.txt|results\.csv|sbml-(l\d+v\d+)\.xml)", re.IGNORECASE)
 
@@ -44,42 +47,50 @@ def _cases(stem: Path, versions: dict[str, Path], wanted: str | None) -> list[Ca
     try:
         if not chosen:
             raise ModelError(f"no model {stem.name}-sbml-{wanted or 'l*v*'}.xml")
-        references = read_references(stem)
+        settings, table = _Settings(Path(f"{stem}-settings.txt")), Path(f"{stem}-results.csv")
+        named = [(f"{stem.name} {version}", path) for version, path in chosen.items()]
+        if settings.names("output"):
+            references = _moments(settings, table)
+            return [MomentCase(name, path, references) for name, path in named]
+        values = _values(settings, table)
+        return [SolveCase(name, path, values) for name, path in named]
     except ModelError as error:
         return [UnreadableCase(stem.name, str(error))]
-    return [MomentCase(f"{stem.name} {version}", chosen[version], references) for version in chosen]
 
 
-def read_references(stem: Path) -> list[Reference]:
-    settings, table = _Settings(Path(f"{stem}-settings.txt")), Path(f"{stem}-results.csv")
-    if not settings.names("output"):
-        raise ModelError(f"{settings.path.name} has no 'output', so it is not a stochastic case")
+def _values(settings: "_Settings", table: Path) -> list[Known]:
+    names = settings.names("variables")
+    if not (names and settings.names("absolute")):
+        raise ModelError(
+            f"{settings.path.name} needs 'output' for a stochastic case, or 'variables', "
+            "'absolute' and 'relative' for a deterministic one"
+        )
+    tolerances = settings.number("absolute"), settings.number("relative")
+    columns = read_columns(table, names, finite=False)
+    times, divided = _times(settings, columns[None], table), settings.names("concentration")
+    return [
+        Known(name, times, columns[name], *tolerances, concentration=name in divided)
+        for name in names
+    ]
+
+
+def _moments(settings: "_Settings", table: Path) -> list[Reference]:
     for output in settings.names("output"):
         if not output.lower().endswith(("-mean", "-sd")):
             raise ModelError(f"{settings.path.name}: the output {output!r} is not a mean or an SD")
     outputs = [output.rpartition("-")[0] for output in settings.names("output")]
     names = list(dict.fromkeys([*settings.names("variables"), *outputs]))
     columns = read_columns(table, [f"{name}-{part}" for name in names for part in ("mean", "sd")])
-    times = _times(settings, columns["time"], table)
-    references = []
-    for name in names:
-        mean, sd = columns[f"{name}-mean"], columns[f"{name}-sd"]
-        if (sd < 0).any():
-            raise ModelError(f"{table.name}: {name}-sd is negative at time {times[sd < 0][0]:g}")
-        references.append(
-            Reference(
-                name,
-                times,
-                mean,
-                sd,
-                mean_error=rounding_error(mean),
-                sd_error=rounding_error(sd),
-                concentration=name in settings.names("concentration"),
-                z_range=settings.limits("meanRange", Reference.z_range),
-                y_range=settings.limits("sdRange", Reference.y_range),
-            )
+    times = _times(settings, columns[None], table)
+    return [
+        replace(
+            tabled_reference(name, times, columns[f"{name}-mean"], columns[f"{name}-sd"]),
+            concentration=name in settings.names("concentration"),
+            z_range=settings.limits("meanRange", Reference.z_range),
+            y_range=settings.limits("sdRange", Reference.y_range),
         )
-    return references
+        for name in names
+    ]
 
 
 def _times(settings: "_Settings", listed: np.ndarray, table: Path) -> np.ndarray:

@@ -21,6 +21,7 @@ class LatticeCase:
     model: lt.Model
     reference: Reference
     source: Source
+    note: str = ""
 
     @property
     def tests(self) -> int:

@@ -14,8 +14,9 @@ from jaxsim.ensemble.keeping import Measure
 from jaxsim.formats.host import host_statistics
 from jaxsim.lattice.model import Model
 from jaxsim.model.network import Network
-from jaxsim.validation.checks import Check, Reference, check_moments
-from jaxsim.validation.distributions import check_distribution
+from jaxsim.validation.checks import CONSERVATION, Check, Reference, check_moments
+from jaxsim.validation.conservation import law_text
+from jaxsim.validation.distributions import bin_edges, check_distribution
 from jaxsim.validation.scores import Moments, centre, deviations
 
 
@@ -40,13 +41,27 @@ class Source:
 
 
 @dataclass(frozen=True)
-class _ValuesAndSquares:
+class Conserved:
+    """A weighted sum of counts, and the total that it must keep."""
+
+    weights: tuple[tuple[str, int], ...]
+    total: int
+
+    def broken(self, paths: Mapping[str, Any]) -> jax.Array:
+        # Modulo 2^32, in which a true law still holds however large its terms.
+        terms = (paths[name].astype(jnp.uint32) * np.uint32(w % 2**32) for name, w in self.weights)
+        return (sum(terms) != np.uint32(self.total % 2**32)).astype(jnp.int32)
+
+
+@dataclass(frozen=True)
+class _Summands:
     """The moments of the squared deviations give the fourth moment."""
 
     reads: tuple[tuple[str, Callable[[jax.Array], jax.Array]], ...]
+    laws: tuple[Conserved, ...]
 
     def __call__(self, paths: Mapping[str, Any], numbers: Any) -> dict[str, Any]:
-        found = {}
+        found = {f"law {index}": law.broken(paths) for index, law in enumerate(self.laws)}
         for index, (name, derive) in enumerate(self.reads):
             whole, rest, sd = (each[None] for each in numbers[index])
             found[f"value {index}"] = values = derive(paths[name])
@@ -59,7 +74,10 @@ def check_ensemble(
     references: Sequence[Reference],
     sources: Sequence[Source],
     options: Options,
+    laws: Sequence[Conserved] = (),
+    **arguments: Any,
 ) -> list[Check]:
+    """`arguments` are for `simulate`. Its times are those of the references, unless given."""
     dtype, pairs = DTYPES[options.precision], list(enumerate(zip(references, sources, strict=True)))
     numbers = [
         (
@@ -69,15 +87,20 @@ def check_ensemble(
         for _, (exact, source) in pairs
     ]
     names = [(f"value {index}", f"square {index}") for index, _ in pairs]
+    conserved = [f"law {index}" for index in range(len(laws))]
     measure: Any = Measure(
-        _ValuesAndSquares(tuple((source.name, source.derive) for source in sources)),
+        _Summands(tuple((source.name, source.derive) for source in sources), tuple(laws)),
         numbers,
-        reads=tuple(source.name for source in sources),
-        gives=sum(names, ()),
+        reads=(
+            *(each.name for each in sources),
+            *(name for law in laws for name, _ in law.weights),
+        ),
+        gives=(*sum(names, ()), *conserved),
     )
-    bins = {names[i][0]: exact.law.shape[1] for i, (exact, _) in pairs if exact.law is not None}
+    bins = {names[i][0]: bin_edges(exact) for i, (exact, _) in pairs if exact.law is not None}
+    times = arguments.pop("times") if "times" in arguments else references[0].times
     run = api.simulate(
-        model, references[0].times, save=measure, species=(), histograms=bins, **vars(options)
+        model, times, save=measure, species=(), histograms=bins, **vars(options), **arguments
     )
     checks = []
     for index, (exact, source) in pairs:
@@ -86,8 +109,14 @@ def check_ensemble(
         checks += check_moments(found, options.replicates, exact, source.jump)
         if exact.law is not None:
             seen = run.histogram(names[index][0])
-            histograms = np.column_stack([seen.counts, seen.above])
-            checks.append(check_distribution(exact.quantity, exact.times, histograms, exact.law))
+            checks.append(
+                check_distribution(exact, np.column_stack([seen.below, seen.counts, seen.above]))
+            )
+    for law, (shares, *_) in zip(laws, host_statistics(run, conserved).values(), strict=True):
+        broken = np.round(shares * options.replicates)
+        title, kept = f"{law_text(dict(law.weights))} = {law.total}", broken == 0
+        outcome = (broken, 1.0 * kept, ~kept, broken, 0 * broken)
+        checks.append(Check(CONSERVATION, title, times, *outcome, random=False))
     return checks
 
 

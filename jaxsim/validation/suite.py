@@ -1,40 +1,60 @@
 """Runs a suite of cases under one false-alarm rate."""
 
+import fnmatch
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxsim.ensemble.arguments import DTYPES, one_of, positive_count
 from jaxsim.ensemble.keys import typed_key
-from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.errors import ModelError, SimulationError, describe_unknown
+from jaxsim.model.network import Network
 from jaxsim.validation.builtin import builtin_cases
-from jaxsim.validation.case import Case, Options
+from jaxsim.validation.case import Case, MomentCase
+from jaxsim.validation.deterministic import SolveCase
 from jaxsim.validation.folders import folder_cases
-from jaxsim.validation.report import FALSE_ALARM_RATE, Outcome, Report
+from jaxsim.validation.outcome import FALSE_ALARM_RATE, REFUSED, RUN_FAILED, Outcome
+from jaxsim.validation.own import model_case
+from jaxsim.validation.references.master import MAX_STATES
+from jaxsim.validation.report import Report, describe_setting
+from jaxsim.validation.sampling import Options
 
 
 def validate(
-    folder: str | os.PathLike[str] | None = None,
+    source: Network | str | os.PathLike[str] | None = None,
+    times: Any = None,
     *,
     key: jax.Array,
     replicates: int = 10_000,
     precision: str = "single",
+    cases: str | Sequence[str] | None = None,
     sbml_version: str | None = None,
+    params: Mapping[str, Any] | None = None,
+    initial: Mapping[str, Any] | None = None,
+    t0: float = 0,
+    max_states: int = MAX_STATES,
+    conservation_only: bool = False,
 ) -> Report:
-    """Simulate models whose true moments or distributions are known, and judge the results.
+    """Run models whose true answers are known, and judge the results.
 
     Args:
-        folder: One case, or a folder of cases, in the layout of the SBML Test Suite's
-            stochastic cases. By default, the built-in suite.
+        source: Your own network; or one case, or a folder of cases, in the layout of the SBML
+            Test Suite. By default, the built-in suite.
+        times: For a network, the output times.
         key: Each case derives its own key from this and its name.
-        replicates: For each case.
+        replicates: For each ensemble.
         precision: As for `simulate`.
-        sbml_version: Such as `"l3v1"`. By default every version present is a case of its own.
+        cases: For a suite, only the cases whose names match one of these patterns, such as
+            `"ring-*"`.
+        sbml_version: For a folder, such as `"l3v1"`. By default every version is a case.
+        params: For a network, as for `exact`; and so are `initial`, `t0` and `max_states`.
+        conservation_only: For a network, whether to do without an exact reference.
     """
     # Checked here, or a bad argument would be reported as a failure of every case.
     options = Options(
@@ -43,15 +63,40 @@ def validate(
         precision=one_of(precision, "precision", DTYPES),
         progress=None,
     )
-    return run_cases(find_cases(folder, sbml_version), options)
+    own = {"params": params, "initial": initial, "t0": t0, "conservation_only": conservation_only}
+    if source is None or isinstance(source, str | os.PathLike):
+        given = own | {"times": times is not None, "max_states": max_states != MAX_STATES}
+        for name in filter(given.get, given):
+            raise ModelError(f"{name} is for a network; read a model file with jaxsim.load first")
+        return run_cases(find_cases(source, sbml_version, cases), options)
+    if cases is not None or sbml_version is not None:
+        raise ModelError("cases and sbml_version are for a suite, not for a network")
+    if times is None:
+        raise ModelError("validating a network needs its output times")
+    return run_cases([model_case(source, times, max_states=max_states, **own)], options)  # type: ignore[arg-type]
 
 
-def find_cases(folder: str | os.PathLike[str] | None, sbml_version: str | None) -> Sequence[Case]:
+def find_cases(
+    folder: str | os.PathLike[str] | None, sbml_version: str | None, patterns: Any = None
+) -> Sequence[Case]:
     if folder is not None:
-        return folder_cases(Path(folder).expanduser(), sbml_version)
+        return _matching(folder_cases(Path(folder).expanduser(), sbml_version), patterns)
     if sbml_version is not None:
         raise ModelError("an SBML version needs a folder of cases; the built-in suite has no SBML")
-    return builtin_cases()
+    return _matching(builtin_cases(), patterns)
+
+
+def _matching(cases: Sequence[Case], patterns: Any) -> Sequence[Case]:
+    if patterns is None:
+        return cases
+    # A case from a folder is named with its SBML version, which a pattern may leave out.
+    names, chosen = [(case.name, case.name.rsplit(" ", 1)[0]) for case in cases], set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns or [""]:
+        found = {index for index, each in enumerate(names) if fnmatch.filter(each, str(pattern))}
+        if not found:
+            raise ModelError(describe_unknown("case", pattern, [name for name, _ in names]))
+        chosen |= found
+    return [cases[index] for index in sorted(chosen)]
 
 
 def run_cases(
@@ -71,15 +116,31 @@ def run_cases(
             progress=_share(options.progress, index, len(cases)),
         )
         try:
-            outcome = Outcome(case.name, level, tuple(case.run(own)))
+            outcome = Outcome(case.name, level, tuple(case.run(own)), note=case.note)
         except ModelError as error:
-            outcome = Outcome(case.name, level, error=f"refused: {error}")
+            outcome = Outcome(case.name, level, fault=REFUSED, error=str(error))
         except SimulationError as error:
-            outcome = Outcome(case.name, level, error=f"run failed: {error}")
+            outcome = Outcome(case.name, level, fault=RUN_FAILED, error=str(error))
         outcomes.append(outcome)
         if show:
             show(outcome.line(width))
-    return Report(tuple(outcomes), options.replicates, tests)
+    return Report(tuple(outcomes), tests, _setting(cases, options), _ratios=len(cases) == 1)
+
+
+def _setting(cases: Sequence[Case], options: Options) -> dict[str, Any]:
+    if all(isinstance(case, SolveCase) for case in cases):
+        return describe_setting(precision="double")
+    arguments = cases[0].arguments if len(cases) == 1 and isinstance(cases[0], MomentCase) else {}
+    given = {
+        name: jax.tree.map(lambda value: np.asarray(value).tolist(), dict(arguments[name]))
+        for name in ("params", "initial")
+        if arguments.get(name)
+    }
+    if arguments.get("t0"):
+        given["t0"] = float(arguments["t0"])
+    return describe_setting(
+        options.key, **given, replicates=options.replicates, precision=options.precision
+    )
 
 
 def _share(

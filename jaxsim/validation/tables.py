@@ -1,70 +1,79 @@
-"""Tables of expected values."""
+"""Tables over time, and the references that they give."""
 
-import io
-import re
-from collections.abc import Sequence
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.fitting.roles import time_titles
+from jaxsim.formats import cells
+from jaxsim.formats.sheets import Landmark, Sheet, read_sheet
+from jaxsim.model.errors import ModelError
+from jaxsim.validation.checks import Reference
 
-_SEPARATORS = ",;\t|"
-_HEADER = re.compile(
-    rf'^(?:.*[{_SEPARATORS}])? *"?time"? *(?:[{_SEPARATORS}].*)?$', re.IGNORECASE | re.MULTILINE
-)
 _DECIMALS, _SIGNIFICANT_DIGITS = 5, 6
+_NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 
 
-def read_text(path: Path) -> str:
+@contextlib.contextmanager
+def timed_sheet(source: Any, known: Sequence[str] = ()) -> Iterator[tuple[Sheet, str]]:
+    """A table and the title of its times, which is none of the `known` names.
+
+    An error within names the file.
+    """
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ModelError(f"cannot read {path.name}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ModelError(f"{path.name} is not UTF-8 text; save it as UTF-8") from None
+        sheet = read_sheet(source, Landmark(lambda titles: time_titles({}, known, titles), 2))
+        titles = time_titles({}, known, list(sheet.columns))
+        if len(titles) != 1:
+            raise ModelError(
+                f"the table needs one column named 'time'; it has {list(sheet.columns)[:8]}"
+            )
+        yield sheet, titles[0]
+    except ModelError as error:
+        named = isinstance(source, str | os.PathLike) and Path(source).name not in str(error)
+        raise ModelError(f"{Path(source).name}: {error}" if named else str(error)) from None
 
 
-def read_columns(path: Path, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """The column `time` and those in `names`. Lines above the header are ignored."""
-    import pandas as pd
-
-    text = read_text(path)
-    header = _HEADER.search(text)
-    if header is None:
-        raise ModelError(f"{path.name} has no header row with a column named 'time'")
-    try:
-        cells = pd.read_csv(
-            io.StringIO(text[header.start() :]),
-            sep=max(_SEPARATORS, key=header[0].count),
-            header=None,
-            dtype=str,
-            keep_default_na=False,
-            skipinitialspace=True,
-        ).to_numpy(str)
-    except pd.errors.ParserError as error:
-        raise ModelError(f"{path.name} is not a table: {str(error).strip()}") from None
-    cells = np.char.strip(cells)
-    titles, rows = cells[0], cells[1:][(cells[1:] != "").any(axis=1)]
-    columns = {}
-    for name in ("time", *names):
-        column = rows[:, _position(name, titles.tolist(), path)]
-        columns[name] = np.asarray(pd.to_numeric(column.astype(object), errors="coerce"), float)
-        for cell in column[~np.isfinite(columns[name])].tolist():
-            raise ModelError(f"{path.name}: {name} holds {cell!r}, not a number such as 12.5")
-    return columns
+def column(sheet: Sheet, title: str, finite: bool = True) -> np.ndarray:
+    """Every cell must be a number, or unless `finite`, INF or NaN."""
+    spelt = np.zeros(len(sheet.row_numbers), bool)
+    if not finite:
+        spelt = np.isin(words := np.char.lower(sheet.labels(title)), list(_NOT_FINITE))
+    values = sheet.numbers(title, ~spelt)
+    sheet.refuse(np.isnan(values) & ~spelt, title, "is not a number")
+    if spelt.any():
+        values[spelt] = [_NOT_FINITE[word] for word in words[spelt]]
+    return values
 
 
-def _position(name: str, titles: list[str], path: Path) -> int:
-    # Letter case decides only where it has to, between species such as `p` and `P`.
-    found = [index for index, title in enumerate(titles) if title == name] or [
-        index for index, title in enumerate(titles) if title.lower() == name.lower()
-    ]
-    if not found:
-        raise ModelError(f"{path.name}: {describe_unknown('column', name, titles)}")
-    if len(found) > 1:
-        raise ModelError(f"{path.name} has {len(found)} columns named {name!r}")
-    return found[0]
+def read_columns(path: Path, names: Sequence[str], finite: bool = True) -> dict[str | None, Any]:
+    """The columns in `names`, and under None the times."""
+    with timed_sheet(path, names) as (sheet, time):
+        found = {name: column(sheet, sheet.find(name, "the settings"), finite) for name in names}
+        return {None: column(sheet, time), **found}
+
+
+def moment_titles(titles: Sequence[str]) -> dict[str, tuple[str, str]]:
+    """For each quantity, the titles of its mean and its SD, as in `X-mean`, `X_sd`."""
+    found = {}
+    for title in titles:
+        name, mark, word = title[:-5], title[-5:-4], title[-4:]
+        if name and mark in "-_. " and word.lower() == "mean":
+            sds = [each for sd in ("sd", "std") for each in cells.alike(name + mark + sd, titles)]
+            if len(sds) != 1:
+                raise ModelError(f"{title!r} needs one column {name + mark + 'sd'!r} beside it")
+            found[name] = title, sds[0]
+    return found
+
+
+def tabled_reference(name: str, times: np.ndarray, mean: np.ndarray, sd: np.ndarray) -> Reference:
+    if (sd < 0).any():
+        raise ModelError(f"the SD of {name!r} is negative at time {times[sd < 0][0]:g}")
+    return Reference(name, times, mean, sd, rounding_error(mean), rounding_error(sd))
 
 
 def rounding_error(values: np.ndarray) -> np.ndarray:

@@ -1,0 +1,142 @@
+"""`compare`: someone else's samples, against a reference or a second ensemble."""
+
+import numbers
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsim.ensemble.arguments import nearest_outputs
+from jaxsim.formats import cells
+from jaxsim.model.errors import ModelError
+from jaxsim.model.network import Network
+from jaxsim.validation.checks import Check, Reference, check_moments
+from jaxsim.validation.distributions import bin_edges, check_distribution
+from jaxsim.validation.outcome import FALSE_ALARM_RATE, Outcome
+from jaxsim.validation.references.entry import Exact, exact
+from jaxsim.validation.report import Report, describe_setting
+from jaxsim.validation.samples import UNNAMED, Samples, read_data
+from jaxsim.validation.scores import moments
+from jaxsim.validation.two_samples import check_two
+
+
+def compare(samples: Any, reference: Any, *, times: Any = None, tolerance: float = 0) -> Report:
+    """Judge any simulator's ensemble, and give its means and SDs as percentages of the true ones.
+
+    Args:
+        samples: A mapping from names to arrays of `(replicates, times)`, or one such array; a
+            result, an xarray dataset or a DataFrame; or the path of a table or a saved run.
+        reference: A `Network`, an `Exact`, a table with the columns `X-mean` and `X-sd`, or a
+            second ensemble in any form that `samples` can take.
+        times: The times of samples that are given as arrays.
+        tolerance: The fraction by which a mean or an SD may be off, such as 0.02 for an
+            approximate simulator. Whole distributions are then not tested.
+    """
+    if isinstance(reference, Network):
+        return compare_with_model(samples, reference, times, tolerance)
+    if isinstance(reference, Exact):
+        ours = _samples(samples, reference.times if times is None else times, reference.names)
+        return _report(samples, ours, reference._references, tolerance, reference._method)
+    ours = _samples(samples, times, ())
+    theirs = read_data(reference, ours.times)
+    return _report(
+        samples, ours, theirs, tolerance, f"The reference is {_title(reference, 'given')}."
+    )
+
+
+def compare_with_model(
+    samples: Any, model: Network, times: Any, tolerance: float, **arguments: Any
+) -> Report:
+    """`arguments` are for `exact`."""
+    ours = _samples(samples, times, [*model.species, *model.rules])
+    truth = exact(model, ours.times, **arguments)
+    return _report(samples, ours, truth._references, tolerance, truth._method)
+
+
+def _samples(source: Any, times: Any, known: Collection[str]) -> Samples:
+    found = read_data(source, times, list(known))
+    if not isinstance(found, Samples):
+        raise ModelError("the samples come first, and a table of means and SDs second")
+    return found
+
+
+def _title(source: Any, otherwise: str) -> str:
+    return Path(source).name if isinstance(source, str | os.PathLike) else otherwise
+
+
+def _report(
+    source: Any,
+    ours: Samples,
+    theirs: Samples | Mapping[str, Reference],
+    tolerance: float,
+    note: str,
+) -> Report:
+    if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < 1):
+        raise ModelError(f"tolerance must be a fraction such as 0.02, not {tolerance!r}")
+    known = theirs.values if isinstance(theirs, Samples) else theirs
+    names, checks = _matched(ours.values, known), []
+    times = theirs.times if isinstance(theirs, Samples) else next(iter(theirs.values())).times
+    try:
+        rows = nearest_outputs(times, ours.times, "times")
+    except ModelError as error:
+        raise ModelError(f"the reference lacks a time of the samples: {error}") from None
+    for own, name in names.items():
+        values = ours.values[own]
+        if not isinstance(theirs, Samples):
+            checks += _against_reference(values, theirs[name].at(rows), tolerance)
+        elif tolerance:
+            raise ModelError("tolerance needs a true reference, not a second ensemble")
+        else:
+            checks += check_two(own, ours.times, values, theirs.values[name][:, rows])
+    if left := [name for name in (*ours.values, *known) if name not in (*names, *names.values())]:
+        note += f" Not compared: {', '.join(left[:12])}{', ...' * (len(left) > 12)}."
+    if tolerance:
+        note += f" Means and SDs may be off by {100 * tolerance:g}%."
+    tests = sum(len(check.times) for check in checks)
+    outcome = Outcome(_title(source, UNNAMED), FALSE_ALARM_RATE / tests, tuple(checks), note=note)
+    replicates = min(len(ours.values[own]) for own in names)
+    return Report((outcome,), tests, describe_setting(replicates=replicates), _ratios=True)
+
+
+def _matched(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
+    """For each of our names that the reference has, its spelling there."""
+    if len(ours) == len(theirs) == 1 and UNNAMED in (*ours, *theirs):
+        return dict(zip(ours, theirs, strict=True))
+    spare = [name for name in ours if name not in theirs]
+    found = {}
+    for name in theirs:
+        alike = [name] if name in ours else cells.alike(name, spare)
+        if len(alike) > 1 or alike and alike[0] in found:
+            raise ModelError(
+                f"{alike[0]!r} could be more than one quantity; spell it as {name!r} is"
+            )
+        found |= dict.fromkeys(alike, name)
+    if not found:
+        raise ModelError(
+            f"the samples have {list(ours)[:8]} and the reference has {list(theirs)[:8]}; "
+            "they need a name in common"
+        )
+    return found
+
+
+def _against_reference(values: np.ndarray, truth: Reference, tolerance: float) -> list[Check]:
+    if not np.isfinite([truth.mean, truth.sd]).all():
+        raise ModelError(
+            f"{truth.quantity!r} has no finite mean and SD; leave it out of the samples"
+        )
+    truth = replace(
+        truth,
+        mean_error=truth.mean_error + tolerance * np.abs(truth.mean),
+        sd_error=truth.sd_error + tolerance * truth.sd,
+    )
+    checks = check_moments(moments(values, truth.mean, truth.sd), len(values), truth, None)
+    if truth.law is None or tolerance:
+        return checks
+    # To the nearest count, which is how a continuous approximation is read.
+    edges = bin_edges(truth)
+    bins = edges.searchsorted(values.T.round(), "right")
+    histograms = np.array([np.bincount(row, minlength=len(edges) + 1) for row in bins])
+    return [*checks, check_distribution(truth, histograms)]

@@ -1,0 +1,101 @@
+"""A network as a Markov chain on the host. A state is a row of counts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsim.model import expression as ex
+from jaxsim.model.errors import ModelError
+from jaxsim.model.evaluation import evaluate
+from jaxsim.model.expression import Expression
+from jaxsim.model.network import Network
+from jaxsim.model.values import is_traced, read_overrides, resolve
+from jaxsim.ssa.functions import call, law_inputs
+from jaxsim.ssa.inputs import whole_count
+from jaxsim.ssa.laws import law_factors, whole_gains
+from jaxsim.ssa.request import refuse_deterministic
+
+
+class NoReferenceError(ModelError):
+    """The model can be simulated, but has no exact reference."""
+
+
+def starting_values(
+    model: Network, params: Mapping[str, Any] | None, initial: Mapping[str, Any] | None, t0: Any
+) -> dict[str, Any]:
+    """Every name's value at `t0`, which all replicates must share."""
+    definition = model._definition
+    refuse_deterministic(definition)
+    overrides = read_overrides(
+        params, initial, definition.parameters, definition.species, definition.rules
+    )
+    if is_traced(overrides, t0):
+        raise ModelError("validation does not run under jit")
+    values = resolve(definition.start, overrides, t0)
+    for name in sorted(values.batched & values.overridden):
+        raise ModelError(f"{name!r} differs by replicate; validate one value at a time")
+    counts = {name: whole_count(values.by_name[name], name) for name in definition.species}
+    return {**values.by_name, **counts}
+
+
+class Chain:
+    """`changes[reaction]` is added to a state at the rate `laws[reaction]`."""
+
+    def __init__(self, model: Network, values: Mapping[str, Any]) -> None:
+        self.definition = definition = model._definition
+        _refuse_memory(model)
+        self.species, self.values = definition.species, values
+        self.start = np.array([values[name] for name in self.species], np.int64)
+        channels = [channel for channel in definition.channels if channel.change]
+        self.labels = [channel.label for channel in channels]
+        self.changes = np.zeros((len(channels), len(self.species)), np.int64)
+        columns = {name: column for column, name in enumerate(self.species)}
+        self.laws = []
+        for row, channel in enumerate(channels):
+            for name, gain in whole_gains(channel.change, f"reaction {channel.label!r}").items():
+                self.changes[row, columns[name]] = gain
+            above, below, falling = law_factors(
+                channel, definition.discrete_mass_action, lambda x: x.names.isdisjoint(columns)
+            )
+            self.laws.append(ex.multiply(*above, *falling) / ex.multiply(*below))
+
+    def read(self, formulas: list[Expression], states: np.ndarray, time: float = 0) -> np.ndarray:
+        """Each formula in each state, as `(states, formulas)`."""
+        counts = dict(zip(self.species, states.T.astype(np.float64), strict=True))
+        values = {**self.values, **counts}
+
+        def special(node: Expression) -> Any:
+            params = {name: self.values[name] for name in self.definition.parameters}
+            # Padded, since JAX compiles each operation again for a new shape.
+            size = max(1 << (len(states) - 1).bit_length(), 1024)
+            padded = {name: np.resize(column, size) for name, column in counts.items()}
+            with jax.enable_x64(True):
+                found = jax.vmap(lambda x: call(node.value, np.float64(time), x, params))(padded)
+                return np.asarray(found)[: len(states)]
+
+        found = np.empty((len(formulas), len(states)))
+        for row, formula in enumerate(formulas):
+            found[row] = evaluate(formula, values, time, special=special)
+        return found.T
+
+    def describe(self, state: np.ndarray) -> str:
+        pairs = [f"{name} = {count}" for name, count in zip(self.species, state, strict=True)]
+        return ", ".join(pairs[:8] + ["..."] * (len(pairs) > 8))
+
+
+def _refuse_memory(model: Network) -> None:
+    definition = model._definition
+    for channel in definition.delayed:
+        raise NoReferenceError(
+            f"reaction {channel.label!r} is delayed, so there is no master equation"
+        )
+    for trigger in definition.triggers:
+        raise NoReferenceError(f"the master equation is not solved with events ({trigger.label!r})")
+    for channel in definition.channels:
+        if law_inputs(channel, definition)[0]:
+            raise NoReferenceError(
+                f"the master equation is not solved for a law that reads the time "
+                f"({channel.label!r})"
+            )

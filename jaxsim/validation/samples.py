@@ -1,0 +1,135 @@
+"""Ensembles from anywhere, and tables of true moments, as `compare` reads them."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsim.ensemble.arguments import output_times
+from jaxsim.ensemble.outputs import Outputs
+from jaxsim.formats import cells, host
+from jaxsim.formats.sheets import Sheet
+from jaxsim.model.errors import ModelError
+from jaxsim.model.values import as_numbers
+from jaxsim.saved import load_result
+from jaxsim.validation.checks import Reference
+from jaxsim.validation.tables import column, moment_titles, tabled_reference, timed_sheet
+
+UNNAMED = "samples"
+_REPLICATE = re.compile(
+    r"(rep(licate)?|run|traj(ectory)?|sim(ulation)?|sample|realisation|realization|seed|id)"
+    r"[ _.]?(id|no|number|index)?|untitled 1",
+    re.IGNORECASE,
+)
+_NAME = ("species", "name", "variable", "quantity", "observable")
+_VALUE = ("value", "count", "amount")
+
+
+class Samples(NamedTuple):
+    times: np.ndarray
+    values: dict[str, np.ndarray]  # each as (replicates, times)
+
+
+def read_data(source: Any, times: Any, known: Sequence[str] = ()) -> Samples | dict[str, Reference]:
+    """`times` is for arrays, and a column with one of the `known` names is a quantity."""
+    import pandas
+    import xarray
+
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".nc":
+        source = load_result(source)
+    if isinstance(source, Outputs):
+        return _from_run(source)
+    if isinstance(source, str | os.PathLike | pandas.DataFrame):
+        with timed_sheet(source, known) as (sheet, time):
+            return _moments_in(sheet, time) or _from_table(sheet, time, known)
+    if isinstance(source, xarray.Dataset):
+        if "time" not in source.coords:
+            raise ModelError("the dataset needs a coordinate named 'time'")
+        paths = [each for each in source.values() if each.ndim == 2 and "time" in each.dims]
+        times, source = source["time"].values, {x.name: x.transpose(..., "time") for x in paths}
+    if times is None:
+        raise ModelError("samples in arrays need times=")
+    return _from_arrays(source if isinstance(source, Mapping) else {UNNAMED: source}, times)
+
+
+def _from_run(run: Any) -> Samples:
+    if host.saves_moments(run):
+        raise ModelError('a run with save="moments" has no samples; save its paths')
+    host.require_one_run(run)
+    if failed := np.count_nonzero(host.host_status(run)):
+        raise ModelError(f"{failed:,} replicates of the run failed, and the rest would be biased")
+    paths = host.host_paths(run, host.saved_names(run))
+    return _from_arrays({k: v for k, v in paths.items() if v.ndim == 2}, host.host_times(run))
+
+
+def _from_arrays(arrays: Mapping[Any, Any], times: Any) -> Samples:
+    times, values = output_times(times, -np.finfo(float).max)[0], {}
+    for name, array in arrays.items():
+        # Widened first, since `as_numbers` would take single precision through text.
+        single = getattr(array, "dtype", None) == np.float32
+        array = as_numbers(np.asarray(array, float) if single else array, repr(name))
+        if array.ndim != 2 or array.shape[1] != len(times) or len(array) < 2:
+            raise ModelError(
+                f"{name!r} has shape {array.shape}; expected (replicates, {len(times)}), with at "
+                "least two replicates"
+            )
+        for row, index in np.argwhere(~np.isfinite(array))[:1]:
+            raise ModelError(
+                f"{name!r} is {array[row, index]} in row {row} at t = {times[index]:g}"
+            )
+        values[str(name)] = array
+    return Samples(times, values)
+
+
+def _moments_in(sheet: Sheet, time: str) -> dict[str, Reference]:
+    titles, times = moment_titles(list(sheet.columns)), column(sheet, time)
+    if any(f"{name}.min" in sheet.columns for name in titles):
+        raise ModelError("these are an ensemble's moments, not true ones; save its paths")
+    if titles and len(np.unique(times)) < len(times):
+        raise ModelError("a table of means and SDs must have each time once")
+    return {
+        name: tabled_reference(name, times, column(sheet, mean), column(sheet, sd))
+        for name, (mean, sd) in titles.items()
+    }
+
+
+def _from_table(sheet: Sheet, time: str, known: Sequence[str]) -> Samples:
+    titles = [title for title in sheet.columns if title != time]
+    free = [title for title in titles if title not in known]
+    labels = [title for title in free if _REPLICATE.fullmatch(title)]
+    if "status" in free:
+        sheet.refuse(column(sheet, "status") != 0, "status", "marks a failed replicate")
+        titles.remove("status")
+    times = column(sheet, time)
+    names, values = ([t for t in free if t.casefold() in words] for words in (_NAME, _VALUE))
+    if len(names) == len(values) == 1:
+        quantities, numbers = sheet.labels(names[0]), column(sheet, values[0])
+        parts = {name: (numbers, quantities == name) for name in dict.fromkeys(quantities.tolist())}
+    else:
+        everywhere = np.ones(len(times), bool)
+        wanted = [title for title in titles if title not in labels and _has_numbers(sheet, title)]
+        parts = {title: (column(sheet, title), everywhere) for title in wanted}
+    if not parts:
+        raise ModelError("the table has no column of samples")
+    keys = list(zip(*(sheet.columns[title] for title in (time, *labels, *names)), strict=True))
+    if labels and len(set(keys)) < len(keys):
+        raise ModelError(f"a value of {labels[-1]!r} has two rows at one time; give one ensemble")
+    grid, arrays = np.unique(times), {}
+    for name, (numbers, rows) in parts.items():
+        sizes = np.bincount(grid.searchsorted(times[rows]), minlength=len(grid))
+        if sizes.min() != sizes.max() or sizes.max() < 2:
+            raise ModelError(
+                f"{name!r} has {sizes.min():,} samples at t = {grid[sizes.argmin()]:g}, and at "
+                f"most {sizes.max():,}. Two or more replicates must each have a row at every time"
+            )
+        arrays[name] = (
+            numbers[rows][np.argsort(times[rows], kind="stable")].reshape(len(grid), -1).T
+        )
+    return Samples(grid, arrays)
+
+
+def _has_numbers(sheet: Sheet, title: str) -> bool:
+    return any(map(cells.readings, sheet.columns[title]))
