@@ -12,6 +12,7 @@ MAX_STATES = 200_000
 _WORK_FOR_A_STATE = 1e5  # so that the default allows about half a minute
 _WORK_BEFORE_FORECASTS = 5e8  # a fast transient at the start says little about the rest
 _NUMBERS_FOR_A_STATE = 60  # counts and rates; a wider network is allowed fewer states
+_MOST_REACTIONS = 300
 _JUMPS_IN_A_STEP = 1000
 _ROUNDING_IN_A_JUMP = 2.0**-51
 
@@ -26,6 +27,11 @@ class Snapshot(NamedTuple):
 
 class MasterEquation:
     def __init__(self, chain: Chain, tolerance: float, max_states: int) -> None:
+        if len(chain.laws) > _MOST_REACTIONS:
+            raise NoReferenceError(
+                f"the state space is too large: the network has {len(chain.laws):,} reactions, and "
+                f"the master equation is solved for up to {_MOST_REACTIONS}"
+            )
         self.tolerance, self.most_work = tolerance, max_states * _WORK_FOR_A_STATE
         width = sum(chain.changes.shape)
         self.most_states = max(
@@ -87,7 +93,7 @@ class MasterEquation:
         self.chances = np.pad(self.chances[kept], (0, len(states) - kept.sum()))[
             self.projection.order
         ]
-        self.work += 100 * rates.size + 1e6
+        self.work += 100 * rates.size + 1e6 * len(old.chain.laws)
 
     def _refuse_too_much_work(self, remaining: float, outputs: int) -> None:
         projection = self.projection
