@@ -14,6 +14,7 @@ from jaxsim.validation.delays import delay_cases
 from jaxsim.validation.equations import equation_cases
 from jaxsim.validation.lattices import lattice_cases
 from jaxsim.validation.own import model_case
+from jaxsim.validation.streams import StreamCase
 
 _TIMES = np.linspace(0, 10, 21)
 
@@ -24,6 +25,7 @@ def builtin_cases() -> list[Case]:
         immigration("immigration-death", batch=1, arrival=60, death=0.3),
         immigration("batch-immigration", batch=4, arrival=30, death=0.5),
         dimerization(monomers=30, binding=0.04, unbinding=0.3),
+        StreamCase(),
         *delay_cases(),
         *equation_cases(),
         *lattice_cases(),

@@ -22,7 +22,8 @@ def check(samples, law):
     samples = np.asarray(samples)
     histogram = np.bincount(samples.clip(0, len(law)), minlength=len(law) + 1)
     histogram = np.where(samples.min() < 0, -1, histogram)
-    return check_distribution("X", np.zeros(1), histogram[None], law[None])
+    reference = Reference("X", *np.zeros((3, 1)), law=law[None])
+    return check_distribution(reference, np.append(0, histogram)[None])
 
 
 @pytest.mark.parametrize("name", LAWS)

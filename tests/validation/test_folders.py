@@ -2,13 +2,14 @@
 
 import jax
 import numpy as np
+import pandas
 import pytest
 from typer.testing import CliRunner
 
 from jaxsim import ModelError
 from jaxsim.cli.main import app
 from jaxsim.validation import validate
-from jaxsim.validation.folders import folder_cases, read_references
+from jaxsim.validation.folders import folder_cases
 
 SBML = """<?xml version="1.0" encoding="UTF-8"?>
 <sbml xmlns="http://www.sbml.org/sbml/level2/version{version}" level="2" version="{version}">
@@ -42,6 +43,11 @@ def write_case(folder, name, *, rate=5, start=0, form="amount"):
 def edit(stem, suffix, change):
     path = stem.with_name(f"{stem.name}-{suffix}")
     path.write_text(change(path.read_text()), encoding="utf-8")
+
+
+def read_references(stem):
+    case = folder_cases(stem.parent, None)[0]
+    return case.references if case.tests else case.run(None)
 
 
 def command(*arguments):
@@ -113,15 +119,15 @@ def test_tables_as_people_save_them(tmp_path, change):
     ("suffix", "old", "new", "cause"),
     [
         ("results.csv", "X-sd", "X-std", "did you mean 'X-std'"),
-        ("results.csv", "12.50000", "", "X-mean holds ''"),
-        ("results.csv", "12.50000", "12,50000", "not a table"),
+        ("results.csv", "12.50000", "", "row 3, column 'X-mean': an empty cell"),
+        ("results.csv", "12.50000", "12,50000", "row 3 has 4 cells"),
         ("results.csv", "1.58114", "-1", "negative at time 0.5"),
-        ("results.csv", "time", "when", "no header row"),
+        ("results.csv", "time", "when", "one column named 'time'"),
         ("settings.txt", "steps: 4", "steps: 5", "5 rows; 5 steps need 6"),
         ("settings.txt", "duration: 2", "duration: 4", "time 0.5 where the settings give 1"),
         ("settings.txt", "duration: 2", "", "duration must be a number"),
         ("settings.txt", "(-3, 3)", "3", "meanRange must be a range"),
-        ("settings.txt", "output", "other", "not a stochastic case"),
+        ("settings.txt", "output", "other", "needs 'output' for a stochastic case"),
         ("settings.txt", "X-sd", "X-lnSD", "'X-lnSD' is not a mean or an SD"),
     ],
 )
@@ -134,7 +140,7 @@ def test_a_malformed_case_names_its_fault(tmp_path, suffix, old, new, cause):
 def test_nothing_to_run_is_bad_input(tmp_path):
     for result, cause in [
         (command(tmp_path), "no test cases"),
-        (command(tmp_path / "x"), "no folder"),
+        (command(tmp_path / "x"), "no such file"),
     ]:
         assert result.exit_code == 2 and cause in result.output
     write_case(tmp_path, "a")
@@ -145,3 +151,24 @@ def test_nothing_to_run_is_bad_input(tmp_path):
 def test_every_dsmts_table_is_read(shared_data):
     cases = folder_cases(shared_data / "dsmts", None)
     assert len(cases) == 117 and all(case.tests >= 98 for case in cases)
+
+
+def test_a_deterministic_case_is_solved_and_a_wrong_number_is_found(tmp_path):
+    for name, last in (("right", "20"), ("wrong", "20.1"), ("infinite", "INF")):
+        stem = write_case(tmp_path, name)
+        settings = "start: 0\nduration: 2\nsteps: 2\nvariables: X\nabsolute: 1e-3\nrelative: 1e-3"
+        edit(stem, "settings.txt", lambda _, text=settings: text)
+        edit(stem, "results.csv", lambda _, last=last: f"Time,X\n0,10\n1,15\n2,{last}\n")
+    report = validate(tmp_path, key=jax.random.key(0), sbml_version="l2v4")
+    assert report.failures == ("infinite l2v4", "wrong l2v4") and report.false_alarm_rate == 0
+    assert "4.7 times the tolerance, for X at t = 2" in str(report)
+    assert validate(tmp_path, key=jax.random.key(0), cases="r*").passed
+
+
+@pytest.mark.slow
+def test_a_sample_of_the_semantic_suite(shared_data):
+    folder = shared_data / "sbml-semantic"
+    index = pandas.read_csv(folder / "index.csv", dtype=str)[::10]
+    report = validate(folder, key=jax.random.key(0), cases=index["case"].tolist())
+    for outcome, scope in zip(report._outcomes, index["scope"], strict=True):
+        assert outcome.passed or (scope, outcome.status) == ("beyond", "refused"), str(report)

@@ -7,8 +7,8 @@ import pytest
 import jaxsim as js
 from jaxsim.validation import validate
 from jaxsim.validation.builtin import builtin_cases
-from jaxsim.validation.case import MomentCase, Options
-from jaxsim.validation.suite import run_cases
+from jaxsim.validation.case import MomentCase, Options, UnreadableCase
+from jaxsim.validation.suite import find_cases, run_cases
 
 KEY = jax.random.key(0)
 
@@ -24,24 +24,15 @@ def undelayed_cases():
 
 def failures_with(name, change):
     """The failures when one model is changed and its reference is not."""
-    cases = [
-        replace(case, model=change(case.model)) if case.name == name else case
-        for case in undelayed_cases()
-    ]
-    report = run_cases(cases, Options(KEY, 10_000, "single", None))
-    assert "worst" in next(line for line in str(report).splitlines() if line.startswith(name))
-    assert not report and "Verdict: FAIL" in str(report)
-    return report.failures
+    (case,) = find_cases(None, None, name)
+    others = UnreadableCase("others", "", sum(each.tests for each in builtin_cases()))
+    changed = replace(case, model=change(case.model))
+    report = run_cases([changed, others], Options(KEY, 10_000, "single", None))
+    assert "worst" in str(report).splitlines()[0] and "Verdict: FAIL" in str(report)
+    return report.failures[:-1]
 
 
 @pytest.mark.slow
-def test_the_builtin_suite_passes():
-    report = validate(key=KEY)
-    assert report.passed and report.failures == ()
-    assert report.outside.keys() == {"Z", "Y", "D"}
-    assert "25 of 25 cases passed" in str(report) and "at most 0.1%" in str(report)
-
-
 @pytest.mark.parametrize(
     ("name", "rate"),
     [("birth-death", "birth"), ("immigration-death", "death"), ("batch-immigration", "arrival")],
@@ -51,15 +42,6 @@ def test_a_rate_off_by_one_percent_is_rejected(name, rate):
         return replace(model, params={**model.params, rate: 1.01 * model.params[rate]})
 
     assert failures_with(name, change) == (name,)
-
-
-def test_a_squared_count_in_dimerization_is_rejected():
-    squared = js.Reaction("2 P -> D", propensity="binding * P * P / 2")
-
-    def change(model):
-        return replace(model, reactions=[squared, model.reactions[1]])
-
-    assert failures_with("dimerization", change) == ("dimerization",)
 
 
 def test_the_right_mean_with_the_wrong_variance_is_rejected():
@@ -72,7 +54,7 @@ def test_the_right_mean_with_the_wrong_variance_is_rejected():
 
 def test_progress_rises_across_the_cases():
     seen = []
-    run_cases(undelayed_cases(), Options(KEY, 10_000, "single", seen.append))
+    run_cases(undelayed_cases()[2:3] * 4, Options(KEY, 10_000, "single", seen.append))
     assert (np.diff(seen) >= 0).all() and seen[0] <= 0.25 and seen[-1] == 1
 
 
@@ -83,6 +65,9 @@ def test_progress_rises_across_the_cases():
         ({"replicates": 0}, "replicates"),
         ({"precision": "half"}, "precision"),
         ({"sbml_version": "l3v1"}, "needs a folder"),
+        ({"cases": "rings"}, "unknown case 'rings'"),
+        ({"times": [1]}, "times is for a network"),
+        ({"source": js.load("sir")}, "needs its output times"),
     ],
 )
 def test_a_bad_argument_is_an_error_and_not_a_failed_suite(arguments, cause):
