@@ -60,12 +60,6 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
-def test_an_example_runs(tmp_path, example):
-    assert call(sys.executable, example, cwd=tmp_path)
-
-
-@pytest.mark.slow
 def test_the_benchmark_runs_without_peers():
     options = ["--no-peers", "--models", "sir", "--scale", "0.01", "--repeats", "1"]
     report = call(sys.executable, ROOT / "benchmarks" / "ssa.py", *options)

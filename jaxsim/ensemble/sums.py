@@ -77,7 +77,7 @@ def tally(values: jax.Array, count: jax.Array) -> Tally:
         (0,),
     )
     length = DIGITS[values.dtype.name]
-    top, (size, exponent) = jnp.int32(length), (values, 0)
+    top, size, exponent = jnp.int32(length), values, jnp.int32(0)
     if real:
         largest = _decomposed(jnp.maximum(jnp.maximum(-lowest, highest), 0))[1]
         top = -(-(largest[None] + jnp.finfo(values.dtype).nmant + 1) // BITS)

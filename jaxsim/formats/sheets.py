@@ -28,10 +28,14 @@ _MOST_BYTES = 100_000_000
 
 @dataclass(frozen=True)
 class Landmark:
-    """How the header is known: `find` gives the titles in a row that could head a key column."""
+    """How the header is known: `find` gives the titles in a row that could head a key column.
+
+    With `retitle`, the first such column takes that title, and so another may have its own.
+    """
 
     find: Callable[[Sequence[str]], list[str]]
     fewest_columns: int
+    retitle: str | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +160,7 @@ def _read_workbook(path: Path, landmark: Landmark) -> Sheet:
     name, header = _choose(grids, landmark)
     others = ", ".join(repr(other) for other in grids if other != name)
     notes = [f"Only sheet {name!r} was read, and not {others}."] if others else []
-    return _below_header(grids[name], header, "", notes)
+    return _below_header(_retitled(grids[name], header, landmark), header, "", notes)
 
 
 def _read_text(text: str, landmark: Landmark) -> Sheet:
@@ -167,7 +171,7 @@ def _read_text(text: str, landmark: Landmark) -> Sheet:
     grid, fault = _split(text, separator, None)
     if fault:
         raise ModelError(fault)
-    return _below_header(grid, header, separator, [])
+    return _below_header(_retitled(grid, header, landmark), header, separator, [])
 
 
 def _split(text: str, separator: str, most: int | None) -> tuple[Grid, str]:
@@ -216,6 +220,13 @@ def _header(grid: Grid, landmark: Landmark) -> tuple[int, int]:
     return (
         (0, next(i for i, row in enumerate(grid) if _width(row))) if guess is None else (1, guess)
     )
+
+
+def _retitled(grid: Grid, header: int, landmark: Landmark) -> Grid:
+    titles = list(map(cells.label, grid[header]))
+    if landmark.retitle and (keys := landmark.find(titles)):
+        grid[header][titles.index(keys[0])] = landmark.retitle
+    return grid
 
 
 def _width(row: list[Cell]) -> int:

@@ -106,7 +106,7 @@ def _matched(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
     if len(ours) == len(theirs) == 1 and UNNAMED in (*ours, *theirs):
         return dict(zip(ours, theirs, strict=True))
     spare = [name for name in ours if name not in theirs]
-    found = {}
+    found: dict[str, str] = {}
     for name in theirs:
         alike = [name] if name in ours else cells.alike(name, spare)
         if len(alike) > 1 or alike and alike[0] in found:

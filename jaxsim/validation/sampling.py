@@ -50,7 +50,7 @@ class Conserved:
     def broken(self, paths: Mapping[str, Any]) -> jax.Array:
         # Modulo 2^32, in which a true law still holds however large its terms.
         terms = (paths[name].astype(jnp.uint32) * np.uint32(w % 2**32) for name, w in self.weights)
-        return (sum(terms) != np.uint32(self.total % 2**32)).astype(jnp.int32)
+        return jnp.not_equal(sum(terms), np.uint32(self.total % 2**32)).astype(jnp.int32)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 A few copies hardly move a mean or a variance, yet they make every error bar too small.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class StreamCase:
 
     def run(self, options: Options) -> list[Check]:
         model = Network({"X": 0}, [Reaction("-> X", rate=_RATE)])
-        asked = vars(options) | {"replicates": min(options.replicates, _MOST_REPLICATES)}
-        paths = np.asarray(api.simulate(model, _TIMES, **asked)["X"])
+        asked = replace(options, replicates=min(options.replicates, _MOST_REPLICATES))
+        paths = np.asarray(api.simulate(model, _TIMES, **vars(asked))["X"])
         copies = len(paths) - len(np.unique(paths, axis=0))
         return [Known("copied paths", _TIMES[-1:], [0], 0.5).check(np.array([copies]))]

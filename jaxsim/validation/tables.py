@@ -1,6 +1,7 @@
 """Tables over time, and the references that they give."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -20,14 +21,17 @@ _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 
 
 @contextlib.contextmanager
-def timed_sheet(source: Any, known: Sequence[str] = ()) -> Iterator[tuple[Sheet, str]]:
+def timed_sheet(
+    source: Any, known: Sequence[str] = (), retitle: str | None = None
+) -> Iterator[tuple[Sheet, str]]:
     """A table and the title of its times, which is none of the `known` names.
 
     An error within names the file.
     """
     try:
-        sheet = read_sheet(source, Landmark(lambda titles: time_titles({}, known, titles), 2))
-        titles = time_titles({}, known, list(sheet.columns))
+        find = functools.partial(time_titles, {}, known)
+        sheet = read_sheet(source, Landmark(find, 2, retitle))
+        titles = [retitle] if retitle and retitle in sheet.columns else find(list(sheet.columns))
         if len(titles) != 1:
             raise ModelError(
                 f"the table needs one column named 'time'; it has {list(sheet.columns)[:8]}"
@@ -52,9 +56,10 @@ def column(sheet: Sheet, title: str, finite: bool = True) -> np.ndarray:
 
 def read_columns(path: Path, names: Sequence[str], finite: bool = True) -> dict[str | None, Any]:
     """The columns in `names`, and under None the times."""
-    with timed_sheet(path, names) as (sheet, time):
+    # The first such column is the time, even beside a parameter of that name.
+    with timed_sheet(path, retitle="the time") as (sheet, time):
         found = {name: column(sheet, sheet.find(name, "the settings"), finite) for name in names}
-        return {None: column(sheet, time), **found}
+        return dict([(None, column(sheet, time)), *found.items()])
 
 
 def moment_titles(titles: Sequence[str]) -> dict[str, tuple[str, str]]:

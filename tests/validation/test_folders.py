@@ -10,6 +10,7 @@ from jaxsim import ModelError
 from jaxsim.cli.main import app
 from jaxsim.validation import validate
 from jaxsim.validation.folders import folder_cases
+from jaxsim.validation.tables import read_columns
 
 SBML = """<?xml version="1.0" encoding="UTF-8"?>
 <sbml xmlns="http://www.sbml.org/sbml/level2/version{version}" level="2" version="{version}">
@@ -151,6 +152,12 @@ def test_nothing_to_run_is_bad_input(tmp_path):
 def test_every_dsmts_table_is_read(shared_data):
     cases = folder_cases(shared_data / "dsmts", None)
     assert len(cases) == 117 and all(case.tests >= 98 for case in cases)
+
+
+def test_a_quantity_may_be_called_time(tmp_path):
+    (tmp_path / "a.csv").write_text("Time,time,Time\n0,1,2\n")
+    found = read_columns(tmp_path / "a.csv", ["time", "Time"])
+    assert {name: each.item() for name, each in found.items()} == {None: 0, "time": 1, "Time": 2}
 
 
 def test_a_deterministic_case_is_solved_and_a_wrong_number_is_found(tmp_path):

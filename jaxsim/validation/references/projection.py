@@ -92,7 +92,9 @@ class Projection:
     def beyond(self, exits: np.ndarray, wanted: int) -> tuple[np.ndarray, np.ndarray]:
         """The states past some exits and their rates, and further layers up to `wanted` states."""
         chain, (source, reaction) = self.chain, (each[exits] for each in self._exits)
-        seen, states, found, rates_found = set(self.keys.tolist()), self.states, [], []
+        seen, states = set(self.keys.tolist()), self.states
+        found: list[np.ndarray] = []
+        rates_found = []
         while len(source) and sum(map(len, found)) < wanted:
             keys, first = np.unique(
                 self._key(states)[source] + self._shifts[reaction], return_index=True

@@ -1,0 +1,131 @@
+"""The code in the README, the docs, the examples and the notebooks runs, and their links hold.
+
+A block fenced as `py` is not run: it needs outside data or a cluster.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import antimony
+import nbclient
+import nbformat
+import numpy as np
+import pandas
+import pytest
+
+import jaxsim as js
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODELS = {
+    "model.xml": "=> X; k; X => ; 0.1 * X; k = 2; X = 0",
+    "gene.xml": "transcribe: G => G + N; G; splice: N => M; N; M => ; M / 9; G = 1; N = 0; M = 0",
+}
+PK = """
+from jaxsim import Network, Reaction
+reactions = [Reaction("gut -> body", rate="ka"), Reaction("body ->", rate=0.1)]
+rules = {"concentration": "body / 8"}
+model = Network({"gut": 0, "body": 0}, reactions, {"ka": 1, "lag": 0}, rules=rules)
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def each(paths):
+    return pytest.mark.parametrize("path", list(paths), ids=lambda path: path.stem)
+
+
+def write_files():
+    """Those that the pages take a user to have."""
+    for name, text in MODELS.items():
+        antimony.clearPreviousLoads()
+        antimony.loadAntimonyString(text)
+        Path(name).write_text(antimony.getSBMLString(antimony.getMainModuleName()))
+    Path("pk.py").write_text(PK)
+    times, noise = np.arange(1.0, 13), np.random.default_rng(0).normal
+    pandas.DataFrame({"k": [1, 2]}).to_excel("sets.xlsx", index=False)
+    level = 100 / 8 / 0.9 * (np.exp(-0.1 * (times - 0.5)) - np.exp(0.5 - times))
+    rows = {"time": times, "dv": noise(level, 0.05 + 0.05 * level), "dvid": 1}
+    trial = pandas.concat([pandas.DataFrame({"time": [0], "amt": 100}), pandas.DataFrame(rows)])
+    trial.assign(id=1).to_excel("trial.xlsx", index=False)
+    protein = js.solve(js.load("hes1"), 10 * times)["P"]
+    data = pandas.DataFrame({"time": 10 * times, "P": noise(protein, 50)})
+    data.to_csv("counts.csv", index=False)
+
+
+@pytest.fixture
+def folder(tmp_path, tmp_path_factory, monkeypatch):
+    """An empty working folder. All these programs share their compiled code."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "manual"))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    monkeypatch.setenv(
+        "PATH", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    )
+    return tmp_path
+
+
+def call(*command):
+    finished = subprocess.run(command, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+@pytest.mark.slow
+@each(page for page in PAGES if blocks(page, "python"))
+def test_a_page_s_python_runs(folder, path):
+    write_files()
+    (folder / "page.py").write_text("\n".join(blocks(path, "python")))
+    call(sys.executable, "page.py")
+
+
+@pytest.mark.slow
+@each(page for page in PAGES if blocks(page, "sh"))
+def test_a_page_s_commands_run(folder, path, request):
+    write_files()
+    script = "".join(blocks(path, "sh"))
+    if "dsmts/" in script:
+        (folder / "dsmts").symlink_to(request.getfixturevalue("shared_data") / "dsmts")
+    # CI itself installs the package and runs the tests.
+    setup = f"""
+    make() {{ :; }}; pip() {{ :; }}; SLURM_ARRAY_TASK_ID=0
+    jaxsim() {{ {shlex.quote(sys.executable)} -m jaxsim "$@"; }}
+    """
+    assert call("bash", "-exc", setup + script)
+
+
+@pytest.mark.slow
+@each(sorted(ROOT.glob("examples/*.py")))
+def test_an_example_runs(folder, path):
+    assert call(sys.executable, path)
+
+
+@pytest.mark.slow
+@each(sorted(ROOT.glob("validation/*.ipynb")))
+def test_a_notebook_runs_and_draws(folder, path):
+    notebook = nbclient.execute(nbformat.read(path, as_version=4), timeout=1200)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+
+
+@each(PAGES)
+def test_links_lead_somewhere(path):
+    for target, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", path.read_text()):
+        page = path.parent / target if target else path
+        assert page.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+            assert heading in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles]
+
+
+def test_the_api_page_lists_exactly_the_public_names():
+    sections = (ROOT / "docs" / "api.md").read_text().split("\n## ")[1:]
+    for section, module in zip(sections, (js, js.lattice, js.validation), strict=True):
+        first_cells = "".join(re.findall(r"^\| (`[^|]*)", section, re.MULTILINE))
+        assert set(re.findall(r"\w+", first_cells)) == {*module.__all__} - {"lattice", "validation"}
