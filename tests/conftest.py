@@ -3,15 +3,18 @@ from pathlib import Path
 import jax
 import pytest
 
+from jaxsim.cli.cache import keeping_compiled_code
+
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def cache_outside_the_home_folder(tmp_path_factory):
-    """For commands that tests start as processes."""
+def compiled_code(pytestconfig):
+    """Most of the tests' time is compilation, so workers and commands share the command's cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        yield
+        patch.setenv("XDG_CACHE_HOME", str(pytestconfig.cache.mkdir("compiled")))
+        with keeping_compiled_code():
+            yield jax.config.jax_compilation_cache_dir
 
 
 @pytest.fixture(scope="session")

@@ -60,10 +60,10 @@ def write_files():
 
 
 @pytest.fixture
-def folder(tmp_path, tmp_path_factory, monkeypatch):
-    """An empty working folder. All these programs share their compiled code."""
+def folder(tmp_path, compiled_code, monkeypatch):
+    """An empty working folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "manual"))
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compiled_code or str(tmp_path))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     monkeypatch.setenv(
         "PATH", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

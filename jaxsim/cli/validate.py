@@ -21,7 +21,7 @@ from jaxsim.model.errors import ModelError
 from jaxsim.validation import comparison
 from jaxsim.validation.own import model_case
 from jaxsim.validation.references.master import MAX_STATES
-from jaxsim.validation.report import REPORT_SUFFIXES, Report
+from jaxsim.validation.reporting.report import REPORT_SUFFIXES, Report
 from jaxsim.validation.sampling import Options
 from jaxsim.validation.suite import find_cases, run_cases
 

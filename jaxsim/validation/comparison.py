@@ -15,9 +15,9 @@ from jaxsim.model.errors import ModelError
 from jaxsim.model.network import Network
 from jaxsim.validation.checks import Check, Reference, check_moments
 from jaxsim.validation.distributions import bin_edges, check_distribution
-from jaxsim.validation.outcome import FALSE_ALARM_RATE, Outcome
 from jaxsim.validation.references.entry import Exact, exact
-from jaxsim.validation.report import Report, describe_setting
+from jaxsim.validation.reporting.outcome import FALSE_ALARM_RATE, Outcome
+from jaxsim.validation.reporting.report import Report, describe_setting
 from jaxsim.validation.samples import UNNAMED, Samples, read_data
 from jaxsim.validation.scores import moments
 from jaxsim.validation.two_samples import check_two

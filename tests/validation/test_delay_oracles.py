@@ -8,10 +8,10 @@ import pytest
 
 import jaxsim as js
 from jaxsim.model.evaluation import evaluate
-from jaxsim.validation.builtin import builtin_cases
 from jaxsim.validation.case import MomentCase, Options, _largest_jump
-from jaxsim.validation.delays import delayed_birth
-from jaxsim.validation.report import FALSE_ALARM_RATE
+from jaxsim.validation.cases.builtin import builtin_cases
+from jaxsim.validation.cases.delays import delayed_birth
+from jaxsim.validation.reporting.report import FALSE_ALARM_RATE
 from jaxsim.validation.suite import run_cases
 
 SUITE = builtin_cases()

@@ -6,8 +6,8 @@ import pytest
 
 import jaxsim as js
 from jaxsim.validation import validate
-from jaxsim.validation.builtin import builtin_cases
 from jaxsim.validation.case import MomentCase, Options, UnreadableCase
+from jaxsim.validation.cases.builtin import builtin_cases
 from jaxsim.validation.suite import find_cases, run_cases
 
 KEY = jax.random.key(0)

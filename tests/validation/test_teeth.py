@@ -10,8 +10,8 @@ import pytest
 from scipy import stats
 
 from jaxsim.ensemble import chunks
-from jaxsim.validation.builtin import builtin_cases
 from jaxsim.validation.case import UnreadableCase
+from jaxsim.validation.cases.builtin import builtin_cases
 from jaxsim.validation.sampling import Options
 from jaxsim.validation.suite import find_cases, run_cases
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
-from jaxsim.validation import figures
 from jaxsim.validation.checks import CONSERVATION
-from jaxsim.validation.outcome import Outcome
+from jaxsim.validation.reporting import figures
+from jaxsim.validation.reporting.outcome import Outcome
 
 _MOST_PLOTS = 120
 _STYLE = """
@@ -17,7 +17,8 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto
 table { border-collapse: collapse; width: 100% }
 td, th { text-align: left; vertical-align: top; padding: .25rem .8rem .25rem 0;
   border-bottom: 1px solid #dde1e5 }
-td:not(:last-child) { white-space: nowrap; width: 1% }
+th, td:not(:last-child) { white-space: nowrap }
+td:not(:last-child) { width: 1% }
 img { width: 100% } section { break-inside: avoid } p { margin: .3rem 0 }
 .passed { color: #17692f } .failed { color: #b3261e; font-weight: bold }
 """

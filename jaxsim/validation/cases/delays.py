@@ -10,8 +10,8 @@ from jaxsim import api
 from jaxsim.formats.bundled import bundled_models
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
-from jaxsim.validation import laws
 from jaxsim.validation.case import MomentCase
+from jaxsim.validation.cases import laws
 from jaxsim.validation.checks import Reference
 
 _GENE_TIMES = np.array([10.0, 65, 130, 140, 200, 300])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxsim.validation.checks import CONSERVATION, Check
-from jaxsim.validation.outcome import Outcome, severity
+from jaxsim.validation.reporting.outcome import Outcome, severity
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -79,7 +79,7 @@ def _by_chance(checks: list[Check]) -> str:
     check = min(checks, key=severity)
     point = check.worst
     return (
-        f"out of range: {counts}  worst: {check.statistic} = {check.scores[point]:+.2f} "
+        f"out of range: {counts}; worst: {check.statistic} = {check.scores[point]:+.2f} "
         f"for {check.quantity} at t = {check.times[point]:g}, p = {check.p_values[point]:.1g}"
     )
 

@@ -14,8 +14,8 @@ from jaxsim.ensemble.driver import default_device
 from jaxsim.formats.atomic import check_destination, replacing
 from jaxsim.formats.netcdf import VERSIONS
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
-from jaxsim.validation import figures, pages, records
-from jaxsim.validation.outcome import FALSE_ALARM_RATE, Outcome, count_outside
+from jaxsim.validation.reporting import figures, pages, records
+from jaxsim.validation.reporting.outcome import FALSE_ALARM_RATE, Outcome, count_outside
 
 if TYPE_CHECKING:
     import pandas

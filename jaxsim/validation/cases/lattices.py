@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxsim import lattice as lt
 from jaxsim.lattice.census import GRIDS
+from jaxsim.validation.cases.hopping import Chain
 from jaxsim.validation.checks import Check, Reference
-from jaxsim.validation.hopping import Chain
 from jaxsim.validation.sampling import Options, Source, check_ensemble
 
 _MOST_DESCENDANTS = 400  # the branching process passes this with a chance below 1e-20

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxsim.validation.checks import Check
-from jaxsim.validation.outcome import Outcome
+from jaxsim.validation.reporting.outcome import Outcome
 
 if TYPE_CHECKING:
     import pandas

@@ -9,12 +9,12 @@ import numpy as np
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.validation.case import Case, MomentCase
+from jaxsim.validation.cases.delays import delay_cases
+from jaxsim.validation.cases.equations import equation_cases
+from jaxsim.validation.cases.lattices import lattice_cases
+from jaxsim.validation.cases.streams import StreamCase
 from jaxsim.validation.checks import Reference
-from jaxsim.validation.delays import delay_cases
-from jaxsim.validation.equations import equation_cases
-from jaxsim.validation.lattices import lattice_cases
 from jaxsim.validation.own import model_case
-from jaxsim.validation.streams import StreamCase
 
 _TIMES = np.linspace(0, 10, 21)
 

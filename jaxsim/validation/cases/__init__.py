@@ -1,0 +1,1 @@
+"""The built-in cases, and the oracles that they are judged by."""

@@ -1,0 +1,1 @@
+"""The verdict on a suite, as text, plots, a page and JSON."""
