@@ -10,6 +10,7 @@ from jaxsim.validation.scores import Moments, y_of, z_of
 
 CONSERVATION = "conservation"  # its score is how many replicates break a law
 _ROUNDING_IN_RUN = 1e-6  # relative, for real values computed in single precision
+_SURE = 8  # standard errors
 _MASS_TOLERANCE = 1e-11
 
 
@@ -92,23 +93,29 @@ class Reference:
 
 
 def check_moments(
-    found: Moments, replicates: int, reference: Reference, jump: float | None
+    found: Moments, replicates: int, reference: Reference, jump: float | None, rounded: bool = False
 ) -> list[Check]:
-    """The Z and Y checks. `jump` is the most that a reaction changes a count, or else None."""
+    """The Z and Y checks. `jump` is the most that a reaction changes a count, or else None.
+
+    `rounded` is whether the values may have been rounded although they have a `jump`.
+    """
+    rounded = rounded or jump is None
     found = Moments(*(np.asarray(part, np.float64) for part in found))
     mean, sd = reference.mean, reference.sd
-    error = reference.mean_error + (_ROUNDING_IN_RUN * np.abs(mean) if jump is None else 0)
+    error = reference.mean_error + (_ROUNDING_IN_RUN * np.abs(mean) if rounded else 0)
     failed = np.isnan(found.first)
-    matches = ~failed & (found.farthest <= (error if jump is None else 0))
+    matches = ~failed & (found.farthest <= (error if rounded else 0))
     with np.errstate(all="ignore"):
         offset = np.maximum(np.abs(found.first) - error / sd, 0)
         mean_p = tails.mean_p_values(offset, found.second, replicates)
+        # Squares are about the stated mean, so they gain as much of its error as the sample shows.
+        shown = np.abs(found.first) + _SURE * np.sqrt(np.maximum(found.second, 1) / replicates)
         variance_p = tails.variance_p_values(
             found.second,
             found.fourth,
             replicates,
             lowest=np.maximum(1 - reference.sd_error / sd, 0) ** 2,
-            highest=(1 + reference.sd_error / sd) ** 2 + (error / sd) ** 2,
+            highest=(1 + reference.sd_error / sd) ** 2 + np.minimum(error / sd, shown) ** 2,
             reach=tails.tail_reach(found.second, found.fourth, mean, sd, jump),
         )
 

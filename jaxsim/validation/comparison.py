@@ -39,7 +39,7 @@ def compare(samples: Any, reference: Any, *, times: Any = None, tolerance: float
         return compare_with_model(samples, reference, times, tolerance)
     if isinstance(reference, Exact):
         ours = _samples(samples, reference.times if times is None else times, reference.names)
-        return _report(samples, ours, reference._references, tolerance, reference._method)
+        return _report(samples, ours, reference, tolerance, reference._method)
     ours = _samples(samples, times, ())
     theirs = read_data(reference, ours.times)
     return _report(
@@ -53,7 +53,7 @@ def compare_with_model(
     """`arguments` are for `exact`."""
     ours = _samples(samples, times, [*model.species, *model.rules])
     truth = exact(model, ours.times, **arguments)
-    return _report(samples, ours, truth._references, tolerance, truth._method)
+    return _report(samples, ours, truth, tolerance, truth._method)
 
 
 def _samples(source: Any, times: Any, known: Collection[str]) -> Samples:
@@ -70,12 +70,13 @@ def _title(source: Any, otherwise: str) -> str:
 def _report(
     source: Any,
     ours: Samples,
-    theirs: Samples | Mapping[str, Reference],
+    reference: Samples | Exact | Mapping[str, Reference],
     tolerance: float,
     note: str,
 ) -> Report:
     if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < 1):
         raise ModelError(f"tolerance must be a fraction such as 0.02, not {tolerance!r}")
+    theirs = reference._references if isinstance(reference, Exact) else reference
     known = theirs.values if isinstance(theirs, Samples) else theirs
     names, checks = _matched(ours.values, known), []
     times = theirs.times if isinstance(theirs, Samples) else next(iter(theirs.values())).times
@@ -86,7 +87,13 @@ def _report(
     for own, name in names.items():
         values = ours.values[own]
         if not isinstance(theirs, Samples):
-            checks += _against_reference(values, theirs[name].at(rows), tolerance)
+            # A table says nothing of jumps, so they are taken to be as small as they can be.
+            jump = (
+                reference._jumps.get(name)
+                if isinstance(reference, Exact)
+                else float(_whole(values))
+            )
+            checks += _against_reference(values, theirs[name].at(rows), jump, tolerance)
         elif tolerance:
             raise ModelError("tolerance needs a true reference, not a second ensemble")
         else:
@@ -118,11 +125,19 @@ def _matched(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
         raise ModelError(
             f"the samples have {list(ours)[:8]} and the reference has {list(theirs)[:8]}; "
             "they need a name in common"
+            + ". A column [X] holds concentrations; save amounts"
+            * any("[" in x for x in ours)
         )
     return found
 
 
-def _against_reference(values: np.ndarray, truth: Reference, tolerance: float) -> list[Check]:
+def _whole(values: np.ndarray) -> bool:
+    return bool((values == values.round()).all())
+
+
+def _against_reference(
+    values: np.ndarray, truth: Reference, jump: float | None, tolerance: float
+) -> list[Check]:
     if not np.isfinite([truth.mean, truth.sd]).all():
         raise ModelError(
             f"{truth.quantity!r} has no finite mean and SD; leave it out of the samples"
@@ -132,7 +147,18 @@ def _against_reference(values: np.ndarray, truth: Reference, tolerance: float) -
         mean_error=truth.mean_error + tolerance * np.abs(truth.mean),
         sd_error=truth.sd_error + tolerance * truth.sd,
     )
-    checks = check_moments(moments(values, truth.mean, truth.sd), len(values), truth, None)
+
+    def scored(centred: Reference) -> list[Check]:
+        found = moments(values, centred.mean, centred.sd)
+        return check_moments(
+            found, len(values), centred, jump, bool(tolerance) or not _whole(values)
+        )
+
+    checks = scored(truth)
+    if tolerance:
+        # Or a mean that is off, as it may be, would count as variance and could hide a lack of it.
+        shift = np.clip(values.mean(0) - truth.mean, -truth.mean_error, truth.mean_error)
+        checks[1] = scored(replace(truth, mean=truth.mean + shift))[1]
     if truth.law is None or tolerance:
         return checks
     # To the nearest count, which is how a continuous approximation is read.

@@ -45,6 +45,10 @@ def read_data(source: Any, times: Any, known: Sequence[str] = ()) -> Samples | d
     if isinstance(source, str | os.PathLike | pandas.DataFrame):
         with timed_sheet(source, known) as (sheet, time):
             return _moments_in(sheet, time) or _from_table(sheet, time, known)
+    if isinstance(source, Sequence) and len(source) and isinstance(source[0], Mapping):
+        return _from_trajectories(source, times)
+    if isinstance(source, xarray.DataArray):
+        source = source.to_dataset(name=source.name or UNNAMED)
     if isinstance(source, xarray.Dataset):
         if "time" not in source.coords:
             raise ModelError("the dataset needs a coordinate named 'time'")
@@ -53,6 +57,22 @@ def read_data(source: Any, times: Any, known: Sequence[str] = ()) -> Samples | d
     if times is None:
         raise ModelError("samples in arrays need times=")
     return _from_arrays(source if isinstance(source, Mapping) else {UNNAMED: source}, times)
+
+
+def _from_trajectories(paths: Sequence[Mapping[str, Any]], times: Any) -> Samples:
+    """As GillesPy2 gives them, or a loop over rebop."""
+    if "time" in paths[0]:
+        times = np.asarray(paths[0]["time"])
+    for row, path in enumerate(paths):
+        same_times = (
+            "time" not in paths[0] or "time" in path and np.array_equal(path["time"], times)
+        )
+        if set(path) != set(paths[0]) or not same_times:
+            raise ModelError(f"trajectory {row} has other names or times than the first")
+    if times is None:
+        raise ModelError("trajectories need an entry 'time', or times=")
+    names = [name for name in paths[0] if name != "time"]
+    return _from_arrays({name: [path[name] for path in paths] for name in names}, times)
 
 
 def _from_run(run: Any) -> Samples:
@@ -68,6 +88,8 @@ def _from_run(run: Any) -> Samples:
 def _from_arrays(arrays: Mapping[Any, Any], times: Any) -> Samples:
     times, values = output_times(times, -np.finfo(float).max)[0], {}
     for name, array in arrays.items():
+        if np.ma.is_masked(array):
+            raise ModelError(f"{name!r} has masked values, and the rest would be biased")
         # Widened first, since `as_numbers` would take single precision through text.
         single = getattr(array, "dtype", None) == np.float32
         array = as_numbers(np.asarray(array, float) if single else array, repr(name))
@@ -128,7 +150,13 @@ def _from_table(sheet: Sheet, time: str, known: Sequence[str]) -> Samples:
         arrays[name] = (
             numbers[rows][np.argsort(times[rows], kind="stable")].reshape(len(grid), -1).T
         )
-    return Samples(grid, arrays)
+    kept = {name: each for name, each in arrays.items() if name in known or not _numbers_rows(each)}
+    return Samples(grid, kept)
+
+
+def _numbers_rows(values: np.ndarray) -> bool:
+    """Whether it counts the replicates, whatever its title."""
+    return len(values) > 3 and bool((np.diff(np.sort(values, 0), axis=0) == 1).all())
 
 
 def _has_numbers(sheet: Sheet, title: str) -> bool:

@@ -57,7 +57,7 @@ def column(sheet: Sheet, title: str, finite: bool = True) -> np.ndarray:
 def read_columns(path: Path, names: Sequence[str], finite: bool = True) -> dict[str | None, Any]:
     """The columns in `names`, and under None the times."""
     # The first such column is the time, even beside a parameter of that name.
-    with timed_sheet(path, retitle="the time") as (sheet, time):
+    with timed_sheet(path, retitle="output time") as (sheet, time):
         found = {name: column(sheet, sheet.find(name, "the settings"), finite) for name in names}
         return dict([(None, column(sheet, time)), *found.items()])
 
@@ -86,5 +86,10 @@ def rounding_error(values: np.ndarray) -> np.ndarray:
 
     The digits as printed are no guide: published tables both pad and drop trailing zeros.
     """
+    if not np.allclose(values, values.round(_DECIMALS), rtol=1e-12, atol=0):
+        # A column of small numbers, such as molar concentrations, is taken in its own unit.
+        unit = 10 ** np.ceil(np.log10(np.abs(values).max()))
+        if unit < 1:
+            return unit * rounding_error(values / unit)
     leading = np.floor(np.log10(np.maximum(np.abs(values), 10.0**-_DECIMALS)))
     return 0.5 * 10.0 ** np.maximum(-_DECIMALS, leading + 1 - _SIGNIFICANT_DIGITS)

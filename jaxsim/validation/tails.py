@@ -53,7 +53,7 @@ def tail_reach(
         # A sample that hardly varies may be the common outcome of a rare jump of any size.
         return _TAIL_MARGIN * np.maximum(seen, 1 / second)
     # A count cannot be negative, so an SD above the mean can only come from a long tail.
-    implied = (sd / mean) ** 2
+    implied = np.where(mean > 0, (sd / mean) ** 2, 0)
     return np.maximum(_TAIL_MARGIN * np.maximum(seen, implied), (_UNSEEN_JUMPS * jump / sd) ** 2)
 
 

@@ -6,12 +6,14 @@ from jaxsim.validation.checks import Check, Reference
 from jaxsim.validation.distributions import from_tails
 
 _THRESHOLDS = 100
+_ROUNDING = 1e-6
 
 
 def check_two(
     quantity: str, times: np.ndarray, first: np.ndarray, second: np.ndarray
 ) -> list[Check]:
     """Each is `(replicates, times)`. Scores are positive where `first` is the larger."""
+    first, second = _without_rounding(first, second)
     centre = np.concatenate([first, second]).mean(0)
     # Shuffled, since a table may have been sorted by its values.
     shuffler = np.random.default_rng(0)
@@ -26,6 +28,16 @@ def check_two(
         outside = np.abs(scores) >= limit
         checks.append(Check(name, quantity, times, scores, p_values, outside, *values))
     return [*checks, _distributions(quantity, times, first, second)]
+
+
+def _without_rounding(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Join neighbouring fractions that only one side has each, such as 0.1 in two precisions."""
+    values = np.union1d(first, second)
+    sides = np.isin(values, first).astype(int) - np.isin(values, second)
+    whole, close = values == values.round(), np.diff(values) <= _ROUNDING * np.abs(values[1:])
+    joined = close & (sides[1:] * sides[:-1] < 0) & ~(whole[1:] & whole[:-1])
+    lowered = np.append(values[0], np.where(joined, values[:-1], values[1:]))
+    return lowered[values.searchsorted(first)], lowered[values.searchsorted(second)]
 
 
 def _difference(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

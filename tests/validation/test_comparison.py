@@ -48,6 +48,39 @@ def test_percentages_and_a_tolerance():
     assert compare(samples, TRUTH, tolerance=0.02) and not compare(samples, TRUTH, tolerance=0.002)
 
 
+@pytest.mark.parametrize("scale", [0, 0.01, 0.5, 1.5])
+@pytest.mark.parametrize("rate", [40, 4e7])
+def test_no_allowance_hides_the_wrong_amount_of_noise(rate, scale):
+    mean, truth = (
+        rate * TIMES,
+        exact(js.Network({"X": 0}, [js.Reaction("-> X", rate=rate)]), TIMES, method="moments"),
+    )
+    noise = poisson(0, rate) - mean
+    moments = pandas.DataFrame({"time": TIMES, "X-mean": mean, "X-sd": np.sqrt(mean)})
+    for reference in (truth, moments):
+        options = {"times": TIMES, "tolerance": 0.02}
+        assert compare(1.01 * mean + noise, reference, **options)
+        assert not compare(1.01 * mean + scale * noise, reference, **options)
+        assert not compare(mean + scale * noise, reference, times=TIMES)
+
+
+def test_units_and_large_counts_do_not_blunt_a_test():
+    molar = MOMENTS.assign(**{title: 1e-9 * MOMENTS[title] for title in ("X-mean", "X-sd")})
+    assert compare(1e-9 * poisson(0), molar, times=TIMES)
+    assert not compare(1e-9 * poisson(0, rate=41), molar, times=TIMES)
+    large = js.Network({"X": 2e9}, [js.Reaction("X ->", rate=2e-8)])
+    assert compare(2e9 - poisson(0), large, times=TIMES)
+    assert not compare(2e9 - poisson(0, rate=41), exact(large, TIMES, method="moments"))
+
+
+def test_rounding_and_the_replicates_numbers_are_no_difference():
+    first, second = (
+        table(poisson(seed, replicates=n) % 3 * 0.1) for seed, n in ((0, 900), (1, 500))
+    )
+    first, second = (each.rename(columns={"run": "cell"}) for each in (first, second))
+    assert compare(first, second.astype("float32"))
+
+
 def test_the_right_moments_with_the_wrong_shape_fail():
     signs = np.where(np.arange(4000) % 2, 1, -1)[:, None]
     two_points = 40 * TIMES + signs * np.sqrt(40 * TIMES)
@@ -79,8 +112,20 @@ def test_every_form_of_the_samples_gives_one_report(tmp_path):
     (tmp_path / "saved.csv").write_text(f"\ufeffMy runs\n\n{text}\n", encoding="utf-8")
     frame.to_excel(tmp_path / "book.xlsx", index=False)
     dataset = xarray.Dataset({"X": (("time", "run"), counts.T)}, {"time": TIMES})
+    lists = [
+        [{"time": TIMES, "X": row} for row in counts],
+        [dataset.isel(run=i) for i in range(50)],
+    ]
     long = frame.melt(["run", "time"], var_name="species")
-    for samples in (frame, frame.drop(columns="run"), long, dataset, *tmp_path.iterdir()):
+    for samples in (
+        frame,
+        frame.drop(columns="run"),
+        long,
+        dataset,
+        dataset["X"],
+        *lists,
+        *tmp_path.iterdir(),
+    ):
         found = compare(samples, TRUTH).to_dataframe()
         np.testing.assert_allclose(found["score"], expected["score"], atol=1e-5)
 
@@ -95,6 +140,7 @@ def test_every_form_of_the_samples_gives_one_report(tmp_path):
         (lambda frame: frame.rename(columns={"X": "Y"}), "name in common"),
         (lambda frame: frame.assign(time=frame["time"] * 3), "lacks a time"),
         (lambda frame: frame.drop(columns="time"), "named 'time'"),
+        (lambda frame: np.ma.masked_greater(poisson(0), 99), "masked values"),
         (lambda frame: MOMENTS, "samples come first"),
         (lambda frame: np.zeros((4, 5)), r"expected \(replicates, 4\)"),
     ],

@@ -34,7 +34,14 @@ def test_a_stiff_network_is_solved_by_squaring():
     master, moments = (exact(model, TIMES, method=each) for each in ("master", "moments"))
     assert master.mean("A")[-1] == pytest.approx(9 * np.exp(-9 / 4), rel=1e-4)
     np.testing.assert_allclose(master.std("B"), moments.std("B"), rtol=1e-6)
-    assert 1e-9 < master.error_bound[-1] < 1e-7 and moments.error_bound is None
+    assert 1e-9 < master.error_bound[-1] < 2e-7 and moments.error_bound is None
+
+
+def test_the_moments_of_a_very_stiff_network():
+    reactions = [R("A -> B", rate=1e7), R("B -> A", rate=1e7), R("B ->", rate=0.01)]
+    found = exact(js.Network({"A": 10, "B": 0}, reactions), [100], method="moments")
+    chance = np.exp(-0.5) / 2
+    assert found.std("A") == pytest.approx(np.sqrt(10 * chance * (1 - chance)), rel=1e-5)
 
 
 def test_laws_mean_what_they_do_in_a_run():

@@ -20,6 +20,7 @@ from jaxsim.validation.references.chain import Chain, NoReferenceError, starting
 from jaxsim.validation.references.master import MAX_STATES, MasterEquation
 
 _TOLERANCE = 1e-10
+_SMALLEST_SD = 1e-7  # below this, a count is certain
 _MOST_CHANCES = 20_000_000  # times by counts, in one species' distribution
 
 
@@ -36,6 +37,7 @@ class Exact:
     times: np.ndarray
     error_bound: np.ndarray | None
     _references: Mapping[str, Reference]
+    _jumps: Mapping[str, float]  # the most that a reaction changes each species
     _method: str
 
     @property
@@ -114,30 +116,31 @@ def _quantities(chain: Chain) -> dict[str, Expression]:
 
 
 def _from_moments(network: linear.Linear, times: np.ndarray, t0: float) -> Exact:
-    chain, (means, covariances) = network.chain, network.solve(times - t0)
+    chain, solutions = network.chain, network.solve(times - t0)
     formulas = {
         name: formula
         for name, formula in _quantities(chain).items()
         if linear.is_affine(formula, network.changing)
     }
-    mean, variance = np.zeros((2, len(formulas), len(times)))
+    mean, variance = np.zeros((2, len(solutions), len(formulas), len(times)))
     for index, time in enumerate(times):
         constants, slopes = network.coefficients(list(formulas.values()), time)
-        mean[:, index] = constants + slopes @ means[index]
-        variance[:, index] = ((slopes @ covariances[index]) * slopes).sum(1)
+        for which, (means, covariances) in enumerate(solutions):
+            mean[which, :, index] = constants + slopes @ means[index]
+            variance[which, :, index] = ((slopes @ covariances[index]) * slopes).sum(1)
     references = {}
     for row, name in enumerate(formulas):
-        certain = variance[row] < linear.ABSOLUTE_ERROR * (name in chain.species)
-        sd = np.sqrt(np.where(certain, 0, np.maximum(variance[row], 0)))
-        references[name] = Reference(
-            name,
-            times,
-            np.where(certain, np.abs(mean[row].round()), mean[row]),
-            sd,
-            mean_error=linear.RELATIVE_ERROR * np.abs(mean[row]) + linear.ABSOLUTE_ERROR,
-            sd_error=linear.RELATIVE_ERROR * sd + linear.ABSOLUTE_ERROR**0.5,
-        )
-    return Exact(times, None, references, "Moments from the closed equations of a linear network.")
+        means, sds = mean[:, row], np.sqrt(np.maximum(variance[:, row], 0))
+        certain = (sds[0] < _SMALLEST_SD) & (name in chain.species)
+        errors = [10 * np.ptp(each, axis=0) + 1e-12 * np.abs(each[0]) for each in (means, sds)]
+        found = np.where(certain, np.abs(means[0].round()), means[0]), np.where(certain, 0, sds[0])
+        references[name] = Reference(name, times, *found, mean_error=errors[0], sd_error=errors[1])
+    method = "Moments from the closed equations of a linear network."
+    return Exact(times, None, references, _jumps(chain), method)
+
+
+def _jumps(chain: Chain) -> dict[str, float]:
+    return dict(zip(chain.species, np.abs(chain.changes).max(0, initial=1).tolist(), strict=True))
 
 
 def _from_master(
@@ -148,7 +151,8 @@ def _from_master(
     marginals: dict[str, list[tuple[int, np.ndarray]]] = {name: [] for name in chain.species}
     snapshots = MasterEquation(chain, _TOLERANCE, max_states).solve(times - t0)
     for index, (states, chances, error) in enumerate(snapshots):
-        errors[index], most = error, max(most, len(states))
+        # Doubled, since scaling the chances below can add as much again.
+        errors[index], most = 2 * error, max(most, len(states))
         states, shares = states[chances > 0], chances[chances > 0] / chances.sum()
         values = chain.read(list(formulas.values()), states, times[index])
         with np.errstate(invalid="ignore"):
@@ -174,7 +178,9 @@ def _from_master(
         f"Master equation on up to {most:,} states; no probability is off by more than "
         f"{errors[-1]:.1e}."
     )
-    return Exact(times, errors, references, method + (f" {closed._method}" if closed else ""))
+    return Exact(
+        times, errors, references, _jumps(chain), method + (f" {closed._method}" if closed else "")
+    )
 
 
 def _with_law(reference: Reference, rows: list[tuple[int, np.ndarray]] | None) -> Reference:

@@ -1,14 +1,19 @@
 """The moment equations of a linear network, which are closed and so exact."""
 
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxsim.model.expression import Expression
 from jaxsim.validation.references.chain import Chain, NoReferenceError
 
-MOST_SPECIES = 100
-RELATIVE_ERROR, ABSOLUTE_ERROR = 1e-7, 1e-14  # allowed for in a mean or a variance
+MOST_SPECIES = 40
+
+
+class Solved(NamedTuple):
+    means: np.ndarray  # (times, species)
+    covariances: np.ndarray
 
 
 def is_affine(formula: Expression, changing: Collection[str]) -> bool:
@@ -65,43 +70,56 @@ class Linear:
         with np.errstate(invalid="ignore"):
             return found[0], (found[1:] - found[0]).T / step
 
-    def solve(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The means and the covariances, at times that count from the start."""
-        from scipy import sparse
-        from scipy.integrate import solve_ivp
-
-        size, changes = len(self.columns), self.changes.astype(float)
-        drift, identity = sparse.csr_array(changes.T @ self.slopes), sparse.eye_array(size)
-        noise = sparse.csr_array(
-            np.einsum("ri,rj->ijr", changes, changes).reshape(size**2, len(changes))
+    def solve(self, times: np.ndarray) -> tuple[Solved, Solved]:
+        """At times that count from the start. Twice, so that the two show their rounding."""
+        size, matrix = len(self.columns), self._generator()
+        # The constant is a state too, of a size that keeps the matrix balanced.
+        pace = max(np.abs(matrix[:, :-1]).max(initial=0), 1 / (times[-1] or 1))
+        unit = np.abs(matrix[:, -1]).max() / pace or 1
+        matrix[:, -1] /= unit
+        start = np.zeros(len(matrix))
+        start[:size], start[-1] = self.chain.start[self.columns], unit
+        first, second = (_exponentiate(matrix, start, times, parts) for parts in (1, 3))
+        if not np.abs(first[:, :size]).max(initial=0) < 1e15:
+            raise NoReferenceError("the moments grow past any count; try an earlier end")
+        places = size + _pair_numbers(size)
+        return Solved(first[:, :size], first[:, places]), Solved(
+            second[:, :size], second[:, places]
         )
-        spreading = sparse.kron(drift, identity) + sparse.kron(identity, drift)
-        matrix = sparse.block_array([[drift, None], [noise @ self.slopes, spreading]]).tocsc()
-        source = np.concatenate([changes.T @ self.constants, noise @ self.constants])
-        start = np.pad(self.chain.start[self.columns], (0, size**2)).astype(float)
-        distinct, places = np.unique(times, return_inverse=True)
-        found = np.tile(start, (len(times), 1))
-        if size and times[-1] > 0:
-            with np.errstate(over="ignore", invalid="ignore"):
-                solution = solve_ivp(
-                    lambda _, moments: matrix @ moments + source,
-                    (0, times[-1]),
-                    start,
-                    method="Radau",
-                    t_eval=distinct,
-                    jac=matrix,
-                    rtol=RELATIVE_ERROR / 100,
-                    atol=ABSOLUTE_ERROR / 10,
-                    events=_overflow,
+
+    def _generator(self) -> np.ndarray:
+        """For the means, the covariance of each pair, and the number 1."""
+        size, changes = len(self.columns), self.changes.astype(float)
+        (left, right), places = np.triu_indices(size), size + _pair_numbers(size)
+        rates, pairs = np.column_stack([self.slopes, self.constants]), places[left, right]
+        matrix = np.zeros((size + len(pairs) + 1,) * 2)
+        jumps = np.hstack([changes, changes[:, left] * changes[:, right]])
+        matrix[:-1, [*range(size), -1]] = jumps.T @ rates
+        drift = matrix[:size, :size]
+        for one, other in ((left, right), (right, left)):
+            matrix[pairs[:, None], places[other]] += drift[one]
+        return matrix
+
+
+def _pair_numbers(size: int) -> np.ndarray:
+    numbers = np.zeros((size, size), int)
+    left, right = np.triu_indices(size)
+    numbers[left, right] = numbers[right, left] = np.arange(len(left))
+    return numbers
+
+
+def _exponentiate(
+    matrix: np.ndarray, start: np.ndarray, times: np.ndarray, parts: int
+) -> np.ndarray:
+    from scipy.linalg import expm
+
+    found, step, last = [start], np.eye(len(start)), 0.0
+    with np.errstate(over="ignore", invalid="ignore"):
+        for interval in np.diff(times, prepend=0):
+            if abs(interval - last) > 1e-13 * interval:
+                step, last = (
+                    np.linalg.matrix_power(expm(matrix * interval / parts), parts),
+                    interval,
                 )
-            if solution.status:
-                raise NoReferenceError("the moments grow past any count; try an earlier end")
-            found = solution.y.T[places]
-        return found[:, :size], found[:, size:].reshape(len(times), size, size)
-
-
-def _overflow(time: float, moments: np.ndarray) -> float:
-    return 1e30 - np.abs(moments).max()
-
-
-_overflow.terminal = True  # type: ignore[attr-defined]
+            found.append(step @ found[-1])
+    return np.array(found[1:])
