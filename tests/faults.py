@@ -103,9 +103,9 @@ def a_history_read_one_step_late(patch):
 
 
 def simultaneous_in_place_of_shuffle(patch):
-    right = lattice_program.Stage
+    right = lattice_program.Stage.__init__
 
-    def stage(index, schedule, *rest):
-        return right(index, schedule.replace("shuffle", "simultaneous"), *rest)
+    def make(self, index, schedule, *rest):
+        right(self, index, schedule.replace("shuffle", "simultaneous"), *rest)
 
-    patch(lattice_program, "Stage", stage)
+    patch(lattice_program.Stage, "__init__", make)

@@ -169,5 +169,6 @@ def moments(values: jax.Array, valid: jax.Array, ddof: int) -> tuple[jax.Array, 
     valid = jnp.expand_dims(valid, range(valid.ndim, values.ndim))
     # Counts are centred while they are integers, so that large ones keep their last digits.
     first = jax.lax.slice_in_dim(values, 0, 1, axis=axis)
+    first = jnp.where(jnp.isfinite(first), first, 0)
     centred = jnp.where(valid, (values - first).astype(dtype), jnp.nan)
     return first.squeeze(axis).astype(dtype) + centred.mean(axis), centred.std(axis, ddof=ddof)

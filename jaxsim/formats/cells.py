@@ -11,6 +11,7 @@ Cell = str | float
 
 _MISSING = {"", ".", "-", "na", "n/a", "#n/a", "nan", "null"}
 _UNIT = re.compile(r"(?<=\S)\s*(\([^()]*\)|\[(?!\d+\])[^\[\]]*\])$")
+_SCALE = re.compile(r"\b(log\d*|ln|lg|thousands|millions)\b|^.\s*[x×*]\s*\d[\d,.e^-]*\s*.$", re.I)
 _SPACED = re.compile(r"[+-]?[1-9]\d{0,2}([ '’]\d{3})+([.,]\d*)?")
 _SPELLINGS = {
     mark: re.compile(
@@ -40,7 +41,8 @@ def is_missing(cell: Cell) -> bool:
 
 
 def without_unit(title: str) -> str:
-    return _UNIT.sub("", title)
+    """A scale, as in `k (log10)` or `X (x1000)`, is no unit: such numbers are not those of `k`."""
+    return _UNIT.sub(lambda unit: unit[0] if _SCALE.search(unit[1]) else "", title)
 
 
 def alike(name: str, candidates: Iterable[str]) -> list[str]:

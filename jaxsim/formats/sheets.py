@@ -240,7 +240,10 @@ def _below_header(grid: Grid, header: int, separator: str, notes: list[str]) -> 
     titles, width = list(map(cells.label, grid[header])), _width(grid[header])
     body = {n: row for n, row in enumerate(grid[header + 1 :], header + 2) if _width(row)}
     if not body:
-        raise ModelError(f"the table has no rows below its header, row {header + 1}")
+        raise ModelError(
+            f"the table has no rows below its header, row {header + 1}; names go across the top, "
+            "with their values below"
+        )
     usual = collections.Counter(map(len, body.values())).most_common(1)[0][0]
     for number, row in body.items():
         if len(row) < width or _width(row) > width or len(row) not in (usual, len(titles), width):

@@ -121,6 +121,9 @@ def _read_table(table: Any, names: Settable) -> Sets:
     def find(titles: Sequence[str]) -> list[str]:
         return [title for title in titles if cells.without_unit(title).casefold() in folded]
 
+    index = getattr(table, "index", None)
+    if getattr(index, "inferred_type", None) == "string" and index.name is None:
+        table = table.rename_axis("label")
     sheet = read_sheet(table, Landmark(find, 1))
     everywhere = np.ones(len(sheet.row_numbers), bool)
     titles: dict[str, str] = {}
@@ -152,8 +155,13 @@ def _read_table(table: Any, names: Settable) -> Sets:
 
 
 def _check_label(sheet: Sheet, title: str, names: Settable) -> None:
-    if title.casefold() not in _LABELS and any(map(cells.readings, sheet.columns[title])):
+    if title.casefold() not in _LABELS and any(map(_is_quantity, sheet.columns[title])):
         unknown = describe_unknown("parameter or species", title, names.declared)
         raise ModelError(
             f"column {title!r} has numbers for an {unknown} (to keep it as a label, title it 'id')"
         )
+
+
+def _is_quantity(cell: cells.Cell) -> bool:
+    """A number, also as in `0.5 h`, `5%` or `1/2`."""
+    return bool(cells.readings(cell) or re.match(r"[-+]?[.,]?\d", str(cell)))

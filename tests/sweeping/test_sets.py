@@ -95,3 +95,22 @@ def test_a_bad_table_is_refused(tmp_path, text, message):
 def test_bad_sets_are_refused(sets, message):
     with pytest.raises(js.ModelError, match=message):
         read_sets(sets, NAMES)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["X,mu (log10)\n1,1\n2,2", "k,X (x1000)\n1,1\n2,2", "k,um\n1,0.5 h\n2,1 h", "k,um\n1,5%\n2,9%"],
+)
+def test_a_scale_or_a_misspelling_with_units_is_refused(tmp_path, text):
+    with pytest.raises(js.ModelError, match="has numbers for an unknown"):
+        read(tmp_path, text)
+
+
+def test_thousands_in_one_column_are_not_guessed(tmp_path):
+    with pytest.raises(js.ModelError, match="ambiguous|cells"):
+        read(tmp_path, "X\n1,000\n2,000")
+
+
+def test_an_index_of_text_is_a_label():
+    sets = read_sets(pd.DataFrame({"mu": [1, 2]}, index=["wild", "mutant"]), NAMES)
+    assert plain(sets.labels) == {"label": ["wild", "mutant"]}
