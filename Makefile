@@ -28,6 +28,7 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/delays.py
 	$(BIN)/python benchmarks/dde.py
 	$(BIN)/python benchmarks/lattice.py
+	$(BIN)/python benchmarks/sweep.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -33,6 +33,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing(run, tmp_path):
     table, hits, misses = run()
     assert hits == 0

@@ -27,6 +27,7 @@ def folder_with_a_model(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "hold"),
     [
@@ -86,6 +87,7 @@ def test_bad_input_exits_2_and_names_flags(arguments, message):
     assert "hold=" not in outcome.stderr and "params=" not in outcome.stderr
 
 
+@pytest.mark.slow
 def test_a_failure_gives_a_command_that_replays_it():
     Path("gene.ant").rename("the max_events gene.ant")
     outcome = jaxsim(
@@ -101,6 +103,7 @@ def test_a_failure_gives_a_command_that_replays_it():
     assert "failure" in replayed.stdout.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_saved_trace_is_the_path_of_the_run_and_has_no_formulas():
     Path("birth.py").write_text(
         "import jaxsim as js\nmodel = js.Network({'X': 0}, [js.Reaction('-> X', rate=10)])"

@@ -62,6 +62,7 @@ def interrupted(monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [

@@ -63,6 +63,7 @@ def test_observed_quantities_read_the_past():
     assert sol.names == ("y", "change", "pair") and sol["pair"].shape == (2, 2)
 
 
+@pytest.mark.slow
 def test_failures_name_the_member_and_the_time():
     with pytest.raises(js.SimulationError, match="member 1 failed at t = 0: a lag is negative"):
         js.solve(LINEAR, [1], params={"tau": [1, -1e-9]})
@@ -119,6 +120,7 @@ def test_new_numbers_do_not_compile_again():
     assert batches._on_cpu._cache_size() == compiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["explicit", "stiff"])
 def test_the_accelerator_form_gives_the_same_solution_and_lowers(method):
     sol = js.solve(

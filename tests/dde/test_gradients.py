@@ -53,6 +53,7 @@ def test_two_lags():
     )
 
 
+@pytest.mark.slow
 def test_a_dose_and_a_lag():
     def final(x):
         params = dict(zip(ABSORPTION.params, x, strict=True))
@@ -128,6 +129,7 @@ def test_derivatives_by_the_output_times_and_the_start():
     check(final, (1.5, 0), (-0.5, 0.5))
 
 
+@pytest.mark.slow
 def test_jit_and_vmap_agree_with_a_batch():
     def final(tau):
         return js.solve(MACKEY_GLASS, [60], params={"tau": tau})["y"][..., 0]

@@ -17,6 +17,7 @@ def test_mass_action_has_its_factorial():
     assert_allclose(js.solve(model, times)["A"], 1 / (1 + times), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_a_linear_delayed_network_follows_its_ensemble_mean():
     model = js.Network(
         {"G": 3, "M": 0, "P": 5},

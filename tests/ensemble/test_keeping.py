@@ -28,6 +28,7 @@ def summed(model, **options):
     return run(model, save="moments", **chosen, **options)
 
 
+@pytest.mark.slow
 @both_models
 def test_moments_are_those_of_the_paths(model):
     paths, moments = run(model), summed(model)

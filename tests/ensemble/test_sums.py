@@ -41,6 +41,7 @@ def exact(column):
     return float(mean), math.sqrt(variance / scale**2) * float(scale)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["int32", "float32", "float64"])
 def test_moments_are_right_and_the_same_however_rows_are_grouped(dtype):
     values = columns(dtype)

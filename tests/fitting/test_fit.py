@@ -41,6 +41,7 @@ def test_intervals_for_a_delay_cover_the_truth_95_times_in_100():
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
 def test_a_bound_failed_starts_and_the_plot():
     data = noisy(np.random.default_rng(1))
     fit = js.fit(DECAY, data, free={"a": (0.1, 0.4), "tau": (-4, 4)}, key=KEY)
@@ -63,6 +64,7 @@ def test_another_optimiser_finds_the_same_minimum(optimizer):
     assert not js.fit(DECAY, data, free=FREE, key=KEY, starts=1, iterations=1).converged
 
 
+@pytest.mark.slow
 def test_the_loss_is_a_plain_function():
     data = noisy(np.random.default_rng(3)).assign(sigma=0.05)
     loss = js.loss_function(DECAY, data)
@@ -163,6 +165,7 @@ ORAL = js.Network(
 )
 
 
+@pytest.mark.slow
 def test_wide_bounds_a_kink_and_zeros():
     times, doses = np.array([0.5, 1, 2, 3, 5, 8]), [js.Dose("lag", "gut", "dose")]
     exact = js.solve(ORAL, times, params={"k": 0.3, "lag": 0.5}, doses=doses)["C"]

@@ -34,6 +34,7 @@ def run(request):
     return js.simulate(model, [0, 1, 2], key=KEY, params={"hop": [0, 0.5, 1]}, save="grids")
 
 
+@pytest.mark.slow
 def test_netcdf_holds_the_whole_run(run, tmp_path):
     run.save(tmp_path / "run.nc")
     saved = xr.load_dataset(tmp_path / "run.nc")

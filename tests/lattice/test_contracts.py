@@ -42,6 +42,7 @@ def tissue(schedule):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "schedule",
     [s if s == "shuffle" else pytest.param(s, marks=pytest.mark.slow) for s in SCHEDULES],
@@ -124,6 +125,7 @@ def test_a_path_depends_on_nothing_but_its_key_and_number(monkeypatch):
     assert list(table["u"]) == [u for each in turns for u in each["u"]]
 
 
+@pytest.mark.slow
 def test_failures_have_a_status_and_a_message():
     with pytest.raises(js.SimulationError, match="replicate 0 failed in step .*capacity=8"):
         js.simulate(GROWTH, TIMES, key=KEY, capacity=8)

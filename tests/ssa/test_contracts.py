@@ -148,6 +148,7 @@ def test_the_kernel_lowers_for_accelerators(model, precision):
         )
 
 
+@pytest.mark.slow
 @every_model
 @pytest.mark.parametrize("precision", ["single", "double"])
 def test_jit_and_vmap_give_the_same_paths(model, precision):

@@ -14,6 +14,7 @@ BIRTH = js.Network(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("times", [[1], [0.1, 0.9, 1], np.linspace(0, 1, 8)])
 def test_completions_are_not_rounded_to_the_outputs(times):
     run = js.simulate(BIRTH, times, key=KEY, replicates=100_000)
@@ -55,6 +56,7 @@ def test_the_buffer_regrows_to_the_same_paths():
     np.testing.assert_array_equal(traced["X"], grown["X"].at[1].set(-1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("total", [0, 64, 100])
 def test_an_empty_a_full_and_an_overfull_buffer(total):
     model = js.Network({"A": total, "B": 0}, [R("A -> B", rate=100, delay=5, name="go")])

@@ -30,6 +30,7 @@ def test_each_event_fires_once_and_an_output_sees_it(precision):
     assert path(events, [9], precision=precision) == [111]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "trigger",
     [
@@ -51,6 +52,7 @@ def test_a_window_with_no_reaction_in_it_is_not_missed():
     assert path([js.Event(trigger, {"X": "X + 1"})], [10]) == [3]
 
 
+@pytest.mark.slow
 def test_a_trigger_true_at_the_start():
     assert path([js.Event("time >= 0", {"X": 1})], [0, 1]) == [0, 0]
     assert path([js.Event("time >= 0", {"X": 1}, fires_at_start=True)], [0, 1]) == [1, 1]
@@ -83,6 +85,7 @@ def test_a_reset_on_state_repeats():
     assert_mean(run.events, 6)
 
 
+@pytest.mark.slow
 def test_events_that_trigger_together():
     def outcome(**options):
         first = js.Event("time >= 1", {"X": 5})

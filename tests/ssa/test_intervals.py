@@ -186,6 +186,7 @@ COMMON = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", slow_except(FUNCTIONS, COMMON))
 def test_functions(name):
     check(FUNCTIONS[name], transform=jax.jit, converges=name != "overflow")
@@ -199,6 +200,7 @@ def generate(random, depth):
     return apply(operator, *(generate(random, random.integers(depth)) for _ in range(count)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", slow_except([10, 60, 2000], {10}))
 def test_generated_formulas(count):
     random = np.random.default_rng(count)

@@ -33,6 +33,7 @@ def test_a_harmless_overflow_stays_in_single_precision():
     assert_poisson(js.simulate(model, [2], key=KEY, replicates=2000)["X"][:, 0], 2)
 
 
+@pytest.mark.slow
 @precisions
 @pytest.mark.parametrize(("relation", "extra"), [(">=", 0), ("==", 0), (">", 1)])
 def test_a_threshold_on_a_concentration_is_met_at_the_right_count(relation, extra, precision):

@@ -56,6 +56,7 @@ def tree_of(model):
     return plan_for(model._definition, "float32", "table").program.tree
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["single", pytest.param("double", marks=pytest.mark.slow)])
 def test_a_deep_tree_gives_the_exact_multinomial(precision):
     model, generator = conversions(10, 3500)
@@ -124,6 +125,7 @@ def test_a_path_depends_on_the_key_and_the_replicate_alone(monkeypatch):
     np.testing.assert_array_equal(counts(paths()), expected)
 
 
+@pytest.mark.slow
 def test_a_factor_that_reactions_share_may_read_the_time():
     reactions = [js.Reaction(f"-> X{i % 4}", rate=f"{i} * time / 100") for i in range(80)]
     model = js.Network({f"X{i}": 0 for i in range(4)}, reactions)

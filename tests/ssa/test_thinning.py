@@ -11,6 +11,7 @@ import jaxsim as js
 R, KEY = js.Reaction, jax.random.key(6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("law", "integral"),
     [

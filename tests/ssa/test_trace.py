@@ -64,6 +64,7 @@ def test_three_simulators_agree_event_for_event(precision, rounding):
         assert row["next_completion"] == pytest.approx(due, abs=rounding, nan_ok=True)
 
 
+@pytest.mark.slow
 def test_the_last_steps_are_the_end_of_the_whole_trace():
     whole = js.trace(MODEL, TIMES, key=KEY, replicate=2)
     end = js.trace(MODEL, TIMES, key=KEY, replicate=2, last=9)
@@ -71,6 +72,7 @@ def test_the_last_steps_are_the_end_of_the_whole_trace():
     pd.testing.assert_frame_equal(js.trace(MODEL, TIMES, key=KEY, replicate=2, last=9999), whole)
 
 
+@pytest.mark.slow
 def test_the_call_in_an_error_message_replays_the_failure():
     model = js.Network({"time_": 0, "kind": 3}, [R("kind ->", propensity="k")], {"k": 0})
     params = {"k": np.array([0, 0, 5.0])}

@@ -18,6 +18,7 @@ def final(species, reactions, until, replicates=1, events=(), params=None, **opt
     return {name: np.asarray(run[name])[:, 0] for name in species}
 
 
+@pytest.mark.slow
 @PRECISIONS
 def test_a_pair_reacts_at_the_rate(precision):
     ends = [
@@ -49,6 +50,7 @@ def test_a_count_overflows_loudly():
         final({"X": 2**31 - 5}, [js.Reaction("-> X", rate=100)], 1)
 
 
+@pytest.mark.slow
 def test_the_clock_keeps_short_waits():
     assert_poisson(final({"X": 0}, [js.Reaction("-> X", rate=1e6)], 30, 16)["X"], 3e7)
 

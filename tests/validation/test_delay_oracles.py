@@ -86,6 +86,7 @@ def only_species(case, model):
     return replace(case, model=model, references=references)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_delay_off_by_two_percent_is_rejected(name):
     case = CASES[name]
@@ -118,6 +119,7 @@ def with_exponential_stages(model):
     return replace(model, species=species, reactions=reactions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     # With a stage for each size of burst, that model is slow to compile.

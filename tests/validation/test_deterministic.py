@@ -15,6 +15,7 @@ OPTIONS = Options(jax.random.key(0), 1, "single", None)
 CASES = {case.name: case for case in equation_cases()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 def test_they_pass_whatever_the_callers_precision_and_add_no_false_alarms(x64):
     with jax.enable_x64(x64):

@@ -23,11 +23,13 @@ def passes(case):
     return min(check.p_values.min() for check in checks) >= SUITE_LEVEL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_engine_agrees(name):
     assert passes(CASES[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "schedule"),
     [
@@ -72,6 +74,7 @@ def test_the_law_of_the_branching_process():
     np.testing.assert_allclose(found, (6.191736, 48.2188, 0.310947), rtol=2e-6)
 
 
+@pytest.mark.slow
 def test_the_branching_process_is_far_from_crowded():
     def having(taken):
         # The two share what dividing and dying leave of a turn.
