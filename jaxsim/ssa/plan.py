@@ -53,6 +53,7 @@ class Planner:
         self.definition = definition
         counted = definition.species if species is None else species
         self.index = {name: index for index, name in enumerate(counted)}
+        self.branches = branches
         self.changing = frozenset([*definition.species, *definition.variables, *branches])
         self.constants: dict[str, Lifted] = {}
         self.times: dict[str, Lifted] = {}
@@ -122,7 +123,7 @@ class Planner:
         propensity = self.product(above, below, *falling)
         sign = factors(propensity)[0][0]
         if not plain:
-            sign = propensity = ranges.guarded(propensity)
+            sign = propensity = ranges.guarded(propensity, self.branches)
         return Law(propensity, change, sign, timed, cancels)
 
     def change(self, gains: Mapping[str, float]) -> Change:

@@ -4,23 +4,31 @@ A term that overflows or underflows is harmless in `1 / (1 + x^n)`. It is not ha
 another number of extreme size, and there the law gives NaN, which stops the run.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import jax
 import jax.numpy as jnp
 
-from jaxsim.model.expression import Expression, rewrite
+from jaxsim.model.expression import Expression, name, rewrite, substitute
 
 _EXTREME = 1e30
 _STEEP = frozenset(["power", "exp"])
 
 
-def guarded(law: Expression) -> Expression:
+def guarded(law: Expression, sums: Collection[str] = ()) -> Expression:
+    """`sums` name a table's branches, which hold the fixed factors of their reactions."""
+    if law.operators.isdisjoint(_STEEP):
+        return law
+    checked = {each: Expression("guarded multiply", (name(each),)) for each in sums}
+    return substitute(_guarded(law), checked)
+
+
+def _guarded(law: Expression) -> Expression:
     def rule(node: Expression) -> Expression | None:
         if node.operators.isdisjoint(_STEEP):
             return node
         if f"guarded {node.operator}" in GUARDS:
-            return Expression(f"guarded {node.operator}", tuple(map(guarded, node.operands)))
+            return Expression(f"guarded {node.operator}", tuple(map(_guarded, node.operands)))
         return None
 
     return rewrite(law, rule)

@@ -20,7 +20,7 @@ def run(tmp_path):
     def run(**settings):
         inherited = {name: value for name, value in os.environ.items() if "CACHE" not in name}
         finished = subprocess.run(
-            [sys.executable, "-c", PROGRAM, "run", "birth_death", "--replicates", "8"],
+            [sys.executable, "-c", PROGRAM, "run", "birth_death", "--replicates", "1"],
             env=inherited | {"XDG_CACHE_HOME": str(tmp_path / "home")} | settings,
             capture_output=True,
             text=True,

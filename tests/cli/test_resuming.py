@@ -179,7 +179,7 @@ def test_only_a_long_run_starts_again_in_batches(monkeypatch, fraction_at, secon
 @pytest.mark.slow
 def test_a_killed_process_resumes(tmp_path):
     replicates = 128 * chunks.cores() * 16
-    run = f"run birth_death --points 3 --replicates {replicates}"
+    run = f"run birth_death --until 10 --points 3 --replicates {replicates}"
     # The threshold is lowered, so that the test does not depend on the machine's speed.
     program = (
         "import runpy; from jaxsim.cli import batches; "

@@ -2,8 +2,8 @@ import pytest
 
 from jaxsim.ssa import algorithms, products
 
-# The tests of models, each of which runs under both algorithms.
-MODULES = {"contracts", "delays", "doses", "events", "failures", "rounding", "thinning", "traps"}
+# The tests of models, each of which runs under both algorithms. test_table has its contracts.
+MODULES = {"delays", "doses", "events", "failures", "rounding", "thinning", "traps"}
 
 
 def pytest_generate_tests(metafunc):

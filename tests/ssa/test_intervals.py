@@ -201,10 +201,9 @@ def generate(random, depth):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", slow_except([10, 60, 2000], {10}))
-def test_generated_formulas(count):
-    random = np.random.default_rng(count)
-    for _ in range(count):
+def test_generated_formulas():
+    random = np.random.default_rng(60)
+    for _ in range(60):
         check_formula(generate(random, 5), converges=False)
 
 

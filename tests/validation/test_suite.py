@@ -77,6 +77,9 @@ def test_a_bad_argument_is_an_error_and_not_a_failed_suite(arguments, cause):
 
 @pytest.mark.slow
 def test_all_of_dsmts(shared_data):
-    report = validate(shared_data / "dsmts", key=KEY, replicates=10_000)
-    assert report.passed, str(report)
-    assert "117 of 117 cases passed" in str(report)
+    # The other versions are the same models, so they only have to show that they are read alike.
+    for version, replicates in (("l3v1", 10_000), ("l2v1", 500), ("l2v3", 500)):
+        report = validate(
+            shared_data / "dsmts", key=KEY, replicates=replicates, sbml_version=version
+        )
+        assert report.passed and "39 of 39 cases passed" in str(report), str(report)
