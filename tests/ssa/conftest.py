@@ -20,3 +20,4 @@ def algorithm(request, monkeypatch):
         monkeypatch.setattr(products, "_FEW", 0)
         monkeypatch.setattr(algorithms, "_products", {})
         monkeypatch.setattr(algorithms, "_plans", {})
+    return getattr(request, "param", None)

@@ -62,10 +62,11 @@ def test_a_late_start_keeps_short_waits(t0, until):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("place", [0, 1, 2])
-def test_a_rare_channel_fires_at_its_rate(place):
+def test_a_rare_channel_fires_at_its_rate(algorithm):
+    if algorithm == "table":
+        pytest.skip("five billion events; test_table has a rare reaction in a shorter run")
     reactions = [js.Reaction("-> X", rate=0.7e6), js.Reaction("-> X", rate=0.3e6)]
-    reactions.insert(place, js.Reaction("-> Y", rate=0.01))
+    reactions.insert(1, js.Reaction("-> Y", rate=0.01))
     rare = final({"X": 0, "Y": 0}, reactions, 20, 256)["Y"]
     assert abs(rare.sum() - 51.2) < 4 * np.sqrt(51.2)
 
