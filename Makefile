@@ -12,10 +12,10 @@ run: $(VENV)/.installed
 	$(BIN)/jaxsim run "$(MODEL)" --plot "$(PLOT)"
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 -m slow $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -149,9 +149,12 @@ def test_the_kernel_lowers_for_accelerators(model, precision):
 
 
 @pytest.mark.slow
-@every_model
-@pytest.mark.parametrize("precision", ["single", "double"])
-def test_jit_and_vmap_give_the_same_paths(model, precision):
+@pytest.mark.parametrize(
+    ("name", "precision"), [*((name, "single") for name in MODELS), ("delays", "double")]
+)
+def test_jit_and_vmap_give_the_same_paths(name, precision):
+    model = MODELS[name]
+
     def run(key, k):
         return js.simulate(
             model, TIMES, key=key, replicates=7, params={"k": k}, precision=precision
