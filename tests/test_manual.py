@@ -5,19 +5,23 @@ A block fenced as `py` is not run: it needs outside data or a cluster.
 
 import os
 import re
-import shlex
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import antimony
+import jax
 import nbclient
 import nbformat
 import numpy as np
 import pandas
 import pytest
+from matplotlib import pyplot
+from typer.testing import CliRunner
 
 import jaxsim as js
+from jaxsim.cli.main import app
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -71,10 +75,14 @@ def folder(tmp_path, compiled_code, monkeypatch):
     return tmp_path
 
 
-def call(*command):
-    finished = subprocess.run(command, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stdout + finished.stderr
-    return finished.stdout
+def run_script(path):
+    """In this process, which saves starting JAX for each."""
+    try:
+        with jax.numpy_rank_promotion("allow"):
+            runpy.run_path(str(path), run_name="__main__")
+    finally:
+        jax.config.update("jax_enable_x64", False)
+        pyplot.close("all")
 
 
 @pytest.mark.slow
@@ -82,28 +90,33 @@ def call(*command):
 def test_a_page_s_python_runs(folder, path):
     write_files()
     (folder / "page.py").write_text("\n".join(blocks(path, "python")))
-    call(sys.executable, "page.py")
+    run_script(folder / "page.py")
 
 
 @pytest.mark.slow
 @each(page for page in PAGES if blocks(page, "sh"))
 def test_a_page_s_commands_run(folder, path, request):
     write_files()
-    script = "".join(blocks(path, "sh"))
+    script, variables = "".join(blocks(path, "sh")), ["SLURM_ARRAY_TASK_ID=0"]
     if "dsmts/" in script:
         (folder / "dsmts").symlink_to(request.getfixturevalue("shared_data") / "dsmts")
-    # CI itself installs the package and runs the tests.
-    setup = f"""
-    make() {{ :; }}; pip() {{ :; }}; SLURM_ARRAY_TASK_ID=0
-    jaxsim() {{ {shlex.quote(sys.executable)} -m jaxsim "$@"; }}
-    """
-    assert call("bash", "-exc", setup + script)
+    # CI itself installs the package and runs the tests, so `make` and `pip` are left out.
+    for line in script.replace("\\\n", "").splitlines():
+        if re.match(r"\w+=", line):
+            variables.append(line)
+        elif line.startswith("jaxsim "):
+            expanding = "\n".join([*variables, rf"printf '%s\n' {line}"])
+            words = subprocess.check_output(["bash", "-c", expanding], text=True).splitlines()
+            result = CliRunner().invoke(app, words[1:])
+            assert result.exit_code == 0, f"{line}\n{result.output}"
 
 
 @pytest.mark.slow
 @each(sorted(ROOT.glob("examples/*.py")))
-def test_an_example_runs(folder, path):
-    assert call(sys.executable, path)
+def test_an_example_runs(folder, path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(path)])
+    run_script(path)
+    assert capsys.readouterr().out
 
 
 @pytest.mark.slow
