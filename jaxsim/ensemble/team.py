@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Team:
     @property
     def _sharding(self) -> Any:
         if not self._leading:
-            return SingleDeviceSharding(self.devices[0])
+            return make_single_device_sharding(self.devices[0])
         return NamedSharding(Mesh(np.array(self.devices), ("chunks",)), PartitionSpec("chunks"))
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
