@@ -121,7 +121,7 @@ def _read_table(table: Any, names: Settable) -> Sets:
     def find(titles: Sequence[str]) -> list[str]:
         return [title for title in titles if cells.without_unit(title).casefold() in folded]
 
-    index = getattr(table, "index", None)
+    index: Any = getattr(table, "index", None)
     if getattr(index, "inferred_type", None) == "string" and index.name is None:
         table = table.rename_axis("label")
     sheet = read_sheet(table, Landmark(find, 1))

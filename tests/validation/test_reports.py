@@ -20,7 +20,7 @@ def test_a_model_is_validated_and_reported(tmp_path):
     options = ["--set", "P=40", "--until", 20, "--points", 5, "--seed", 7, "--replicates", 2000]
     result = validate("dimerization", *options, "--report", page, "--report", record)
     assert result.exit_code == 0, result.output
-    assert re.search(r"Z +\d, Y +\d, D +\d .*1 conservation law holds", result.output)
+    assert re.search(r"Z +\d, Y +\d, D +\d; .*1 conservation law holds", result.output)
     assert "no probability is off by more than" in result.output
 
     found = json.loads(record.read_text())
