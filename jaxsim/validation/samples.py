@@ -136,8 +136,8 @@ def _from_table(sheet: Sheet, time: str, known: Sequence[str]) -> Samples:
         parts = {title: (column(sheet, title), everywhere) for title in wanted}
     if not parts:
         raise ModelError("the table has no column of samples")
-    keys = list(zip(*(sheet.columns[title] for title in (time, *labels, *names)), strict=True))
-    if labels and len(set(keys)) < len(keys):
+    keys = zip(*(sheet.columns[title] for title in (time, *labels, *names)), strict=True)
+    if labels and len(set(keys)) < len(times):
         raise ModelError(f"a value of {labels[-1]!r} has two rows at one time; give one ensemble")
     grid, arrays = np.unique(times), {}
     for name, (numbers, rows) in parts.items():

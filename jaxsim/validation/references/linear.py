@@ -18,7 +18,7 @@ class Solved(NamedTuple):
 
 def is_affine(formula: Expression, changing: Collection[str]) -> bool:
     def varies(node: Expression) -> bool:
-        return node.operator == "function" or not node.names.isdisjoint(changing)
+        return not node.names.isdisjoint(changing)
 
     if "function" in formula.operators:
         return False
