@@ -26,7 +26,9 @@ def table(counts):
 
 
 @pytest.mark.parametrize(
-    "reference", [MODEL, TRUTH, MOMENTS, {"X": poisson(1, replicates=9000)}], ids=type
+    "reference",
+    [MODEL, TRUTH, MOMENTS, {"X": poisson(1, replicates=9000)}],
+    ids=["model", "exact", "moments", "samples"],
 )
 def test_right_samples_pass_and_wrong_ones_fail(reference):
     right = poisson(0)
@@ -91,7 +93,9 @@ def test_the_right_moments_with_the_wrong_shape_fail():
 
 
 @pytest.mark.parametrize(
-    "law", [stats.poisson(3), stats.bernoulli(0.02), stats.lognorm(2)], ids=str
+    "law",
+    [stats.poisson(3), stats.bernoulli(0.02), stats.lognorm(2)],
+    ids=lambda law: law.dist.name,
 )
 def test_two_samples_of_one_law_raise_no_more_alarms_than_stated(law):
     trials = 400
