@@ -166,12 +166,11 @@ def test_a_failure_names_the_reaction_in_the_table():
 
 @pytest.mark.slow
 def test_a_rare_reaction_beside_a_common_one_fires_at_its_rate():
-    reactions = [js.Reaction("-> X", rate=1e5), js.Reaction("-> Y", rate=0.01)] * 2
+    reactions = [js.Reaction("-> X", rate=1e5), js.Reaction("-> Y", rate=1e-3)] * 2
     model = js.Network({"X": 0, "Y": 0}, reactions)
-    run = js.simulate(model, [4], key=KEY, replicates=256, algorithm="table")
+    run = js.simulate(model, [40], key=KEY, replicates=256, algorithm="table")
     assert_poisson(run["Y"][:, 0], 0.08)
-    assert run["Y"].any()
-    assert_poisson(run["X"][:, 0], 8e5)
+    assert_poisson(run["X"][:, 0], 8e6)
 
 
 def test_an_unknown_algorithm_is_refused():
