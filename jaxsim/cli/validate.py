@@ -79,23 +79,14 @@ def validate(
 ) -> None:
     """Check the simulator against exact answers: for a suite, or for your own network."""
     _check_reports(reports)
-    flags = _model_flags(start, settings, to_molecules, discrete_mass_action, max_states)
+    reading = start, settings, to_molecules, discrete_mass_action
+    flags = _model_flags(*reading, max_states)
     if source is None or os.path.isdir(os.path.expanduser(source)):
         more = {"--until": until, "--points": points, "--conservation-only": conservation_only}
         options.refuse(flags | more, "a model", source or "the built-in suite")
         cases = find_cases(source, sbml_version, case)
     else:
-        given = _network(
-            Simulation(
-                source,
-                until,
-                start,
-                points or _POINTS,
-                settings,
-                to_molecules=to_molecules,
-                discrete_mass_action=discrete_mass_action,
-            )
-        )
+        given = _network(source, until, points or _POINTS, *reading)
         options.refuse({"--case": case, "--sbml-version": sbml_version}, "a suite", source)
         cases = [
             model_case(
@@ -135,24 +126,14 @@ def compare(
 ) -> None:
     """Judge any simulator's samples against a reference or a second ensemble."""
     _check_reports(reports)
+    reading = start, settings, to_molecules, discrete_mass_action
     if Path(reference).suffix.lower() in _DATA_SUFFIXES:
-        flags = _model_flags(start, settings, to_molecules, discrete_mass_action, max_states)
-        options.refuse(flags, "a model", reference)
+        options.refuse(_model_flags(*reading, max_states), "a model", reference)
         report = comparison.compare(samples, reference, tolerance=tolerance)
     else:
-        given = _network(
-            Simulation(
-                reference,
-                None,
-                start,
-                None,
-                settings,
-                to_molecules=to_molecules,
-                discrete_mass_action=discrete_mass_action,
-            )
-        )
+        given = _network(reference, None, None, *reading)
         given |= {"times": None, "tolerance": tolerance, "max_states": max_states or MAX_STATES}
-        report = comparison.compare_with_model(samples, **given)
+        report = comparison.compare_with(samples, given.pop("model"), **given)
     typer.echo(with_flags(str(report)))
     _finish(report, reports)
 
@@ -162,8 +143,24 @@ def _model_flags(*values: Any) -> dict[str, Any]:
     return dict(zip(flags, values, strict=True))
 
 
-def _network(simulation: Simulation) -> dict[str, Any]:
-    given = simulation.arguments()
+def _network(
+    source: str,
+    until: float | None,
+    points: int | None,
+    start: float,
+    settings: list[str] | None,
+    to_molecules: bool,
+    discrete_mass_action: bool,
+) -> dict[str, Any]:
+    given = Simulation(
+        source,
+        until,
+        start,
+        points,
+        settings,
+        to_molecules=to_molecules,
+        discrete_mass_action=discrete_mass_action,
+    ).arguments()
     if given["doses"]:
         raise ModelError("the model file has doses, and there is no exact reference with those")
     stochastic(given["model"])

@@ -11,7 +11,7 @@ from jaxsim.model.errors import ModelError
 from jaxsim.model.network import Network
 from jaxsim.validation.checks import Check, Reference
 from jaxsim.validation.conservation import conservation_laws
-from jaxsim.validation.references.chain import starting_values
+from jaxsim.validation.references.chain import largest_jumps, starting_values
 from jaxsim.validation.sampling import Conserved, Options, Source, check_ensemble
 
 
@@ -62,7 +62,8 @@ class MomentCase:
 
     def run(self, options: Options) -> list[Check]:
         model = api.stochastic(api.load(self.model)) if isinstance(self.model, Path) else self.model
-        sources = [_source(model, reference) for reference in self.references]
+        jumps = largest_jumps(model)
+        sources = [_source(reference, jumps) for reference in self.references]
         given = self.arguments.get
         start = starting_values(model, given("params"), given("initial"), given("t0", 0))
         laws = [
@@ -74,18 +75,8 @@ class MomentCase:
         return check_ensemble(model, self.references, sources, options, laws, **self.arguments)
 
 
-def _source(model: Network, reference: Reference) -> Source:
+def _source(reference: Reference, jumps: Mapping[str, float]) -> Source:
     name = reference.quantity
     if reference.concentration:
         return Source(CONCENTRATION + name, None)
-    is_count = name in model.species or name.startswith(PENDING)
-    return Source(name, _largest_jump(model, name) if is_count else None)
-
-
-def _largest_jump(model: Network, species: str) -> float:
-    jumps = [1.0]
-    for channel in model._definition.channels:
-        first, later = channel.change.get(species, 0), channel.completion.get(species, 0)
-        # With a delay of zero, the two are one jump.
-        jumps += [abs(first), abs(later), abs(first + later)]
-    return max(jumps)
+    return Source(name, 1.0 if name.startswith(PENDING) else jumps.get(name))

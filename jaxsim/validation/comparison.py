@@ -35,25 +35,24 @@ def compare(samples: Any, reference: Any, *, times: Any = None, tolerance: float
         tolerance: The fraction by which a mean or an SD may be off, such as 0.02 for an
             approximate simulator. Whole distributions are then not tested.
     """
-    if isinstance(reference, Network):
-        return compare_with_model(samples, reference, times, tolerance)
-    if isinstance(reference, Exact):
-        ours = _samples(samples, reference.times if times is None else times, reference.names)
-        return _report(samples, ours, reference, tolerance, reference._method)
-    ours = _samples(samples, times, ())
-    theirs = read_data(reference, ours.times)
-    return _report(
-        samples, ours, theirs, tolerance, f"The reference is {_title(reference, 'given')}."
-    )
+    return compare_with(samples, reference, times, tolerance)
 
 
-def compare_with_model(
-    samples: Any, model: Network, times: Any, tolerance: float, **arguments: Any
+def compare_with(
+    samples: Any, reference: Any, times: Any, tolerance: float, **arguments: Any
 ) -> Report:
-    """`arguments` are for `exact`."""
-    ours = _samples(samples, times, [*model.species, *model.rules])
-    truth = exact(model, ours.times, **arguments)
-    return _report(samples, ours, truth, tolerance, truth._method)
+    """`arguments` are for `exact`, where the reference is a model."""
+    if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < 1):
+        raise ModelError(f"tolerance must be a fraction such as 0.02, not {tolerance!r}")
+    if isinstance(reference, Network):
+        ours = _samples(samples, times, [*reference.species, *reference.rules])
+        reference = exact(reference, ours.times, **arguments)
+    elif isinstance(reference, Exact):
+        ours = _samples(samples, reference.times if times is None else times, reference.names)
+    else:
+        ours, note = _samples(samples, times, ()), f"The reference is {_title(reference, 'given')}."
+        return _report(samples, ours, read_data(reference, ours.times), tolerance, note)
+    return _report(samples, ours, reference, tolerance, reference._method)
 
 
 def _samples(source: Any, times: Any, known: Collection[str]) -> Samples:
@@ -74,8 +73,6 @@ def _report(
     tolerance: float,
     note: str,
 ) -> Report:
-    if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < 1):
-        raise ModelError(f"tolerance must be a fraction such as 0.02, not {tolerance!r}")
     theirs = reference._references if isinstance(reference, Exact) else reference
     known = theirs.values if isinstance(theirs, Samples) else theirs
     names, checks = _matched(ours.values, known), []

@@ -26,9 +26,10 @@ def model_case(
 ) -> MomentCase:
     model, (times, t0) = api.stochastic(model), output_times(times, t0)
     given = {"times": times, "params": params, "initial": initial, "t0": t0}
-    starting_values(model, params, initial, t0)
     laws, name = conservation_laws(model), name or model.name
     if conservation_only:
+        # Bad values are an error of the call, and would otherwise be a failed case.
+        starting_values(model, params, initial, t0)
         if not laws:
             raise ModelError(
                 f"{model.name!r} has no conservation laws, so there is nothing to check"

@@ -8,9 +8,10 @@ import pytest
 
 import jaxsim as js
 from jaxsim.model.evaluation import evaluate
-from jaxsim.validation.case import MomentCase, Options, _largest_jump
+from jaxsim.validation.case import MomentCase, Options
 from jaxsim.validation.cases.builtin import builtin_cases
 from jaxsim.validation.cases.delays import delayed_birth
+from jaxsim.validation.references.chain import largest_jumps
 from jaxsim.validation.reporting.report import FALSE_ALARM_RATE
 from jaxsim.validation.suite import run_cases
 
@@ -132,4 +133,4 @@ def test_an_exponential_stage_of_equal_mean_is_rejected(name):
 
 def test_the_largest_jump_includes_completions():
     model = js.Network({"X": 0}, [js.Reaction("-> 50 X", rate=1, delay=1)])
-    assert _largest_jump(model, "X") == 50
+    assert largest_jumps(model)["X"] == 50

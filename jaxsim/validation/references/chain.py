@@ -40,13 +40,24 @@ def starting_values(
     return {**values.by_name, **counts}
 
 
+def largest_jumps(model: Network) -> dict[str, float]:
+    """The most that one reaction changes each species, and at least 1."""
+    jumps = dict.fromkeys(model.species, 1.0)
+    for channel in model._definition.channels:
+        for name in {*channel.change, *channel.completion}:
+            first, later = channel.change.get(name, 0), channel.completion.get(name, 0)
+            # With a delay of zero, the two are one jump.
+            jumps[name] = max(jumps[name], abs(first), abs(later), abs(first + later))
+    return jumps
+
+
 class Chain:
     """`changes[reaction]` is added to a state at the rate `laws[reaction]`."""
 
     def __init__(self, model: Network, values: Mapping[str, Any]) -> None:
         self.definition = definition = model._definition
         _refuse_memory(model)
-        self.species, self.values = definition.species, values
+        self.species, self.values, self.jumps = definition.species, values, largest_jumps(model)
         self.start = np.array([values[name] for name in self.species], np.int64)
         channels = [channel for channel in definition.channels if channel.change]
         self.labels = [channel.label for channel in channels]

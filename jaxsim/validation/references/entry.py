@@ -136,11 +136,7 @@ def _from_moments(network: linear.Linear, times: np.ndarray, t0: float) -> Exact
         found = np.where(certain, np.abs(means[0].round()), means[0]), np.where(certain, 0, sds[0])
         references[name] = Reference(name, times, *found, mean_error=errors[0], sd_error=errors[1])
     method = "Moments from the closed equations of a linear network."
-    return Exact(times, None, references, _jumps(chain), method)
-
-
-def _jumps(chain: Chain) -> dict[str, float]:
-    return dict(zip(chain.species, np.abs(chain.changes).max(0, initial=1).tolist(), strict=True))
+    return Exact(times, None, references, chain.jumps, method)
 
 
 def _from_master(
@@ -179,7 +175,7 @@ def _from_master(
         f"{errors[-1]:.1e}."
     )
     return Exact(
-        times, errors, references, _jumps(chain), method + (f" {closed._method}" if closed else "")
+        times, errors, references, chain.jumps, method + (f" {closed._method}" if closed else "")
     )
 
 
