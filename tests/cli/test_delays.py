@@ -48,6 +48,7 @@ def test_a_delay_gives_what_the_library_gives(options, hold):
     assert float(row[1]) == pytest.approx(expected.pending("make")[:, -1].mean())
 
 
+@pytest.mark.slow
 def test_show_chooses_the_panels():
     options = "--delay make=1 --hold make --show pending.make --plot run.svg"
     assert jaxsim(f"run {GENE} --replicates 20 {options}").exit_code == 0

@@ -46,12 +46,14 @@ def test_a_run_gives_what_the_library_gives():
     np.testing.assert_array_equal(xr.load_dataset("run.nc")["grid"], expected.grids)
 
 
+@pytest.mark.slow
 def test_an_animation_needs_no_saved_grids():
     outcome = jaxsim("run cells.py --replicates 2 --animate run.gif")
     assert outcome.exit_code == 0, outcome.output
     assert Path("run.gif").read_bytes().startswith(b"GIF")
 
 
+@pytest.mark.slow
 def test_a_failure_gives_the_command_that_replays_it():
     outcome = jaxsim("run cells.py --replicates 2 --set k=1 --capacity 2")
     assert outcome.exit_code == 1 and "jaxsim.trace" not in outcome.output

@@ -108,6 +108,7 @@ def test_batches_share_compiled_code(monkeypatch):
     assert counts[0] > 0
 
 
+@pytest.mark.slow
 def test_damaged_chunks_are_run_again(interrupted):
     jaxsim(f"{RUN} --out whole.nc")
     interrupted(RUN)

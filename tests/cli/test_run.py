@@ -103,6 +103,7 @@ def test_an_unexpected_error_is_one_line(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_exits_130_and_writes_nothing(tmp_path):
     # A background job inherits an ignored SIGINT, so the usual handler is put back.
     program = (

@@ -29,6 +29,7 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saving", ["", "--save moments --histogram P=101"])
 def test_a_job_array_merges_into_one_run(saving):
     whole = jaxsim(f"{RUN} {saving} --replicates 30 --out whole.nc")

@@ -44,6 +44,7 @@ def test_mackey_glass_is_solved_in_double_precision_to_its_own_end():
     assert "1.01044" in outcome.stdout and Path("y.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_lifespan_model_has_the_cells_that_were_made_within_one_lifespan():
     def extra_made(time):
         """The integral of the stimulation, which is a logarithm between doses."""
@@ -74,6 +75,7 @@ def test_a_network_takes_delays_settings_and_the_solvers_options():
     assert json.loads(saved.doses)[0]["time"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["solve", "run --replicates 1"])
 def test_a_model_file_gives_a_regimen_that_the_option_replaces(command):
     assert table_of(f"{command} tank.py --points 5")["X"].tolist() == [0, 3, 3, 6, 6]
@@ -88,6 +90,7 @@ def test_the_syntax_of_a_dose():
     assert doses[1] == js.Dose(2, "time", 1000) and spell_dose(doses[0]) == text
 
 
+@pytest.mark.slow
 def test_a_failure_is_replayed_with_its_doses():
     outcome = jaxsim("run tank.py --replicates 1 --dose 'X=-size, time=2'")
     assert outcome.exit_code == 1

@@ -34,6 +34,7 @@ def test_the_query_at_a_jump_gives_the_later_side():
     assert_allclose(sol.at([-1e-9, 0, 0.3 - 1e-9, 0.3])["y"][1], [0, 1, 1, 6])
 
 
+@pytest.mark.slow
 def test_a_sampled_history_alone():
     history = js.History([-2, -1, -1, 0], {"y": [0, 2, 5, 7]})
     assert_allclose(history([-3, -2, -1.5, -1, -0.5, 0, 1])["y"], [np.nan, 0, 1, 5, 6, 7, np.nan])
@@ -159,6 +160,7 @@ def test_the_accelerator_form_gives_the_same_derivatives_under_vmap(monkeypatch)
     assert_allclose(paths_and_slopes(), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_large_store_and_many_derivatives_compile_under_jit():
     model = js.DDE(
         lambda t, y, past, p: {"y": -p["a"] * past(1)["y"]},

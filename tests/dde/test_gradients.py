@@ -45,6 +45,7 @@ def test_the_linear_equation(point, time, expected, method):
     check(final, point, expected)
 
 
+@pytest.mark.slow
 def test_two_lags():
     check(
         lambda x: js.solve(TWO_LAGS, [0.9], params={"lags": x})["y"][0],
@@ -65,6 +66,7 @@ def test_a_dose_and_a_lag():
     check(final, (10, 12, 20), (-0.675931749508972, -0.889712107856086, by_amount))
 
 
+@pytest.mark.slow
 def test_doses_at_one_time_keep_their_own_derivatives():
     model = js.DDE(lambda t, y, past, p: {"y": -y["y"]}, history={"y": 0})
 
@@ -80,6 +82,7 @@ def test_doses_at_one_time_keep_their_own_derivatives():
         check(final, point, jax.grad(exact)(jnp.array(point)))
 
 
+@pytest.mark.slow
 def test_conditions_on_time_and_state_move_with_their_parameters():
     def rhs(t, y, past, p):
         return {"y": jnp.where(t > p["on"], jnp.where(y["y"] < p["level"], 2.0, 0.5), 0)}
@@ -122,6 +125,7 @@ def test_a_sampled_history_with_a_jump_and_values_closed_over():
     check(final, (1, 7), (5, 0.5))
 
 
+@pytest.mark.slow
 def test_derivatives_by_the_output_times_and_the_start():
     def final(x):
         return js.solve(LINEAR, x[:1], t0=x[1])["y"][0]
@@ -140,6 +144,7 @@ def test_jit_and_vmap_agree_with_a_batch():
     assert_allclose(jax.grad(lambda x: final(x).sum())(delays), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_failed_member_leaves_the_others_gradients_alone():
     def loss(a, tau):
         return jnp.nansum(
@@ -164,6 +169,7 @@ def test_second_derivatives_are_refused():
         jax.hessian(lambda a: js.solve(LINEAR, [1.5], params={"a": a})["y"][0])(1.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("duration", [0, 1e-15, 1e-6, 1])
 def test_the_duration_of_an_infusion_down_to_zero(duration):
     model = js.DDE(lambda t, y, past, p: {"y": -y["y"]}, history={"y": 0})

@@ -39,6 +39,7 @@ def test_a_linear_delayed_network_follows_its_ensemble_mean():
     assert_mean(run.pending("make"), sol.pending("make"), slack=1e-9)
 
 
+@pytest.mark.slow
 def test_events_fire_at_their_time_which_has_a_derivative():
     model = js.Network(
         {"X": 1, "resets": 0},

@@ -51,6 +51,7 @@ def test_two_lags():
     close(js.solve(TWO_LAGS, [1])["y"], [-0.03459670781893])
 
 
+@pytest.mark.slow
 @methods
 def test_a_lag_that_vanishes(method):
     times = np.linspace(0.1, 10, 100)
@@ -70,6 +71,7 @@ def test_a_stiff_equation_is_right_between_its_few_steps():
     assert sol.steps < 400
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [3, 20])
 def test_a_stiff_system_of_array_states(size):
     from scipy.linalg import expm
@@ -90,6 +92,7 @@ def test_the_error_follows_the_tolerance(method):
         close(js.solve(MACKEY_GLASS, [100, 500], rtol=rtol, method=method)["y"], exact, 50 * rtol)
 
 
+@pytest.mark.slow
 @methods
 def test_the_order_of_convergence_is_five(method):
     times, sizes = np.linspace(0, 60, 400), 14 / np.array([14, 28, 56])
@@ -117,6 +120,7 @@ def test_small_units_are_as_accurate():
     close(sol["y"] * 1e18, [-0.375, 0.0202411265432099])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rate", "total"),
     [

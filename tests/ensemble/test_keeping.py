@@ -43,6 +43,7 @@ def test_moments_are_those_of_the_paths(model):
         moments[moments.names[0]]
 
 
+@pytest.mark.slow
 @both_models
 def test_a_histogram_counts_every_replicate_once(model):
     paths, moments = run(model), summed(model)

@@ -53,9 +53,8 @@ def test_a_bound_failed_starts_and_the_plot():
         js.fit(DECAY, data, free={"a": (0.1, 1), "tau": (-4, -1)}, key=KEY)
 
 
-@pytest.mark.parametrize(
-    "optimizer", [optax.adam(0.02), pytest.param(optax.lbfgs(), marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", [optax.adam(0.02), optax.lbfgs()])
 def test_another_optimiser_finds_the_same_minimum(optimizer):
     data = noisy(np.random.default_rng(2))
     usual = js.fit(DECAY, data, free=FREE, key=KEY, starts=2)

@@ -142,6 +142,7 @@ def test_a_reversible_law_that_cannot_be_split_fails_when_it_turns_negative(load
         final(network, "A", 1.0)
 
 
+@pytest.mark.slow
 def test_a_squared_law_needs_discrete_mass_action(load):
     text = "2 S -> ; k*S*S; S = 9; k = 1"
     with pytest.raises(js.SimulationError, match="discrete_mass_action"):

@@ -48,6 +48,7 @@ def test_a_saved_result_loads_back(case, tmp_path):
     plt.close(loaded.plot_snapshots([3], SIZE + 1) if case == "grids" else loaded.plot(others[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", RUNS)
 def test_ranges_merge_into_what_one_run_gives(case, tmp_path):
     model, options = RUNS[case]

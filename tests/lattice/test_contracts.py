@@ -161,6 +161,7 @@ def test_it_lowers_for_accelerators():
         assert "stablehlo.scatter" in module and "xla_cpu_small_call" not in module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dt", [0.1, 1000])
 def test_a_field_is_exact_at_any_step(dt):
     grid = lt.Grid((3, 4, 2), boundary=("periodic", "wall", "absorbing"))

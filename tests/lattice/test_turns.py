@@ -22,6 +22,7 @@ def walker(boundary="wall", blocked="lost"):
     return model_of(grid, {"cell": [(0, 2)]}, rule, params={"p": 1}, attributes={"age": 7})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("boundary", "west"), [("wall", (0, 2)), ("periodic", (4, 2))])
 def test_forced_moves_change_the_position_and_nothing_else(boundary, west):
     model = walker(boundary)
@@ -72,6 +73,7 @@ def test_each_pair_is_tried_once_and_the_threshold_is_strict():
     assert tried(model, [0.39, 0.40, 0.41], p=0.4) == ["done", "none", "none"]
 
 
+@pytest.mark.slow
 def test_the_dead_neither_act_nor_are_targets():
     assert tried(triangle(result=(None, "cell")), [0.1] * 3) == ["done", "dead", "done"]
     rules = (

@@ -187,6 +187,7 @@ def test_new_numbers_do_not_compile_again():
     assert chunks._compiled.cache_info().misses == misses
 
 
+@pytest.mark.slow
 def test_the_callers_x64_setting_does_not_change_a_path():
     run = functools.partial(paths, MODELS["laws and events"])
     expected = np.asarray(run())

@@ -22,6 +22,7 @@ def test_completions_are_not_rounded_to_the_outputs(times):
     assert_poisson(run.pending("make")[:, -1], 2.5)
 
 
+@pytest.mark.slow
 def test_zero_delay_is_the_immediate_reaction_and_delays_differ_by_replicate():
     immediate = js.simulate(js.Network({"X": 0}, [R("-> X", rate=10)]), [1], key=KEY, replicates=40)
     run = js.simulate(BIRTH, [1], key=KEY, params={"tau": np.tile([0, np.inf], 20)})

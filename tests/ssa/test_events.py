@@ -23,6 +23,7 @@ def test_a_state_event_acts_before_the_next_reaction():
     assert (run["k"] == jnp.array([[50, 0]])).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["single", "double"])
 def test_each_event_fires_once_and_an_output_sees_it(precision):
     events = [js.Event(f"time >= {n + 1}", {"X": f"X + {10**n}"}) for n in range(3)]

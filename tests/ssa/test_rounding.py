@@ -50,6 +50,7 @@ def test_a_threshold_on_a_concentration_is_met_at_the_right_count(relation, extr
     assert run["met"].all()
 
 
+@pytest.mark.slow
 @precisions
 @pytest.mark.parametrize("function", ["floor", "ceil"])
 def test_a_whole_fraction_of_a_count_is_not_rounded_to_its_neighbour(function, precision):

@@ -48,6 +48,7 @@ def test_a_channel_of_zero_propensity_never_fires(u_select, precision):
     assert counts(stepper) == (1, 0)
 
 
+@pytest.mark.slow
 @precisions
 def test_a_completion_happens_once_at_its_time(precision):
     stepper = js.Stepper(CONVERT, precision=precision)

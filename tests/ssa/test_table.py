@@ -57,7 +57,7 @@ def tree_of(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["single", pytest.param("double", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["single", "double"])
 def test_a_deep_tree_gives_the_exact_multinomial(precision):
     model, generator = conversions(10, 3500)
     assert len(tree_of(model).fans) == 3

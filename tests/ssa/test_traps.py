@@ -76,6 +76,7 @@ def test_a_count_is_never_negative():
         final({"X": 3}, [js.Reaction("X ->", propensity=5, name="leak")], 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("law", "fault"), [("2.5 - X", "negative"), ("1/(3 - X)", "infinite"), ("sqrt(2.5 - X)", "NaN")]
 )

@@ -48,6 +48,7 @@ def test_the_laws_are_a_basis_of_the_null_space(rows):
     assert not laws or np.linalg.matrix_rank(weights) == len(laws)
 
 
+@pytest.mark.slow
 def test_laws_are_checked_where_there_is_no_exact_reference():
     reactions = [R("2 A -> B", propensity="min(A, 5)", delay=1, name="pair")]
     model = js.Network({"A": 2**31 - 2, "B": 2**30}, reactions)

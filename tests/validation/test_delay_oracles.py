@@ -59,6 +59,7 @@ def test_the_law_of_a_held_gene_with_room_for_one_transcript():
     assert not exact.law[:2, 2:].any()
 
 
+@pytest.mark.slow
 def test_births_without_decay():
     case = delayed_birth(birth=10, tau=0.25, decay=0)
     exact = case.references[0]

@@ -26,6 +26,7 @@ def test_they_pass_whatever_the_callers_precision_and_add_no_false_alarms(x64):
     assert "replicates" not in str(report)
 
 
+@pytest.mark.slow
 def test_a_gradient_that_leaves_out_the_moving_breakpoint_is_rejected():
     case = CASES["moving-breakpoint"]
     wrong = [replace(each, values=[0]) if each.by == "tau" else each for each in case.references]
@@ -33,12 +34,14 @@ def test_a_gradient_that_leaves_out_the_moving_breakpoint_is_rejected():
     assert not report and "1e+05 times the tolerance, for dy/dtau at t = 1.5" in str(report)
 
 
+@pytest.mark.slow
 def test_a_dose_that_is_slightly_late_is_rejected():
     case = CASES["delayed-dose"]
     late = replace(case, params={**case.params, "dose_time": 12.00001})
     assert run_cases([late], OPTIONS).failures == ("delayed-dose",)
 
 
+@pytest.mark.slow
 def test_a_solve_that_fails_under_differentiation_fails_its_case():
     failing = replace(CASES["constant-lag"], arguments={"max_steps": 2})
     report = run_cases([failing], OPTIONS)

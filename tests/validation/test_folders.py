@@ -55,6 +55,7 @@ def command(*arguments):
     return CliRunner().invoke(app, ["validate", "--replicates", "2000", *map(str, arguments)])
 
 
+@pytest.mark.slow
 def test_amounts_concentrations_and_a_late_start_pass(tmp_path):
     write_case(tmp_path, "amount")
     write_case(tmp_path, "late", start=1.5)

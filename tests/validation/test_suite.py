@@ -44,6 +44,7 @@ def test_a_rate_off_by_one_percent_is_rejected(name, rate):
     assert failures_with(name, change) == (name,)
 
 
+@pytest.mark.slow
 def test_the_right_mean_with_the_wrong_variance_is_rejected():
     def change(model):
         reactions = [js.Reaction("-> 3 X", rate="arrival * 4 / 3"), model.reactions[1]]
