@@ -8,6 +8,10 @@ from jaxsim.cli.cache import keeping_compiled_code
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--keys", type=int, default=200, help="for the count of false alarms")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compiled_code(pytestconfig):
     """Most of the tests' time is compilation, so workers and commands share the command's cache."""

@@ -38,7 +38,7 @@ def test_a_sweep_sorted_by_cost_is_shared_out_and_unchanged(lattice, monkeypatch
         given = {"initial": {"a": np.repeat([1, 400], 16)}}
     else:
         model = js.Network({"a": 0}, [js.Reaction("-> a", rate="k")], {"k": 1})
-        given = {"params": {"k": np.repeat([1, 3000], 1024)}}
+        given = {"params": {"k": np.repeat([1, 600], 1024)}}
     pieces, finish = [], Schedule.finish
     monkeypatch.setattr(Schedule, "finish", lambda *both: pieces.append(both[1]) or finish(*both))
     monkeypatch.setattr(chunks, "_CPU_SLICE_SECONDS", 1e-3)

@@ -43,10 +43,7 @@ def tissue(schedule):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "schedule",
-    [s if s == "shuffle" else pytest.param(s, marks=pytest.mark.slow) for s in SCHEDULES],
-)
+@pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_parallel_form_takes_the_serial_form_s_path(schedule, monkeypatch):
     # The two forms shuffle in different ways, so both are given the same order.
     serial = roster.shuffled

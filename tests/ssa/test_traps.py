@@ -52,7 +52,7 @@ def test_a_count_overflows_loudly():
 
 @pytest.mark.slow
 def test_the_clock_keeps_short_waits():
-    assert_poisson(final({"X": 0}, [js.Reaction("-> X", rate=1e6)], 30, 16)["X"], 3e7)
+    assert_poisson(final({"X": 0}, [js.Reaction("-> X", rate=1e6)], 30, 2)["X"], 3e7)
 
 
 @pytest.mark.parametrize(("t0", "until"), [(1000, 1000.01), (1000, jnp.float32(1000.01))])

@@ -55,8 +55,8 @@ def test_a_planted_fault_is_rejected_and_placed(patch, fault, case, where):
     assert outcome.status == "rejected" and re.search(where, outcome.finding()), outcome.line(0)
 
 
-def test_false_alarms_over_two_hundred_keys():
-    keys, cases = 200, [case for case in builtin_cases() if case.tests]
+def test_false_alarms_over_many_keys(pytestconfig):
+    keys, cases = pytestconfig.getoption("keys"), [case for case in builtin_cases() if case.tests]
     options, smallest = Options(jax.random.key(0), 256, "single", None), []
     for seed in range(keys):
         report = run_cases(cases, replace(options, key=jax.random.key(seed)))
