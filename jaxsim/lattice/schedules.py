@@ -15,6 +15,7 @@ from jaxsim.lattice.turn import Dice, Outcome, Turn, blind_target, take_turn
 from jaxsim.lattice.world import Agent, Context
 
 UNCLAIMED = 2**31 - 1
+_MOST_CACHED = 2**14  # agents, whose tables about fill the second cache of a CPU core
 
 
 class Taken(NamedTuple):
@@ -22,6 +23,18 @@ class Taken(NamedTuple):
     tallies: jax.Array
     invalid: jax.Array
     claims: Any
+
+
+def _fetched(tables: Tables, slots: jax.Array, targets: jax.Array) -> jax.Array:
+    """`targets`, after a block's entries are read, so that its turns find them in the cache."""
+
+    def read() -> jax.Array:
+        here = get(tables["cells"], get(tables["site"], slots))
+        seen = get(tables["kind"], slots) & here & get(tables["cells"], targets)
+        # No kind is so large, but XLA cannot tell, and so keeps the reads.
+        return jnp.where(seen == UNCLAIMED, 0, targets)
+
+    return one_cpu_kernel(read)
 
 
 class Turns:
@@ -89,16 +102,18 @@ class Turns:
             after = carry[0] + turn.tallies, carry[1] | (turn.outcome == Outcome.INVALID.value)
             return turn.patch | self._log(index, turn), after
 
-        # Kept apart on a CPU, where the bits would be drawn again, in scalar code, for the targets.
-        keep = inline if self.context.form.parallel else one_cpu_kernel
+        def prepare(turns: jax.Array, tables: Tables) -> Any:
+            if form.parallel:
+                return self._prepare(turns, tables)
+            # Kept apart, or the bits would be drawn again, in scalar code, for the targets.
+            slots, bits, targets = self._prepare(turns, tables, one_cpu_kernel)
+            if form.capacity > _MOST_CACHED and self.stage.schedule == "shuffle":
+                return slots, bits, _fetched(tables, slots[0], targets)
+            return slots, bits, targets
+
+        form = self.context.form
         tables, (tallies, invalid) = in_turn(
-            self.context.form,
-            self.roster.size,
-            self.most,
-            lambda turns, tables: self._prepare(turns, tables, keep),
-            visit,
-            start.tables,
-            start[1:3],
+            form, self.roster.size, self.most, prepare, visit, start.tables, start[1:3]
         )
         return Taken(tables, tallies, invalid, start.claims)
 

@@ -14,7 +14,7 @@ from statistical import assert_mean
 
 import jaxsim as js
 from jaxsim import lattice as lt
-from jaxsim.lattice import population, request, roster, simulation, step
+from jaxsim.lattice import population, request, roster, schedules, simulation, step
 
 KEY, TIMES = jax.random.key(1), np.arange(6)
 SCHEDULES = ["sequential", "shuffle", "replacement", "simultaneous"]
@@ -114,6 +114,7 @@ def test_a_path_depends_on_nothing_but_its_key_and_number(monkeypatch):
     assert_array_equal(jax.jit(lambda p: grids(params={"p": p}))(0.9), expected)
     assert_array_equal(grids(initial={"cell": np.tile([2, 9], 20)})[::2], expected[::2])
     monkeypatch.setattr(request, "_FEWEST_SLOTS", 8)
+    monkeypatch.setattr(schedules, "_MOST_CACHED", 8)
     assert_array_equal(grids(), expected)
     stepper = lt.Stepper(GROWTH, key=KEY, replicate=7)
     turns = [stepper.step() for _ in range(5)]
