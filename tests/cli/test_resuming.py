@@ -121,6 +121,7 @@ def test_damaged_chunks_are_run_again(interrupted):
     assert_same("run.nc", "whole.nc")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", ["--seed 1", "--set P=99", "--until 3", "--replicates 1:41", "--species P", "version"]
 )

@@ -48,6 +48,7 @@ def test_a_run_gives_what_the_library_gives(tmp_path):
     np.testing.assert_allclose(np.array(row[1:], float), statistics, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_bundled_model_has_its_own_end_time_and_runs_in_double_precision():
     outcome = jaxsim("run dimerization --replicates 2 --precision double --out run.nc")
     assert outcome.exit_code == 0, outcome.output

@@ -44,6 +44,7 @@ def test_a_job_array_merges_into_one_run(saving):
     assert not os.path.exists("bad.nc")
 
 
+@pytest.mark.slow
 def test_moments_and_histograms_are_those_of_the_paths():
     paths = jaxsim(f"{RUN} --replicates 30 --out paths.nc")
     options = "--save moments --species P2 --histogram P2=0:20:4 --histogram-time 2"

@@ -35,6 +35,7 @@ def folder_with_a_model(tmp_path, monkeypatch):
     Path("tank.py").write_text(TANK + "until = 4\ndoses = [js.Dose(1, 'X', 'size', every=2)]")
 
 
+@pytest.mark.slow
 def test_mackey_glass_is_solved_in_double_precision_to_its_own_end():
     outcome = jaxsim("solve mackey_glass --out y.nc --plot y.png --show y")
     assert outcome.exit_code == 0, outcome.output
@@ -62,6 +63,7 @@ def test_the_lifespan_model_has_the_cells_that_were_made_within_one_lifespan():
     assert (table_of("solve lifespan --dose none --set baseline=80")["cells"] == 80).all()
 
 
+@pytest.mark.slow
 def test_a_network_takes_delays_settings_and_the_solvers_options():
     Path("birth.ant").write_text("make: => X; k\nX = 0; k = 1")
     outcome = jaxsim(

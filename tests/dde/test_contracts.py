@@ -13,6 +13,7 @@ from jaxsim.dde import batches
 SLOW_DECAY = {"a": 0.2, "tau": 2, "before": 10, "start": 10}
 
 
+@pytest.mark.slow
 def test_the_history_query():
     sol = js.solve(LINEAR, [4], params=SLOW_DECAY, dense=True)
     assert_allclose(sol.at(np.array([0, 1, 2]) - 2)["y"], 10)
@@ -25,6 +26,7 @@ def test_the_history_query():
     assert_allclose(steps["step.size"].sum(), 4)
 
 
+@pytest.mark.slow
 def test_the_query_at_a_jump_gives_the_later_side():
     doses = js.Dose(0.3, "y", 5)
     sol = js.solve(

@@ -155,6 +155,7 @@ def test_a_failed_member_leaves_the_others_gradients_alone():
     assert_allclose([by_rate, *by_lag], [0.9375, 0.375, 0, 0], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_memory_of_reverse_mode_does_not_depend_on_the_steps():
     def gradient(tau, end):
         return jax.grad(lambda x: js.solve(MACKEY_GLASS, end, params={"tau": x})["y"][0])(tau)

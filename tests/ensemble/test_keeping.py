@@ -131,6 +131,7 @@ def test_from_a_failure_on_nothing_is_a_number(tmp_path):
         js.simulate(DRAIN, found.times, **arguments)
 
 
+@pytest.mark.slow
 @both_models
 def test_moments_are_saved_and_plotted(model, tmp_path):
     moments, paths = summed(model), run(model)

@@ -98,6 +98,7 @@ def test_bad_arguments_are_named(run, tmp_path):
             call()
 
 
+@pytest.mark.slow
 def test_a_failed_replicate_is_not_drawn_as_empty():
     model = lt.Model(lt.Grid((4, 4)), {"a": 2}, phases=[lt.Phase([lt.Divide("a", prob=1)])])
     run = js.simulate(model, [0, 5], key=KEY, save="grids", capacity=2, throw=False)

@@ -126,6 +126,7 @@ def test_a_plot_shows_failures_and_no_mean_of_the_survivors(failed):
     np.testing.assert_allclose(lines(axes, "mean")[0], failed.mean("X"), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_large_network_shows_twelve_panels_with_its_rules_first():
     species = {f"S{index}": index for index in range(30)}
     model = js.Network(species, [js.Reaction("S1 ->", rate=1)], rules={"total": "S1 + S2"})

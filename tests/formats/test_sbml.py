@@ -339,6 +339,7 @@ def test_a_large_network(shared_data):
     assert (len(network.species), len(network.reactions)) == (356, 3749)
 
 
+@pytest.mark.slow
 def test_each_reaction_has_its_own_local_parameter(load):
     birth = decay("k", local='<localParameter id="k" value="10"/>')
     birth = birth.replace("decay", "birth").replace("Reactants", "Products")

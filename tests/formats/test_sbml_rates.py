@@ -22,6 +22,7 @@ def load(tmp_path):
     return load
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "amounts"),
     [

@@ -80,6 +80,7 @@ def test_a_batch_has_a_row_for_each_member_and_what_differs_between_them(batch, 
     np.testing.assert_allclose(table["v[1]"], exact, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_failed_member_is_marked(tmp_path):
     given = {"params": {"k": [1, np.nan, 2]}, "initial": {"x": RATES}}
     solution = js.solve(MODEL, TIMES, **given, doses=[js.Dose(1, "x", 1)], throw=False)

@@ -41,6 +41,7 @@ def test_forced_moves_change_the_position_and_nothing_else(boundary, west):
     assert list(still.step()["outcome"]) == ["none"] and still.grid[0, 2] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("blocked", "mean"), [("lost", 1 / 4), ("redraw", 1 / 3)])
 def test_the_mean_step_away_from_a_wall(blocked, mean):
     model, steps = walker(blocked=blocked), []

@@ -84,6 +84,7 @@ def test_a_new_delay_replaces_the_old_and_keeps_what_completes(model):
         telegraph.with_delay("transcribe", 1, hold=False)
 
 
+@pytest.mark.slow
 def test_a_declared_delay_can_be_swept():
     model = js.Network({"A": 5, "B": 0}, [js.Reaction("A -> B", rate=1e6)])
     model = model.with_delay("A -> B", "2 * tau", params={"tau": 1})

@@ -95,6 +95,7 @@ def test_the_accelerator_form_gives_the_same_paths(model, monkeypatch):
     np.testing.assert_array_equal(paths(model, replicates=50), expected)
 
 
+@pytest.mark.slow
 @every_model
 def test_tiles_blocks_chunks_and_threads_do_not_change_a_path(model, monkeypatch):
     expected = paths(model, replicates=50)
@@ -130,6 +131,7 @@ def test_the_kernel_hint_takes_effect():
     assert any(" while(" in body for body in bodies)
 
 
+@pytest.mark.slow
 @every_model
 @pytest.mark.parametrize("precision", ["single", "double"])
 def test_the_kernel_lowers_for_accelerators(model, precision):
@@ -168,6 +170,7 @@ def test_jit_and_vmap_give_the_same_paths(name, precision):
     np.testing.assert_array_equal(together["k"][1], alone["k"])
 
 
+@pytest.mark.slow
 @every_model
 def test_values_by_replicate_match_separate_runs(model):
     rates, starts = np.linspace(5, 40, 7), np.arange(7) * 3

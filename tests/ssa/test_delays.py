@@ -32,6 +32,7 @@ def test_zero_delay_is_the_immediate_reaction_and_delays_differ_by_replicate():
     assert not run.pending("make")[::2].any() and not run["X"][1::2].any()
 
 
+@pytest.mark.slow
 def test_a_short_delay_is_kept_late_in_a_run():
     model = js.Network(
         {"X": 0},
@@ -77,6 +78,7 @@ def test_completions_pending_at_the_start():
         js.simulate(BIRTH, [1], key=KEY, pending={"make": [0.3]})
 
 
+@pytest.mark.slow
 def test_a_completion_at_the_start_can_trigger_an_event():
     model = js.Network(
         BIRTH.species, BIRTH.reactions, BIRTH.params, events=[js.Event("X >= 1", {"X": 9})]
@@ -85,12 +87,14 @@ def test_a_completion_at_the_start_can_trigger_an_event():
     assert js.Stepper(model, initial={"X": 1}).counts == {"X": 1}
 
 
+@pytest.mark.slow
 def test_a_completion_cannot_make_a_count_negative():
     model = js.Network({"X": 0}, [R("-> X", rate=1, delay=5, then="X ->"), R("X ->", rate=9)])
     with pytest.raises(js.SimulationError, match="completion of reaction '-> X'.*cancels="):
         js.simulate(model, [50], key=KEY)
 
 
+@pytest.mark.slow
 def test_there_must_be_something_to_cancel():
     model = js.Network(
         {"X": 1}, [R("-> X", rate=0, delay=5, name="make"), R("X ->", rate=9, cancels="make")]

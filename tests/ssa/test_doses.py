@@ -47,6 +47,7 @@ def test_schedules_share_their_compiled_code(dose, expected):
     assert chunks._compiled.cache_info().misses == misses
 
 
+@pytest.mark.slow
 def test_each_dose_decays_from_its_own_time():
     times, replicates = np.array([1.5, 2.0, 4.0]), 4000
     found = counts([js.Dose(1, "X", 50, every=1, count=2)], times, replicates, params={"k": 0.7})
@@ -72,6 +73,7 @@ def test_doses_that_differ_by_replicate_are_saved(tmp_path):
         assert json.loads(data.attrs["model"])["events"] == []
 
 
+@pytest.mark.slow
 def test_a_traced_dose_works_or_fails_its_own_replicate():
     params = {"size": [4, 0.5, 4, 4], "when": [1.0, 1, -1, 1], "long": [0.0, 0, 0, 1]}
     run = jax.jit(

@@ -92,6 +92,7 @@ def slow_except(cases, quick):
     return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "operator", slow_except(UNARY, {"abs", "cos", "exp", "floor", "ln", "sin", "tan", "tanh"})
 )

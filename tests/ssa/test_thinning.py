@@ -27,6 +27,7 @@ def test_births_at_a_varying_rate_are_poisson(law, integral):
     assert_poisson(js.simulate(model, [3], key=KEY, replicates=50_000)["X"][:, 0], integral)
 
 
+@pytest.mark.slow
 def test_a_varying_rate_with_a_delay_and_a_later_start():
     model = js.Network({"X": 0}, [R("-> X", rate="2 * time", delay=1, name="make")])
     run = js.simulate(model, [4], key=KEY, replicates=50_000, t0=1)

@@ -105,6 +105,7 @@ def test_an_initial_count_is_whole():
             final({"X": count}, [], 1)
 
 
+@pytest.mark.slow
 def test_awkward_names_are_ordinary():
     names = ["lambda", "S", "Sa", "I", "E", "Pi", "Inf", "pi", "time", "exp"]
     species = {name: index + 1 for index, name in enumerate(names)}
@@ -116,6 +117,7 @@ def test_awkward_names_are_ordinary():
     assert run["one"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_extinction_ends_the_run():
     model = js.Network({"X": 1}, [js.Reaction("X ->", rate=0.1)])
     run = js.simulate(model, [1, 1e30], key=KEY, replicates=40_000, max_events=2)
@@ -135,6 +137,7 @@ def test_units_cancel_before_they_are_rounded():
     assert_mean(final({"X": 1}, [law], 1, 20_000)["X"], np.exp(-1))
 
 
+@pytest.mark.slow
 def test_a_difference_of_large_counts_asks_for_double():
     species, reactions = {"X": 2**24}, [js.Reaction("-> X", propensity=f"{2**24 + 3} - X")]
     with pytest.raises(js.SimulationError, match='precision="double"'):

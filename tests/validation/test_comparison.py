@@ -154,6 +154,7 @@ def test_bad_samples_name_their_fault(change, cause):
         compare(change(table(poisson(0, replicates=5))), TRUTH)
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table(poisson(0)).to_csv("ours.csv", index=False)

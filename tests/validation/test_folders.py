@@ -65,6 +65,7 @@ def test_amounts_concentrations_and_a_late_start_pass(tmp_path):
     assert "6 of 6 cases passed" in result.output and "Verdict: PASS" in result.output
 
 
+@pytest.mark.slow
 def test_each_version_has_its_own_key_which_is_the_same_when_run_alone(tmp_path):
     write_case(tmp_path, "a")
     write_case(tmp_path, "b")

@@ -53,6 +53,7 @@ def test_the_right_mean_with_the_wrong_variance_is_rejected():
     assert failures_with("batch-immigration", change) == ("batch-immigration",)
 
 
+@pytest.mark.slow
 def test_progress_rises_across_the_cases():
     seen = []
     run_cases(undelayed_cases()[2:3] * 4, Options(KEY, 10_000, "single", seen.append))
