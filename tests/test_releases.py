@@ -1,0 +1,78 @@
+"""What a release saved still opens whole, and its models keep their paths on a CPU."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import released
+import xarray as xr
+
+import jaxsim as js
+
+pytestmark = pytest.mark.parametrize(
+    "release", sorted(Path(__file__).with_name("releases").iterdir()), ids=lambda path: path.name
+)
+
+
+@pytest.fixture(autouse=True)
+def on_a_cpu():
+    with jax.default_device("cpu"):
+        yield
+
+
+def expected(release):
+    return json.loads((release / "expected.json").read_text())
+
+
+def assert_holds_all_of(new, old):
+    """A later release may add to a dataset, and drops or changes nothing."""
+    for name, variable in old.variables.items():
+        xr.testing.assert_identical(new.variables[name], variable)
+    for name, value in old.attrs.items():
+        if not name.endswith("_version"):
+            np.testing.assert_equal(new.attrs[name], value, err_msg=name)
+
+
+@pytest.mark.parametrize("name", released.RESULTS)
+def test_a_result_opens_whole(release, name, tmp_path):
+    result = js.load_result(release / f"{name}.nc")
+    found = released.readings(result)
+    for reading, values in expected(release)["readings"][name].items():
+        np.testing.assert_allclose(found[reading], values, rtol=1e-6, err_msg=reading)
+    result.save(tmp_path / "again.nc")
+    assert_holds_all_of(*map(xr.load_dataset, [tmp_path / "again.nc", release / f"{name}.nc"]))
+
+
+def test_a_sweep_opens_as_the_dataset_that_is_made_today(release, tmp_path):
+    released.sweep().to_netcdf(tmp_path / "today.nc")
+    today, saved = map(xr.load_dataset, [tmp_path / "today.nc", release / "sweep.nc"])
+    xr.testing.assert_allclose(today[list(saved.data_vars)], saved)
+    assert today.attrs["sweep"] == saved.attrs["sweep"]
+
+
+def fields(record, path=""):
+    """The place and type of every value in some JSON."""
+    if isinstance(record, dict):
+        return {each for name, part in record.items() for each in fields(part, f"{path}.{name}")}
+    if isinstance(record, list):
+        return {each for part in record for each in fields(part, f"{path}[]")}
+    return {(path, type(record))}
+
+
+@pytest.mark.parametrize("name", ["fit", "validation"])
+def test_json_of_one_version_keeps_its_fields(release, name):
+    """These files are read by users' programs, which must find the same things in new ones."""
+    saved = json.loads((release / f"{name}.json").read_text())
+    today = json.loads(released.from_the_command_line(name))
+    assert today["format_version"] == saved["format_version"]
+    assert fields(today) >= fields(saved)
+    for parameter, estimates in saved.get("parameters", {}).items():
+        assert today["parameters"][parameter] == pytest.approx(estimates, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", released.PATHS)
+def test_a_key_keeps_its_paths(release, name):
+    for seed, paths in expected(release)["paths"][name].items():
+        assert released.paths(name, int(seed)) == paths
