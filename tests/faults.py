@@ -5,9 +5,9 @@ import copy
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.control import choose
 from jaxsim.dde import reading
 from jaxsim.ensemble import clock
-from jaxsim.ensemble.kernels import choose
 from jaxsim.lattice import program as lattice_program
 from jaxsim.model import expression as ex
 from jaxsim.ssa import blocks, plan, tile

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import typer
 
+from jaxsim.backend.devices import cores
 from jaxsim.cli.checkpoints import Checkpoints
-from jaxsim.ensemble.chunks import Progress, cores
+from jaxsim.ensemble.chunks import Progress
 from jaxsim.lattice.model import Model
 from jaxsim.model.errors import SimulationError
 from jaxsim.model.network import Network

@@ -9,15 +9,14 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxsim.backend import jaxprs
+from jaxsim.backend.devices import cores, default_device, tracing
+from jaxsim.backend.hints import CPU_OPTIONS, fits_one_kernel
 from jaxsim.dde.derivatives import Wanted, differentiable, with_jacobian
 from jaxsim.dde.loop import Solved
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.stiff import LARGEST_IN_ONE_KERNEL
 from jaxsim.dde.store import TERMS
-from jaxsim.ensemble import jaxprs
-from jaxsim.ensemble.chunks import cores
-from jaxsim.ensemble.driver import default_device, tracing
-from jaxsim.ensemble.kernels import CPU_OPTIONS, fits_one_kernel
 from jaxsim.model.values import is_traced
 
 _CHUNK = 64

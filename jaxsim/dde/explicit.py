@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsim.backend import jaxprs
+from jaxsim.backend.control import choose
 from jaxsim.dde.control import Attempt, Sweep, Tolerance, combine, converge
 from jaxsim.dde.reading import Dynamics, Notes
-from jaxsim.ensemble import jaxprs
-from jaxsim.ensemble.kernels import choose
 
 _NODES = np.array([0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1])
 _STAGES = np.array([

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsim.backend.control import anywhere, choose
+from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.dde import step
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.reading import Dynamics, Moment, Notes
@@ -15,7 +17,6 @@ from jaxsim.dde.schedule import Schedule
 from jaxsim.dde.step import Position
 from jaxsim.dde.store import Mark, Store, empty_store, line, tie
 from jaxsim.ensemble.arguments import in_order
-from jaxsim.ensemble.kernels import anywhere, choose, one_cpu_kernel
 from jaxsim.ensemble.status import Status
 
 _FIRST_STEP = 1e-4  # of the whole span

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxsim.ensemble import jaxprs
+from jaxsim.backend import jaxprs
 from jaxsim.model.errors import ModelError
 
 ROOTS = ("pow", "sqrt")

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsim.backend.control import choose
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.store import Mark, Store, tie
-from jaxsim.ensemble.kernels import choose
 from jaxsim.model.dose import requirements
 from jaxsim.model.evaluation import evaluate
 

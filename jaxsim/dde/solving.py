@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.devices import tracing
 from jaxsim.dde import equations, mean_field
 from jaxsim.dde.batches import solve_batch
 from jaxsim.dde.curves import Curves
@@ -19,7 +20,6 @@ from jaxsim.dde.problem import Inputs, Problem, Task
 from jaxsim.dde.store import TERMS
 from jaxsim.dde.systems import System, problem_for
 from jaxsim.ensemble.arguments import one_of, output_times, positive_count, require_memory
-from jaxsim.ensemble.driver import tracing
 from jaxsim.ensemble.status import Status
 from jaxsim.model import expression as ex
 from jaxsim.model.dde import DDE

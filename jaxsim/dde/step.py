@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxsim.backend.control import choose
 from jaxsim.dde import crossings, explicit, stiff
 from jaxsim.dde.control import MOST_SWEEPS, Attempt, Sweep, Tolerance, chosen_absolute
 from jaxsim.dde.crossings import Cut, Flip
@@ -17,7 +18,6 @@ from jaxsim.dde.reading import Dynamics, Moment, Notes
 from jaxsim.dde.recording import Reads
 from jaxsim.dde.schedule import SMOOTH, Schedule
 from jaxsim.dde.store import Mark, Segment, Store, line, tie
-from jaxsim.ensemble.kernels import choose
 from jaxsim.ensemble.status import Status
 
 

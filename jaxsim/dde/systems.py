@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from jaxsim.backend.jaxprs import nested
 from jaxsim.dde.problem import Closed, Layout, Problem
 from jaxsim.dde.recording import ROOTS, Reads, Recording, Switch, is_past, jaxsim_past, record
-from jaxsim.ensemble.jaxprs import nested
 from jaxsim.model.values import Named, is_traced
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.driver import default_device, tracing
+from jaxsim.backend.devices import default_device, tracing
 from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.values import as_numbers, is_traced
 

@@ -1,7 +1,6 @@
 """Runs a job over chunks of replicates, in slices short enough for Ctrl-C."""
 
 import functools
-import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.kernels import CPU_OPTIONS
+from jaxsim.backend.hints import CPU_OPTIONS
 from jaxsim.ensemble.schedule import Piece, Schedule
 from jaxsim.ensemble.team import Team
 
@@ -90,10 +89,6 @@ class Digest(NamedTuple):
     reduce: Callable[[Any, Chunk], tuple[Any, Any]]
     combine: Callable[[Any, Any], Any]
     inputs: Chunk
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _shapes(tree: Any) -> tuple[Any, ...]:

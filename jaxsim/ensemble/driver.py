@@ -6,10 +6,10 @@ from concurrent import futures
 from typing import Any
 
 import jax
-import numpy as np
 
+from jaxsim.backend.devices import cores, default_device, tracing
 from jaxsim.ensemble import hosts
-from jaxsim.ensemble.chunks import Chunk, Digest, JobFactory, Progress, Runner, cores
+from jaxsim.ensemble.chunks import Chunk, Digest, JobFactory, Progress, Runner
 from jaxsim.ensemble.collector import Collector
 from jaxsim.ensemble.schedule import Schedule
 from jaxsim.ensemble.team import Team
@@ -20,16 +20,6 @@ _CPU_CHUNK_BYTES, _CPU_CHUNK_REPLICATES = 2**26, 2**13
 _CPU_MOST_BYTES = 2**28
 _ACCELERATOR_CHUNK_BYTES, _ACCELERATOR_CHUNK_REPLICATES = 2**31, 2**20
 _FEWEST_FOR_A_CORE = 16
-
-
-def tracing() -> bool:
-    """Whether we are under `jit` or the like, even if every argument is concrete."""
-    return is_traced(jax.lax.optimization_barrier(np.int32(0)))
-
-
-def default_device() -> Any:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
 def _devices(replicates: int) -> tuple[Team, int]:

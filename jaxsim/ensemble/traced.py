@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.control import choose
 from jaxsim.ensemble.chunks import Chunk, Digest, Job, JobFactory
-from jaxsim.ensemble.kernels import choose
 from jaxsim.model.errors import ModelError
 
 

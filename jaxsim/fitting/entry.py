@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsim.backend.devices import tracing
 from jaxsim.ensemble.arguments import positive_count
 from jaxsim.ensemble.chunks import Progress
-from jaxsim.ensemble.driver import tracing
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.ensemble.progress import shown_progress
 from jaxsim.fitting.box import Box, make_box, starting_points

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxsim.ensemble.kernels import choose
+from jaxsim.backend.control import choose
 
 _LONGEST_MOVE = 0.25
 _FIRST_DAMPING, _STUCK, _LEAST_CURVATURE = 0.01, 1e3, 100

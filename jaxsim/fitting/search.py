@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxsim.ensemble.chunks import Progress, cores
-from jaxsim.ensemble.driver import default_device
-from jaxsim.ensemble.kernels import choose
+from jaxsim.backend.control import choose
+from jaxsim.backend.devices import cores, default_device
+from jaxsim.ensemble.chunks import Progress
 from jaxsim.ensemble.status import Status
 from jaxsim.fitting import marquardt, noise
 from jaxsim.fitting.box import Box

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxsim.backend.control import choose
+from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.ensemble.chunks import Chunk, Report
-from jaxsim.ensemble.kernels import choose, one_cpu_kernel
 from jaxsim.ensemble.keys import replicate_key
 from jaxsim.lattice.audit import counts_of
 from jaxsim.lattice.draws import Draws

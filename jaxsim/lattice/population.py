@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.kernels import repeat
+from jaxsim.backend.control import repeat
 from jaxsim.ensemble.status import Status
 from jaxsim.lattice.chances import choose_rule
 from jaxsim.lattice.draws import INFLUX, ORDER, Draws, below

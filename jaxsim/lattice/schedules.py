@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsim.ensemble.kernels import anywhere, inline, one_cpu_kernel
+from jaxsim.backend.control import anywhere
+from jaxsim.backend.hints import inline, one_cpu_kernel
 from jaxsim.lattice.draws import ORDER, TURNS, Draws, below
 from jaxsim.lattice.grid import site_count
 from jaxsim.lattice.program import Stage

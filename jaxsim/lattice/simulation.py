@@ -5,9 +5,10 @@ import functools
 import jax
 import numpy as np
 
+from jaxsim.backend.devices import tracing
 from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic
 from jaxsim.ensemble.chunks import Chunk, Progress
-from jaxsim.ensemble.driver import run_job, tracing
+from jaxsim.ensemble.driver import run_job
 from jaxsim.ensemble.keeping import Keeping
 from jaxsim.ensemble.reduction import Kept, first_of, require_room, result_fields, run_and_keep
 from jaxsim.ensemble.status import Status

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.devices import default_device, tracing
 from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, positive_count
 from jaxsim.ensemble.chunks import Chunk
-from jaxsim.ensemble.driver import default_device, tracing
 from jaxsim.ensemble.keys import replicate_key
 from jaxsim.lattice.audit import counts_of
 from jaxsim.lattice.draws import ANY, Draws, Forced

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxsim.ensemble.kernels import choose, one_cpu_kernel
+from jaxsim.backend.control import choose
+from jaxsim.backend.hints import one_cpu_kernel
 
 Tables = dict[str, jax.Array]
 Patch = dict[str, list[tuple[Any, Any]]]  # for each table, indexes and values, written in order

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.kernels import choose
+from jaxsim.backend.control import choose
 from jaxsim.lattice import rules as lr
 from jaxsim.lattice.chances import any_direction, choose_direction, choose_rule, number
 from jaxsim.lattice.grid import Grid, neighbor

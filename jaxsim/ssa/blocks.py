@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxsim.backend.hints import Stage, inline, one_cpu_kernel, stored_once
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.kernels import Stage, inline, one_cpu_kernel, stored_once
 from jaxsim.ensemble.keys import Words, pack, unpack
 from jaxsim.ssa import table
 from jaxsim.ssa.bursts import run_bursts

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsim.ensemble.kernels import hoisted
+from jaxsim.backend.control import hoisted
 from jaxsim.ensemble.keys import Words
 from jaxsim.ssa.ring import Addition, Ring
 from jaxsim.ssa.selection import cancellation_word

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxsim.backend.control import choose
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.kernels import choose
 from jaxsim.ensemble.status import Status
 from jaxsim.ssa import declared, thinning
 from jaxsim.ssa.events import MAX_CASCADE, WHOLE_IN_SINGLE

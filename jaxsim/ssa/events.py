@@ -5,9 +5,9 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from jaxsim.backend.control import choose
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.kernels import choose
 from jaxsim.ensemble.status import Status
 from jaxsim.ssa.state import Reader, State, Watch
 

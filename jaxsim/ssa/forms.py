@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from jaxsim.ensemble.driver import tracing
-from jaxsim.ensemble.kernels import unsplit_lanes
+from jaxsim.backend.devices import tracing
+from jaxsim.backend.hints import unsplit_lanes
 from jaxsim.model.expression import Expression
 from jaxsim.ssa.blocks import Form
 from jaxsim.ssa.program import Completion, Law, Program, Tree

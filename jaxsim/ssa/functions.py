@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxsim.ensemble import jaxprs
+from jaxsim.backend import jaxprs
+from jaxsim.backend.intervals import enclose
 from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import Named
-from jaxsim.ssa.intervals import enclose
 
 
 def call(

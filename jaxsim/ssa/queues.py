@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 
+from jaxsim.backend.control import choose
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.kernels import choose
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.state import Entry, Queue, State, Stop
 

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.control import choose
+from jaxsim.backend.hints import inline
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.chunks import Chunk
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.driver import run_job
-from jaxsim.ensemble.kernels import choose, inline
 from jaxsim.ensemble.keys import replicate_key
 from jaxsim.ensemble.status import Status
 from jaxsim.model.errors import ModelError

@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.control import choose
+from jaxsim.backend.hints import Stage
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.kernels import Stage, choose
 from jaxsim.ssa.program import Program
 from jaxsim.ssa.state import Entry, State
 

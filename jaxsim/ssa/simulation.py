@@ -6,9 +6,10 @@ import weakref
 
 import numpy as np
 
+from jaxsim.backend.devices import tracing
 from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, numbered_from
 from jaxsim.ensemble.chunks import Chunk, Progress
-from jaxsim.ensemble.driver import run_job, shared_between_processes, tracing
+from jaxsim.ensemble.driver import run_job, shared_between_processes
 from jaxsim.ensemble.keeping import Keeping
 from jaxsim.ensemble.reduction import Kept, first_of, require_room, result_fields, run_and_keep
 from jaxsim.ensemble.status import Status

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.control import choose
+from jaxsim.backend.hints import Stage, inline
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.kernels import Stage, choose, inline
 from jaxsim.ssa import events, queues, thinning
 from jaxsim.ssa.checks import state_is_sound, within_limits
 from jaxsim.ssa.program import Numbers, Program

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxsim.ensemble.kernels import Stage
+from jaxsim.backend.hints import Stage
 from jaxsim.ssa.program import Numbers, Program, Spread, Table, branch_name
 from jaxsim.ssa.selection import Uniforms, select, unfused
 from jaxsim.ssa.state import NOTHING, State, Stock

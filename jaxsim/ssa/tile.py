@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxsim.backend.control import choose, repeat
 from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.kernels import choose, repeat
 from jaxsim.ensemble.keys import Words, replicate_key
 from jaxsim.ssa import declared
 from jaxsim.ssa.blocks import Form, run_block

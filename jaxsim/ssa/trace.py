@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxsim.backend.devices import tracing
 from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, positive_count
 from jaxsim.ensemble.clock import Clock, to_float
-from jaxsim.ensemble.driver import tracing
 from jaxsim.model.errors import ModelError
 from jaxsim.ssa.algorithms import plan_for
 from jaxsim.ssa.dosing import doses_given

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxsim.api import simulate, stochastic
+from jaxsim.backend.devices import tracing
 from jaxsim.ensemble.arguments import LARGEST_COUNT, positive_count, require_memory
 from jaxsim.ensemble.chunks import Progress
-from jaxsim.ensemble.driver import tracing
 from jaxsim.lattice.model import Model
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.network import Network

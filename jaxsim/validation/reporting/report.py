@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jaxsim.ensemble.driver import default_device
+from jaxsim.backend.devices import default_device
 from jaxsim.formats.atomic import check_destination, replacing
 from jaxsim.formats.netcdf import VERSIONS
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown

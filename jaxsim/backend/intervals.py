@@ -12,10 +12,10 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jaxsim.ensemble import jaxprs
+from jaxsim.backend import interval_rules as rules
+from jaxsim.backend import jaxprs
+from jaxsim.backend.interval_rules import Function, Interval
 from jaxsim.model.errors import ModelError
-from jaxsim.ssa import interval_rules as rules
-from jaxsim.ssa.interval_rules import Function, Interval
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
 _MOVES = {

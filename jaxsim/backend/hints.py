@@ -1,4 +1,4 @@
-"""What XLA has to be told to make a loop fast, kept in one place."""
+"""What XLA has to be told to make a loop fast on a CPU."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -6,9 +6,8 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
-from jax.extend.core import Literal
 
-from jaxsim.ensemble import jaxprs
+from jaxsim.backend import jaxprs
 
 Tree = TypeVar("Tree")
 Stage = Callable[[Callable[[], Any]], Any]
@@ -76,58 +75,3 @@ def stored_once(compute: Callable[[], Tree]) -> Tree:
 def inline(compute: Callable[[], Tree]) -> Tree:
     """What stands for `stored_once` on an accelerator, which fuses best when left alone."""
     return compute()
-
-
-def hoisted(body: Callable[..., Tree], *examples: Any) -> Callable[..., Tree]:
-    """`body`, with the scalars that do not depend on its arguments computed now.
-
-    On a GPU, XLA leaves them in the loop, where each is a launch of its own.
-    """
-    jaxpr, consts, shapes = jaxprs.trace(body, *examples)
-    known = dict(zip(jaxpr.constvars, consts, strict=True))
-    rest = []
-    for equation in jaxpr.eqns:
-        operands = [a.val if isinstance(a, Literal) else known.get(a) for a in equation.invars]
-        if any(x is None for x in operands) or any(out.aval.shape for out in equation.outvars):
-            rest.append(equation)
-            continue
-        results = jaxprs.bind(equation, *operands)
-        results = results if equation.primitive.multiple_results else [results]
-        known.update(zip(equation.outvars, results, strict=True))
-    jaxpr = jaxpr.replace(constvars=list(known), eqns=rest)
-
-    def run(*arguments: Any) -> Tree:
-        results = jax.core.eval_jaxpr(jaxpr, list(known.values()), *jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return run
-
-
-def repeat(times: int, body: Callable[[Tree], Tree], first: Tree) -> Tree:
-    """A loop of fixed length, which a GPU runs without asking the host whether to go on."""
-    return jax.lax.scan(lambda carry, _: (body(carry), None), first, length=times)[0]
-
-
-@jax.custom_batching.custom_vmap
-def anywhere(condition: jax.Array) -> jax.Array:
-    """`any`, over the members of a `vmap` too. The condition of a loop in which they can idle.
-
-    Given a condition for each member, a loop would copy all that it carries at every turn.
-    """
-    return jnp.any(condition)
-
-
-@anywhere.def_vmap
-def _over_members(size: int, batched: Any, condition: jax.Array) -> tuple[jax.Array, bool]:
-    return anywhere(condition), False
-
-
-def choose(condition: jax.Array, if_true: Tree, if_false: Tree) -> Tree:
-    """`where` over two trees, with `condition` along the leading axes of every leaf."""
-
-    def pick(first: Any, second: Any) -> jax.Array:
-        rank = max(jnp.ndim(first), jnp.ndim(second), jnp.ndim(condition))
-        mask = jnp.expand_dims(condition, range(jnp.ndim(condition), rank))
-        return first if first is second else jnp.where(mask, first, second)
-
-    return jax.tree.map(pick, if_true, if_false)

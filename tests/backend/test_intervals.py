@@ -7,10 +7,10 @@ import pytest
 from jax import lax
 from jax.scipy.special import erf, erfc
 
+from jaxsim.backend.intervals import enclose
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import OPERATIONS, evaluate
 from jaxsim.model.expression import Expression, apply, number, walk
-from jaxsim.ssa.intervals import enclose
 
 TIME = Expression("time")
 KNOTS = np.array([-3.0, -1.0, 0.5, 0.5, 2.0, 6.0])
