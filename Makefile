@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 MODEL ?= vilar
 PLOT := output/$(basename $(notdir $(MODEL))).png
 
-.PHONY: run test test-slow lint benchmark
+.PHONY: run test test-slow test-kernels test-exhaustive lint benchmark
 
 run: $(VENV)/.installed
 	mkdir -p output
@@ -15,7 +15,15 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(TESTS)
 
 test-slow: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m slow $(TESTS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "slow and not exhaustive" $(TESTS)
+
+# The engines' contracts, through the kernels that a GPU would be given.
+test-kernels: $(VENV)/.installed-dev
+	JAXSIM_KERNELS=host $(BIN)/python -m pytest -n 2 --dist worksteal \
+	    $(or $(TESTS),tests/ssa tests/dde tests/ensemble/test_keeping.py)
+
+test-exhaustive: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m exhaustive $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,33 +1,35 @@
-"""Kernel launches and host round trips of each engine, compiled for an H100 without one.
+"""What the generated kernels ask of an H100, found without one; and their speed, with any card.
 
-python benchmarks/gpu_kernels.py [CASE ...] [--loops] [--hlo FOLDER]
+python benchmarks/gpu_kernels.py          needs pip install '.[nvrtc]'
+python benchmarks/gpu_kernels.py --run    needs a card and '.[cuda13]'; compares with XLA's form
 
-Needs JAX's CUDA plugin (pip install '.[cuda13]') and a CUDA toolkit whose ptxas is on the PATH.
+With JAX's CUDA plugin, the first also compiles the whole program around each kernel through XLA.
 """
 
 import argparse
 import contextlib
-import functools
-import itertools
+import importlib.util
 import os
-import shutil
-import sys
+import re
+import subprocess
+import tempfile
+import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import numpy as np
 from jax.experimental import topologies
-from launches import cost_of
 
 import jaxsim as js
-from jaxsim import lattice as lt
-from jaxsim.dde import batches, solving
-from jaxsim.ensemble.chunks import Chunk
-from jaxsim.lattice import simulation as lattice_simulation
-from jaxsim.ssa import simulation as ssa_simulation
+from jaxsim.backend import compilers, kernels
+from jaxsim.backend.compilers import Compiler
+from jaxsim.cli.benchmark import WORKLOADS, measure
+from jaxsim.dde import batches
+from jaxsim.ssa import simulation
 
+REPLICATES = 2**18
 # The SXM card with 80 GB, as XLA describes a device.
 H100 = {
     "cuda_compute_capability": "{ major: 9 }",
@@ -51,160 +53,129 @@ H100 = {
 }
 
 
-class Program(NamedTuple):
-    """Its hot loop lies within `depth - 1` others, and does `work` units in a turn."""
-
-    lowered: Any
-    depth: int
-    work: int
-    unit: str
+def toolkit():
+    return Path(importlib.util.find_spec("nvidia.cu13").submodule_search_locations[0])
 
 
-@functools.cache
-def h100():
-    fields = " ".join(f"{name}: {value}" for name, value in H100.items())
-    card = f'platform_name: "CUDA" device_description_str: "H100" gpu_device_info {{ {fields} }}'
-    devices = topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x1")
-    return jax.NamedSharding(jax.sharding.Mesh(devices.devices, "card"), jax.P())
-
-
-def on_h100(tree):
-    return jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=h100()), tree
-    )
+def tool(name, *arguments):
+    done = subprocess.run([toolkit() / "bin" / name, *arguments], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return done.stdout + done.stderr
 
 
 def arguments_of(module, name, call):
     """What `call` passes to `module.name`, where it is stopped."""
     with (
         mock.patch.object(module, name, side_effect=InterruptedError) as stand_in,
+        kernels.imposing(Compiler.NVRTC),
         contextlib.suppress(InterruptedError),
     ):
         call()
     return stand_in.call_args.args
 
 
-def simulation(engine, model, times, replicates, **options):
-    """The job that `simulate` gives an accelerator, and its main program."""
-    key = jax.random.key(0)
-    make_job, whole, *_ = arguments_of(
-        engine,
+def program_of(name):
+    """The function that a card would be given, and its arguments."""
+    model, times = js.load(name), WORKLOADS[name]
+    if name == "mackey_glass":
+        delays = {"tau": np.linspace(10, 16, REPLICATES)}
+        *static, inputs = arguments_of(
+            batches, "_at_once", lambda: js.solve(model, times, params=delays)
+        )
+        return lambda inputs: batches.accelerators.all_at_once(*static, inputs), (inputs,)
+    make_job, whole = arguments_of(
+        simulation,
         "run_job",
-        lambda: js.simulate(model, times, key=key, replicates=replicates, **options),
+        lambda: js.simulate(model, times, key=jax.random.key(0), replicates=REPLICATES),
     )
-    job = make_job(False, replicates)
-    chunk = on_h100(Chunk(**vars(whole) | {"metered": 1}))
-    carry, budget = on_h100((jax.eval_shape(job.begin, chunk), np.int32(0)))
-    return job, jax.jit(job.resume, donate_argnums=1).lower(chunk, carry, budget)
+    job, chunk = make_job(False, REPLICATES), replace(whole, metered=1)
+    return job.resume, (chunk, jax.eval_shape(job.begin, chunk), np.int32(1))
 
 
-def network(model, times, replicates, **options):
-    job, lowered = simulation(ssa_simulation, model, times, replicates, **options)
-    return Program(lowered, 2, job.form.block * job.form.unchecked, "event")
+def instructions_of_an_event(machine_code):
+    """Those of the longest loop, less the branch that records an output.
 
-
-def vilar(**options):
-    return network(js.load("vilar"), np.linspace(0, 200, 201), 2**18, **options)
-
-
-def telegraph():
-    reactions = [
-        js.Reaction("Off -> On", rate=0.5),
-        js.Reaction("On -> Off", rate=0.5),
-        js.Reaction("On -> On + M", rate=40, delay=5, hold=False),
-        js.Reaction("M ->", rate=0.2),
+    Where the loop has other branches, both sides count, as they would in a warp that divides.
+    """
+    lines = re.findall(r"^(?:\.(L_x_\d+):|\s+/\*[0-9a-f]+\*/\s+(.*?) ?;)", machine_code, re.M)
+    places, code = {}, []
+    for label, instruction in lines:
+        if label:
+            places[label] = len(code)
+        else:
+            code.append(instruction)
+    jumps = [
+        (index, places[found[1]])
+        for index, instruction in enumerate(code)
+        if (found := re.search(r"\bBRA\b.*\.(L_x_\d+)", instruction))
     ]
-    model = js.Network({"Off": 1, "On": 0, "M": 0}, reactions)
-    return network(model, np.linspace(0, 200, 21), 2**18, capacity=512)
+    last, first = max(jumps, key=lambda jump: jump[0] - jump[1])
+    skipped = [range(start + 1, end) for start, end in jumps if first <= start < end <= last]
+    stores = [sum("STG" in code[index] for index in each) for each in skipped]
+    recording = [each for each, count in zip(skipped, stores, strict=True) if count == max(stores)]
+    return last - first + 1 - (len(max(recording, key=len)) if any(stores) else 0)
 
 
-def multisite():
-    """A protein with three sites that two enzymes bind and modify: 66 species, 288 reactions."""
-    forms, reactions = ["".join(sites) for sites in itertools.product("ukpf", repeat=3)], []
-    for form, site in itertools.product(forms, range(3)):
-        if form[site] == "u":
-            u, k, p, f = (form[:site] + mark + form[site + 1 :] for mark in "ukpf")
-            for enzyme, before, bound, after in (("kinase", u, k, p), ("phosphatase", p, f, u)):
-                reactions += [
-                    js.Reaction(f"{before} + {enzyme} -> {bound}", rate=1e-3),
-                    js.Reaction(f"{bound} -> {before} + {enzyme}", rate=0.5),
-                    js.Reaction(f"{bound} -> {after} + {enzyme}", rate=0.7),
-                ]
-    species = dict.fromkeys(forms, 0) | {"uuu": 3000, "kinase": 300, "phosphatase": 300}
-    return network(js.Network(species, reactions), np.linspace(0, 10, 11), 2**16, algorithm="table")
-
-
-def mackey_glass():
-    def rhs(t, y, past, p):
-        z = past(p["tau"])["y"]
-        return {"y": 0.2 * z / (1 + z**10) - 0.1 * y["y"]}
-
-    model = js.DDE(rhs, history={"y": 0.5}, params={"tau": 14.0})
-    times, delays = np.linspace(0, 500, 501), np.linspace(10, 16, 2**14)
-    task, inputs, rows = arguments_of(
-        solving, "solve_batch", lambda: js.solve(model, times, params={"tau": delays})
+def through_xla(function, arguments):
+    """Seconds to compile it all for an H100, and how many loops XLA itself would run."""
+    fields = " ".join(f"{name}: {value}" for name, value in H100.items())
+    card = f'platform_name: "CUDA" device_description_str: "H100" gpu_device_info {{ {fields} }}'
+    devices = topologies.get_topology_desc(platform="cuda", target_config=card, topology="1x1x1")
+    sharding = jax.NamedSharding(jax.sharding.Mesh(devices.devices, "card"), jax.P())
+    examples = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments
     )
-    lowered = batches._on_accelerator.lower(task, rows, (False,) * len(rows), on_h100(inputs))
-    return Program(lowered, 1, 1, "step")
-
-
-def exclusion_walk():
-    grid = lt.Grid((128, 128), boundary="periodic")
-    model = lt.Model(grid, {"walker": 8192}, phases=[lt.Phase([lt.Move("walker", prob=1)])])
-    return Program(simulation(lattice_simulation, model, [0, 100], 2**9)[1], 3, 1, "step")
-
-
-CASES = {
-    "vilar": vilar,
-    "telegraph": telegraph,
-    "multisite": multisite,
-    "mackey_glass": mackey_glass,
-    "exclusion_walk": exclusion_walk,
-}
-
-
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    lowered, began = (
+        jax.jit(function, donate_argnums=1 if examples[1:] else ()).lower(*examples),
+        time.perf_counter(),
     )
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
-    parser.add_argument("--loops", action="store_true", help="outline every loop")
-    parser.add_argument("--hlo", type=Path, metavar="FOLDER", help="keep the optimised HLO")
-    arguments = parser.parse_args()
-    for name in set(arguments.cases) - set(CASES):
-        parser.error(f"there is no case {name!r}")
-    if not (assembler := shutil.which("ptxas")):
-        sys.exit("ptxas is not on the PATH: install a CUDA toolkit.")
-    toolkit = Path(assembler).resolve().parents[1]
+    text = lowered.compile().as_text()
+    return time.perf_counter() - began, text.count(" while(")
+
+
+def count():
     # Read when JAX first needs a device. Autotuning would run candidate kernels on the card.
-    flags = f"--xla_gpu_cuda_data_dir={toolkit} --xla_gpu_autotune_level=0"
+    flags = f"--xla_gpu_cuda_data_dir={toolkit()} --xla_gpu_autotune_level=0"
     os.environ["XLA_FLAGS"] = f"{flags} {os.environ.get('XLA_FLAGS', '')}"
     os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_compilation_cache", False)
-
+    plugin = importlib.util.find_spec("jax_cuda13_plugin")
     print(f"JAX {jax.__version__}, compiled for an H100 and not run")
-    print(f"{'':24}{'launches':>10}{'round trips':>13}{'inner loops':>13}{'compile, CPU s':>16}")
-    for name in arguments.cases or CASES:
-        program = CASES[name]()
-        began = sum(os.times()[:4])
-        compiled = program.lowered.compile()
-        seconds = sum(os.times()[:4]) - began
-        hlo = compiled.as_text()
-        if arguments.hlo:
-            arguments.hlo.mkdir(parents=True, exist_ok=True)
-            (arguments.hlo / f"{name}.hlo").write_text(hlo)
-        whole = cost_of(hlo)
-        hot = whole.hot_loop(program.depth)
-        launches, round_trips = hot.flat().launches.total(), hot.flat().round_trips
-        print(
-            f"{f'{name}, per {program.unit}':24}{launches / program.work:10.3f}"
-            f"{round_trips / program.work:13.4f}{len(hot.loops):13}{seconds:16.0f}",
-            flush=True,
-        )
-        if arguments.loops:
-            print(*whole.outline("    "), sep="\n")
+    titles = ["kernels", "seconds", "registers", "bytes spilled", "instructions an event"]
+    print(f"{'':14}", *titles, *["XLA's seconds", "XLA's loops"] * bool(plugin), sep="  ")
+    for name in WORKLOADS:
+        began = time.perf_counter()
+        function, arguments = program_of(name)
+        with mock.patch.object(compilers, "ptx_of", wraps=compilers.ptx_of) as spy:
+            jax.eval_shape(function, *arguments)
+        made = {call.args[0] for call in spy.call_args_list}
+        with tempfile.TemporaryDirectory() as folder:
+            ptx, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+            ptx.write_text(compilers.ptx_of(spy.call_args.args[0]))
+            report = tool("ptxas", "-arch=sm_90", "--verbose", ptx, "-o", binary)
+            seconds = time.perf_counter() - began
+            each = instructions_of_an_event(tool("nvdisasm", "--print-code", binary))
+        registers = re.search(r"(\d+) registers", report)[1]
+        spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", report)))
+        each = "" if name == "mackey_glass" else each
+        row = f"{name:14}{len(made):9}{seconds:9.1f}{registers:>11}{spilled:15}{each:23}"
+        print(row + ("{:15.1f}{:13}".format(*through_xla(function, arguments)) if plugin else ""))
+
+
+def run():
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, events a second")
+    for name in WORKLOADS:
+        found = measure(name, seconds=1)
+        with kernels.imposing(None):
+            plain = measure(name, seconds=1).per_second
+        ratio = found.per_second / plain
+        print(f"{name:14}{found.per_second:10.2e} ({found.form}), {ratio:.1f} times XLA's form")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--run", action="store_true", help="measure on this machine's card")
+    (run if parser.parse_args().run else count)()

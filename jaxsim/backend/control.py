@@ -5,36 +5,8 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal
-
-from jaxsim.backend import jaxprs
 
 Tree = TypeVar("Tree")
-
-
-def hoisted(body: Callable[..., Tree], *examples: Any) -> Callable[..., Tree]:
-    """`body`, with the scalars that do not depend on its arguments computed now.
-
-    On a GPU, XLA leaves them in the loop, where each is a launch of its own.
-    """
-    jaxpr, consts, shapes = jaxprs.trace(body, *examples)
-    known = dict(zip(jaxpr.constvars, consts, strict=True))
-    rest = []
-    for equation in jaxpr.eqns:
-        operands = [a.val if isinstance(a, Literal) else known.get(a) for a in equation.invars]
-        if any(x is None for x in operands) or any(out.aval.shape for out in equation.outvars):
-            rest.append(equation)
-            continue
-        results = jaxprs.bind(equation, *operands)
-        results = results if equation.primitive.multiple_results else [results]
-        known.update(zip(equation.outvars, results, strict=True))
-    jaxpr = jaxpr.replace(constvars=list(known), eqns=rest)
-
-    def run(*arguments: Any) -> Tree:
-        results = jax.core.eval_jaxpr(jaxpr, list(known.values()), *jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return run
 
 
 def repeat(times: int, body: Callable[[Tree], Tree], first: Tree) -> Tree:

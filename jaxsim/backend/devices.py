@@ -1,12 +1,24 @@
 """Which device a piece of work runs on, and how much room it has there."""
 
+import contextlib
+import functools
 import os
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
+from jaxsim.model.errors import ModelError
 from jaxsim.model.values import is_traced
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
+Setting = contextlib.AbstractContextManager[Any]
+
+# The rest is left for the results that pile up, XLA's copies, and the caller's own arrays.
+_SHARE_FOR_A_CHUNK = 1 / 4
 
 
 def tracing() -> bool:
@@ -14,10 +26,85 @@ def tracing() -> bool:
     return is_traced(jax.lax.optimization_barrier(np.int32(0)))
 
 
+def chosen_device() -> Any:
+    """What the user gave to `jax.default_device`: a device, a platform's name or None."""
+    return jax.config.jax_default_device  # type: ignore[attr-defined]
+
+
 def default_device() -> Any:
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = chosen_device()
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def platform_of(result: Any) -> str:
+    """The kind of device that made an array: cpu, gpu or tpu."""
+    held = result.devices() if isinstance(result, jax.Array) else [default_device()]
+    return next(iter(held)).platform
+
+
+def host_cpu() -> Any:
+    """The host's CPU as a device, or None if `JAX_PLATFORMS` leaves it out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def with_callers_settings(
+    function: Callable[Arguments, Returned],
+) -> Callable[Arguments, Returned]:
+    """`function` for a worker thread, which would not inherit the precision or the device."""
+    x64, device = bool(jax.config.read("jax_enable_x64")), chosen_device()
+
+    @functools.wraps(function)
+    def run(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        with jax.enable_x64(x64), jax.default_device(device):
+            return function(*arguments, **keywords)
+
+    return run
+
+
+def on_cpu_if(small: bool) -> Setting:
+    """Keep small work off an accelerator, unless the user has chosen a device."""
+    if small and chosen_device() is None and default_device().platform != "cpu":
+        return jax.default_device(host_cpu())
+    return contextlib.nullcontext()
+
+
+def away_from_tpu(what: str | None) -> Setting:
+    """Run `what` on the host's CPU in place of a TPU, which has no true 64-bit floats."""
+    if what is None or default_device().platform != "tpu":
+        return contextlib.nullcontext()
+    if tracing() or host_cpu() is None:
+        raise ModelError(
+            f"{what} cannot run on a TPU, which has no true 64-bit floats. Call it outside jit "
+            'and vmap, or put the whole call under jax.default_device("cpu"); JAX_PLATFORMS, '
+            "if it is set, must include cpu"
+        )
+    return jax.default_device(host_cpu())
+
+
+def free_bytes(device: Any) -> int | None:
+    """The memory that is left on an accelerator, or all that the host has; None if unknown."""
+    statistics = device.memory_stats() or {}
+    if "bytes_limit" in statistics:
+        return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
+    if not hasattr(os, "sysconf"):
+        return None
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(physical, int(limit)) if limit.isdigit() else physical
+
+
+def most_at_once(each_bytes: int, *devices: Any) -> int:
+    """How many replicates of this size fit in a chunk on each of some accelerators.
+
+    It is a power of two, so that a little more or less free memory does not recompile.
+    """
+    free = min(free_bytes(device) or 2**33 for device in devices)
+    return 1 << max(int(free * _SHARE_FOR_A_CHUNK) // each_bytes, 1).bit_length() - 1

@@ -1,24 +1,35 @@
-"""What XLA has to be told to make a loop fast on a CPU."""
+"""What XLA has to be told to make a loop fast on a CPU, and what to do if it refuses."""
 
+import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.sharding import make_single_device_sharding
 
 from jaxsim.backend import jaxprs
+from jaxsim.backend.devices import host_cpu
 
 Tree = TypeVar("Tree")
 Stage = Callable[[Callable[[], Any]], Any]
 
-# Accepted only by an outermost `jit`. A CPU without such vectors uses the widest that it has.
-# Chunks already use every core, and an operation split over threads cannot be part of one kernel.
+# Accepted only by an outermost `jit`.
 CPU_OPTIONS: dict[str, Any] = {
+    # A CPU without such vectors uses the widest that it has.
     "xla_cpu_prefer_vector_width": 512,
+    # Chunks already use every core, and an operation that is split cannot be part of one kernel.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    # Nor can a call to the library YNNPACK, to which XLA would also give large reductions.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
+_LIBRARY_REDUCTIONS, _FEWEST_FOR_THE_LIBRARY = ("reduce_sum", "reduce_max", "reduce_min"), 4096
+_HINTED = "jaxsim_hinted"
 
+# Part of the key of JAX's caches, so that a function is traced again without its hints.
+_hints_on = jax.make_user_context(default_value=True)
 
 # What XLA:CPU turns into plain loops, with no call to a library or to its own runtime.
 _PLAIN = frozenset(
@@ -29,7 +40,8 @@ _PLAIN = frozenset(
     reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum rem reshape rev round rsqrt
     scan select_n sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh
     transpose unstack while xor bitcast_convert_type complex imag real shift_left
-    shift_right_arithmetic shift_right_logical optimization_barrier xla_metadata_value""".split()  # noqa: SIM905
+    shift_right_arithmetic shift_right_logical optimization_barrier
+    xla_metadata_value pmax log2""".split()  # noqa: SIM905
 )
 
 
@@ -47,9 +59,12 @@ def one_cpu_kernel(compute: Callable[[], Tree], if_it_fits: bool = False) -> Tre
     """Have XLA:CPU compile `compute`, loops included, as one piece of machine code.
 
     Without the hint each operation of a loop body is dispatched alone. The attribute is internal
-    to XLA: results never depend on it, and a test notices if it stops working. Keep scatter,
-    sort and callbacks out of `compute`.
+    to XLA: results never depend on it, and a test notices if it stops working. XLA refuses
+    the hint around a scatter, a sort or a call to a library, so the whole program must go through
+    `compile_for_cpu`, `jit_for_cpu` or `hinted_if_accepted`.
     """
+    if not _hints_on.value:
+        return compute()
     jaxpr, inputs, shapes = jaxprs.trace(compute)
     # Hidden, or XLA would move a constant into the kernel and leave its input unread.
     inputs = [jax.lax.optimization_barrier(x) if x.size else jnp.asarray(x) for x in inputs]
@@ -67,11 +82,75 @@ def one_cpu_kernel(compute: Callable[[], Tree], if_it_fits: bool = False) -> Tre
 
 def stored_once(compute: Callable[[], Tree]) -> Tree:
     """Within `one_cpu_kernel`, keep a costly value that XLA would compute again for each reader."""
+    if not _hints_on.value:
+        return compute()
+
+    def named() -> Tree:
+        return compute()
+
+    named.__name__ = _HINTED
     # Tagging the result marks this call alone; as a context, the hint would also stop every
     # `jnp.where` inside from being fused.
-    return set_xla_metadata(jax.jit(compute)(), xla_cpu_small_call="true", inlineable="false")
+    return set_xla_metadata(jax.jit(named)(), xla_cpu_small_call="true", inlineable="false")
 
 
 def inline(compute: Callable[[], Tree]) -> Tree:
     """What stands for `stored_once` on an accelerator, which fuses best when left alone."""
     return compute()
+
+
+def compile_for_cpu(function: Any, *examples: Any) -> Any:
+    """Compile a jitted function with its hints or, if XLA refuses those, as it is."""
+    try:
+        return function.lower(*examples).compile(CPU_OPTIONS)
+    except jax.errors.JaxRuntimeError:
+        with _hints_on(False):
+            return function.lower(*examples).compile()
+
+
+def jit_for_cpu(function: Callable[..., Tree], static: int) -> Callable[..., Tree]:
+    """`jax.jit` with the same fallback. So many of the first arguments are static."""
+    jit = functools.partial(jax.jit, function, static_argnums=range(static))
+    hinted, plain, refused = jit(compiler_options=CPU_OPTIONS), jit(), set[Any]()
+
+    def call(*arguments: Any) -> Tree:
+        if arguments[:static] not in refused:
+            try:
+                return hinted(*arguments)
+            except jax.errors.JaxRuntimeError:
+                refused.add(arguments[:static])
+        with _hints_on(False):
+            return plain(*arguments)
+
+    return call
+
+
+def hinted_if_accepted(function: Callable[..., Tree], *arguments: Any) -> Tree:
+    """Call `function` under a caller's `jit`, where a refusal of its hints could not be caught.
+
+    So a program that XLA might refuse is first compiled by itself, as a trial.
+    """
+    jitted = jax.jit(function)
+    if host_cpu() is not None and _may_be_refused(jitted.trace(*arguments).jaxpr):
+        sharding = make_single_device_sharding(host_cpu())
+        examples = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments
+        )
+        try:
+            jitted.lower(*examples).compile()
+        except jax.errors.JaxRuntimeError:
+            with _hints_on(False):
+                return jitted(*arguments)
+    return jitted(*arguments)
+
+
+def _may_be_refused(jaxpr: Any) -> bool:
+    calls = [each for each in jaxprs.nested(jaxpr.eqns) if each.params.get("name") == _HINTED]
+    inside = list(jaxprs.nested(calls))
+    reduced: list[Any] = [
+        each.invars[0].aval for each in inside if each.primitive.name in _LIBRARY_REDUCTIONS
+    ]
+    return not fits_one_kernel(inside) or any(
+        aval.dtype.kind == "f" and math.prod(aval.shape) >= _FEWEST_FOR_THE_LIBRARY
+        for aval in reduced
+    )

@@ -1,22 +1,47 @@
 """Evaluating a jaxpr one equation at a time, for engines that look inside users' functions."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from jaxsim.model.functions import full_precision
+
+# The functions of JAX that engines treat whole, and the shapes of arguments that they accept.
+_KNOWN: dict[str, list[tuple[int, ...]]] = {
+    "floor_divide": [(), ()],
+    "interp": [(), (2,), (2,)],
+    "polyval": [(2,), ()],
+    "remainder": [(), ()],
+    "searchsorted": [(2,), ()],
+}
+
+
+def opened(closed: Any) -> Any:
+    """The jaxpr in a closed one. Newer JAX has one class for both."""
+    return closed if isinstance(closed, Jaxpr) else closed.jaxpr
 
 
 def trace(function: Callable[..., Any], *examples: Any) -> tuple[Any, list[Any], Any]:
     """The jaxpr of a user's function, the arrays that it closed over, and its result's shapes."""
-    # A new function each time, or JAX would reuse a trace that closed over other values.
-    closed, result = jax.make_jaxpr(lambda *given: function(*given), return_shape=True)(*examples)
-    jaxpr = closed.jaxpr
+    with full_precision():
+        # A new function each time, or JAX would reuse a trace that closed over other values.
+        closed, result = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*examples)
     # While JAX's version of a NumPy array lives, it stands for that array in either precision.
     consts = [c if isinstance(c, jax.Array) else np.array(c) for c in closed.consts]
-    return jaxpr, consts, result
+    return opened(closed), consts, result
+
+
+def trace_plainly(function: Callable[..., Any], *examples: Any) -> tuple[Any, Any]:
+    """A closed jaxpr with only such primitives as XLA is given, and its result's shapes."""
+    with full_precision():
+        traced = jax.jit(lambda *x: function(*x)).trace(*examples)
+        return traced.lojax.jaxpr, traced.out_info
 
 
 def interpret(
@@ -24,14 +49,16 @@ def interpret(
     arguments: Sequence[Any],
     rule: Callable[[JaxprEqn, list[Any]], Sequence[Any]],
     consts: Sequence[Any] | None = None,
+    literal: Callable[[Any, Any], Any] = lambda value, dtype: value,
 ) -> list[Any]:
     """`rule` gives an equation's results from its operands."""
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr = opened(closed)
     given = [*(getattr(closed, "consts", ()) if consts is None else consts), *arguments]
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
     def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
+        aval = atom.aval
+        return literal(atom.val, aval.dtype) if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
         results = rule(equation, [read(atom) for atom in equation.invars])
@@ -45,13 +72,61 @@ def bind(equation: JaxprEqn, *operands: Any, **changes: Any) -> Any:
         return equation.primitive.bind(*operands, **params)
 
 
+def _signature(equation: JaxprEqn) -> tuple[Any, ...]:
+    """What two equations share if they come from one function of JAX's."""
+    if equation.primitive.name != "jit":
+        return equation.primitive.name, *(type(each) for each in equation.params.values())
+    return opened(equation.params["jaxpr"]).debug_info.func_filename, equation.params["name"]
+
+
+@functools.cache
+def _known_functions() -> dict[tuple[Any, ...], str]:
+    """Learnt by tracing each, since JAX's inner names and forms change between its versions."""
+    known = {}
+    for name, shapes in _KNOWN.items():
+        examples = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+        equations = trace(getattr(jnp, name), *examples)[0].eqns
+        if len(equations) == 1:
+            known[_signature(equations[0])] = f"jnp.{name}"
+    return known
+
+
 def name_of(equation: JaxprEqn) -> str:
     """The primitive's name, or that of the function of JAX's own that it calls."""
+    signature = _signature(equation)
+    if signature in _known_functions():
+        return _known_functions()[signature]
     if equation.primitive.name == "jit":
-        source = equation.params["jaxpr"].jaxpr.debug_info.func_filename
+        source, name = signature
         if source and Path(source).is_relative_to(Path(jax.__file__).parent):
-            return "jnp." + equation.params["name"].lstrip("_")
+            return "jnp." + name.lstrip("_")
     return equation.primitive.name
+
+
+def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are the same at each turn, and how many it carries."""
+    params = equation.params
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    fixed, carried, _ = params["ft_in"].unpack()
+    return len(fixed), len(carried)
+
+
+def rewritten(jaxpr: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+    """The jaxpr with `change` made to each equation, in its functions, loops and branches too."""
+
+    def within(param: Any) -> Any:
+        if isinstance(param, Jaxpr):
+            return rewritten(param, change)
+        if isinstance(param, ClosedJaxpr):
+            return param.replace(jaxpr=within(opened(param)))
+        return tuple(map(within, param)) if type(param) is tuple else param
+
+    def changed(equation: JaxprEqn) -> JaxprEqn:
+        params = {name: within(param) for name, param in equation.params.items()}
+        return change(equation.replace(params=params))
+
+    return jaxpr.replace(eqns=[changed(equation) for equation in jaxpr.eqns])
 
 
 def nested(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import typer
 
-from jaxsim.backend.devices import cores
+from jaxsim.backend.devices import cores, default_device
 from jaxsim.cli.checkpoints import Checkpoints
 from jaxsim.ensemble.chunks import Progress
 from jaxsim.lattice.model import Model
@@ -62,7 +62,7 @@ def run_resumably(work: Work, checkpoints: Checkpoints, progress: Progress) -> A
 
 def _batch_size(work: Work, seconds: float) -> int:
     """Whole rounds of the replicates that run at once. Equal batches share compiled code."""
-    if jax.default_backend() == "cpu":
+    if default_device().platform == "cpu":
         at_once = cores() * (
             _LATTICES_OF_A_CORE if isinstance(work.model, Model) else _LANES_OF_A_CORE
         )

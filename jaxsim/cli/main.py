@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from jaxsim import __version__
+from jaxsim.cli.benchmark import benchmark
 from jaxsim.cli.cache import keeping_compiled_code
 from jaxsim.cli.errors import reporting_errors
 from jaxsim.cli.fit import fit
@@ -16,7 +17,7 @@ from jaxsim.cli.trace import trace
 from jaxsim.cli.validate import compare, validate
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
-for command in (run, merge, trace, solve, fit, validate, compare, models):
+for command in (run, merge, trace, solve, fit, validate, compare, benchmark, models):
     app.command()(reporting_errors(command))
 
 

@@ -11,6 +11,7 @@ import typer
 
 import jaxsim
 from jaxsim.api import simulate
+from jaxsim.backend.devices import default_device
 from jaxsim.cli import options, output
 from jaxsim.cli.batches import Work, run_resumably
 from jaxsim.cli.checkpoints import Checkpoints, fingerprint
@@ -73,7 +74,8 @@ def run(
         size = result.title() if sweep else output.replicates_in_words(numbers)
         headline = (
             f"{work.model.name}: {size}, seed {simulation.seed}, {events:,} events in "
-            f"{time.perf_counter() - began:.1f} s on {jax.default_backend()}, compiling included"
+            f"{time.perf_counter() - began:.1f} s on {default_device().platform}, "
+            "compiling included"
         )
         filmed = None if animate is None else _with_grids(result, arguments, numbers[:1])
         if jax.process_index() > 0:

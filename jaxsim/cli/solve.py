@@ -9,6 +9,7 @@ import numpy as np
 import typer
 
 from jaxsim import api
+from jaxsim.backend.devices import platform_of
 from jaxsim.cli import options, output
 from jaxsim.cli.experiment import Experiment, gathering
 from jaxsim.cli.options import Precision
@@ -75,7 +76,8 @@ def solve(
         )
         headline = (
             f"{arguments['model'].name}: {int(solution.steps):,} steps of the {method} method in "
-            f"{time.perf_counter() - began:.1f} s on {jax.default_backend()}, compiling included"
+            f"{time.perf_counter() - began:.1f} s on {platform_of(solution.status)}, "
+            "compiling included"
         )
         heading = ["", f"at {solution.times[-1]:g}", "min", "max"]
         table = output.summary(solution, heading, _cells)

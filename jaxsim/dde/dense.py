@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.dde.batches import Rows, axes_of
-from jaxsim.dde.problem import Inputs, Task
+from jaxsim.dde.problem import Inputs, Rows, Task, axes_of
 from jaxsim.dde.reading import Moment
 from jaxsim.dde.recording import Reads
 from jaxsim.dde.store import Store, tie

@@ -21,6 +21,12 @@ from jaxsim.model.errors import ModelError
 Wanted = tuple[bool, ...]  # for each leaf of the inputs
 
 
+def count_directions(wanted: Wanted, own: Inputs) -> int:
+    """One for the solution and one for each sensitivity, from the inputs of one member."""
+    leaves = jax.tree.leaves(own)
+    return 1 + sum(leaf.size for leaf, want in zip(leaves, wanted, strict=True) if want)
+
+
 def with_jacobian(task: Task, wanted: Wanted, inputs: Inputs) -> tuple[Solved, Any]:
     """The solve and, if any input is wanted, its derivatives by each, along a leading axis."""
     if not any(wanted):

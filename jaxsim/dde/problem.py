@@ -1,7 +1,7 @@
 """A system of equations as the solver reads it: structure apart from numbers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.compilers import Compiler
 from jaxsim.dde.recording import Reads
 from jaxsim.model.expression import Expression
 
@@ -93,6 +94,7 @@ class Task:
     dose_formulas: tuple[tuple[str, int, Expression], ...]  # a field, a dose, and its value
     lockstep: bool = False  # an accelerator's form: few loops, which members share under `vmap`
     one_kernel: bool = False
+    compiler: Compiler | None = None  # of a kernel in which each member is a thread
 
 
 class Inputs(NamedTuple):
@@ -107,3 +109,21 @@ class Inputs(NamedTuple):
     outputs: Any
     settings: Any  # rtol, atol (NaN if it is to be chosen) and the longest step
     max_steps: Any
+
+
+Rows = tuple[bool, ...]  # for each leaf of a batch's inputs, whether it has a row for each member
+
+
+def axes_of(inputs: Inputs, rows: Rows) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(inputs), [0 if has else None for has in rows])
+
+
+def count_members(rows: Rows, inputs: Inputs) -> int:
+    return len(jax.tree.leaves(inputs)[rows.index(True)]) if any(rows) else 1
+
+
+def map_rows(function: Callable[[Any], Any], rows: Rows, inputs: Inputs) -> Inputs:
+    leaves, structure = jax.tree.flatten(inputs)
+    return jax.tree.unflatten(
+        structure, [function(x) if has else x for x, has in zip(leaves, rows, strict=True)]
+    )

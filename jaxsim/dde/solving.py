@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.backend.devices import tracing
+from jaxsim.backend.devices import away_from_tpu, tracing
 from jaxsim.dde import equations, mean_field
 from jaxsim.dde.batches import solve_batch
 from jaxsim.dde.curves import Curves
@@ -84,7 +84,8 @@ def solve_model(
     dosed, formulas, table, traced_numbers, given_doses = _dose_table(problem, listed, values, t0)
 
     def cast(value: Any) -> Any:
-        return value.astype(dtype) if is_traced(value) else np.asarray(value, dtype)
+        # A copy, since JAX 0.10 fails on a mapped NumPy array that reaches a custom derivative.
+        return jnp.array(value, dtype) if is_traced(value) else np.asarray(value, dtype)
 
     shown = {k: v for k, v in values.by_name.items() if k not in system.hidden_from_functions}
     starts = system.starts | system.hidden_from_functions & values.overridden
@@ -111,9 +112,13 @@ def solve_model(
         dosed,
         formulas,
     )
-    task, solved = _until_it_fits(
-        task, inputs, tuple(jax.tree.leaves(rows)), capacity is None, values.size
+    needs_double = (
+        "double precision" if dtype == np.float64 else "the stiff method" if stiff else None
     )
+    with away_from_tpu(needs_double):
+        task, solved = _until_it_fits(
+            task, inputs, tuple(jax.tree.leaves(rows)), capacity is None, values.size
+        )
     status = _known(solved.ending.status) if throw else None
     if status is not None and status.any():
         raise SimulationError(describe_failure(task, solved.ending, t0, max_steps))

@@ -3,17 +3,15 @@
 import contextlib
 import math
 import operator
-import os
 import re
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.backend.devices import default_device, tracing
+from jaxsim.backend.devices import Setting, away_from_tpu, default_device, free_bytes, tracing
 from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.values import as_numbers, is_traced
 
@@ -21,9 +19,17 @@ LARGEST_COUNT = 2**31 - 1
 DTYPES = {"single": "float32", "double": "float64"}
 
 
-def arithmetic(dtype: str) -> contextlib.AbstractContextManager[Any]:
+def device_for(dtype: Any) -> Setting:
+    """The device for a run in this precision: the default one, unless a TPU would need double."""
+    double = "double precision, which doses and rates that read the time also need,"
+    return away_from_tpu(double if dtype == "float64" else None)
+
+
+@contextlib.contextmanager
+def arithmetic(dtype: str) -> Iterator[None]:
     """Allows double precision if a run has it, whatever the caller's setting."""
-    return jax.enable_x64(True) if dtype == "float64" else contextlib.nullcontext()
+    with device_for(dtype), jax.enable_x64(dtype == "float64" or jax.config.read("jax_enable_x64")):
+        yield
 
 
 def output_times(times: Any, t0: Any) -> tuple[Any, Any]:
@@ -109,21 +115,9 @@ def one_of(value: Any, name: str, choices: Collection[str]) -> str:
 
 def require_memory(output_bytes: int, advice: str) -> None:
     """Chunks and the joined result exist together, so the output must fit twice."""
-    available = None if output_bytes < 2**24 or tracing() else _memory_bytes()
+    available = None if output_bytes < 2**24 or tracing() else free_bytes(default_device())
     if available is not None and 2 * output_bytes > available:
         raise ModelError(
             f"the output is too large for memory: it takes {output_bytes / 1e9:,.1f} GB, twice "
             f"over while it is built, and there is {available / 1e9:,.1f} GB; {advice}"
         )
-
-
-def _memory_bytes() -> int | None:
-    statistics = default_device().memory_stats() or {}
-    if "bytes_limit" in statistics:
-        return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
-    if not hasattr(os, "sysconf"):
-        return None
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else ""
-    return min(physical, int(limit)) if limit.isdigit() else physical

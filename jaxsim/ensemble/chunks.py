@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.backend.hints import CPU_OPTIONS
 from jaxsim.ensemble.schedule import Piece, Schedule
 from jaxsim.ensemble.team import Team
 
@@ -59,6 +58,8 @@ class Chunk:
 
 
 class Report(NamedTuple):
+    """The first two may be left for the host to add up, which saves XLA tuning a reduction."""
+
     unfinished: jax.Array
     replicates_done: jax.Array
     status: jax.Array
@@ -109,10 +110,10 @@ def _compiled(job: Job, team: Team, shapes: tuple[Any, ...], x64: bool) -> _Comp
     begin = team.jit(job.begin, keep_unused=True).lower(chunk)
     one_carry = team.shapes_on_each(begin.out_info)
     carry, budget = team.examples(*_shapes((one_carry, np.int32(0))))
-    resume = team.jit(job.resume, donate_argnums=1).lower(chunk, carry, budget)
+    resume = team.jit(job.resume, donate_argnums=1)
     return _Compiled(
         begin.compile(),
-        resume.compile(CPU_OPTIONS if team.on_cpu else None),
+        team.compile(resume, chunk, carry, budget),
         team.jit(job.finish) if team.devices[1:] else job.finish,
         _shapes(jax.eval_shape(job.finish, one_carry)),
     )
@@ -124,7 +125,7 @@ def _compiled_digest(
 ) -> Any:
     """Apart from the job, since models of one shape can share it."""
     examples = team.examples(*saved), team.examples(*shapes)
-    return team.jit(reduce).lower(*examples).compile(CPU_OPTIONS if team.on_cpu else None)
+    return team.compile(team.jit(reduce), *examples)
 
 
 class Runner:
@@ -132,12 +133,12 @@ class Runner:
 
     def __init__(self, job: Job, everything: Chunk, digest: Digest | None, team: Team) -> None:
         self.job, self.everything, self.digest, self.team = job, everything, digest, team
-        self.x64 = bool(jax.config.read("jax_enable_x64"))
+        x64 = bool(jax.config.read("jax_enable_x64"))
         shapes = _shapes(self._part(everything, 0, 0))
-        self.begin, self.resume, self.finish, saved = _compiled(job, team, shapes, self.x64)
+        self.begin, self.resume, self.finish, saved = _compiled(job, team, shapes, x64)
         if digest is not None:
             shapes = _shapes(self._part(digest.inputs, 0, 0))
-            self.reduce = _compiled_digest(digest.reduce, team, saved, shapes, self.x64)
+            self.reduce = _compiled_digest(digest.reduce, team, saved, shapes, x64)
 
     def _part(self, whole: Chunk, start: int, count: int) -> Chunk:
         return replace(whole.part(np.int32(start), np.int32(count), self.job.capacity), metered=1)
@@ -153,35 +154,35 @@ class Runner:
         team, carry = self.team, None
         seconds = _CPU_SLICE_SECONDS if team.on_cpu else _ACCELERATOR_SLICE_SECONDS
         pieces: list[Piece | None] = [None] * len(team.devices)
-        with jax.enable_x64(self.x64):
-            while True:
-                fresh = schedule.fill(pieces)
-                if not any(pieces):
-                    return
-                counts = [np.int32(schedule.count(piece)) for piece in pieces]
-                if sum(fresh) == sum(piece is not None for piece in pieces):
-                    carry, budget = None, _FIRST_BUDGET
-                if any(fresh):
-                    chunk = self._placed(self.everything, pieces, counts)
-                    carry = team.pick(fresh, self.begin(chunk), carry)
-                began = time.perf_counter()
-                chunk = replace(chunk, count=team.stack(counts))
-                carry, reports = self.resume(
-                    chunk, carry, team.stack([np.int32(budget)] * len(pieces))
-                )
-                reports = team.unstack(jax.device_get(reports))
-                if any(report.unfinished for report in reports):
-                    growth = min(seconds / (time.perf_counter() - began), 8)
-                    budget = min(max(int(budget * growth), 1), 2**30)
-                for piece, report in zip(pieces, reports, strict=True):
-                    if piece is not None:
-                        schedule.report(piece, *report)
-                ended = {i: p for i, p in enumerate(pieces) if p and not reports[i].unfinished}
-                if ended:
-                    self._hand_over(carry, pieces, counts, ended, collect)
-                for index, piece in ended.items():
-                    schedule.finish(piece)
-                    pieces[index] = None
+        while True:
+            fresh = schedule.fill(pieces)
+            if not any(pieces):
+                return
+            counts = [np.int32(schedule.count(piece)) for piece in pieces]
+            if sum(fresh) == sum(piece is not None for piece in pieces):
+                carry, budget = None, _FIRST_BUDGET
+            if any(fresh):
+                chunk = self._placed(self.everything, pieces, counts)
+                carry = team.pick(fresh, self.begin(chunk), carry)
+            began = time.perf_counter()
+            chunk = replace(chunk, count=team.stack(counts))
+            carry, reports = self.resume(chunk, carry, team.stack([np.int32(budget)] * len(pieces)))
+            reports = [
+                Report(unfinished.any(), done.sum(), status)
+                for unfinished, done, status in team.unstack(jax.device_get(reports))
+            ]
+            if any(report.unfinished for report in reports):
+                growth = min(seconds / (time.perf_counter() - began), 8)
+                budget = min(max(int(budget * growth), 1), 2**30)
+            for piece, report in zip(pieces, reports, strict=True):
+                if piece is not None:
+                    schedule.report(piece, *report)
+            ended = {i: p for i, p in enumerate(pieces) if p and not reports[i].unfinished}
+            if ended:
+                self._hand_over(carry, pieces, counts, ended, collect)
+            for index, piece in ended.items():
+                schedule.finish(piece)
+                pieces[index] = None
 
     def _hand_over(
         self,

@@ -7,7 +7,14 @@ from typing import Any
 
 import jax
 
-from jaxsim.backend.devices import cores, default_device, tracing
+from jaxsim.backend.devices import (
+    chosen_device,
+    cores,
+    default_device,
+    most_at_once,
+    tracing,
+    with_callers_settings,
+)
 from jaxsim.ensemble import hosts
 from jaxsim.ensemble.chunks import Chunk, Digest, JobFactory, Progress, Runner
 from jaxsim.ensemble.collector import Collector
@@ -18,13 +25,13 @@ from jaxsim.model.values import is_traced
 
 _CPU_CHUNK_BYTES, _CPU_CHUNK_REPLICATES = 2**26, 2**13
 _CPU_MOST_BYTES = 2**28
-_ACCELERATOR_CHUNK_BYTES, _ACCELERATOR_CHUNK_REPLICATES = 2**31, 2**20
+_ACCELERATOR_CHUNK_REPLICATES = 2**20
 _FEWEST_FOR_A_CORE = 16
 
 
 def _devices(replicates: int) -> tuple[Team, int]:
     """This process's devices, and how many processes share the run."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    chosen = chosen_device()
     if replicates < 2 * _FEWEST_FOR_A_CORE or not isinstance(chosen, str | None):
         return Team((default_device(),)), 1
     return Team(tuple(jax.local_devices(backend=chosen))), jax.process_count(chosen)
@@ -52,9 +59,15 @@ def run_job(
     """
     replicates = int(everything.count)
 
-    def chunk_size(on_cpu: bool, slots: int) -> int:
-        each = row_bytes + lane_bytes * (not on_cpu)
-        return _chunk_size(replicates, each, slots, on_cpu, cpu_lanes)
+    def chunk_size(on_cpu: bool, slots: int = 1, devices: Sequence[Any] = ()) -> int:
+        """Equal chunks, and equally many for each core or device."""
+        if on_cpu:
+            largest = _largest_cpu_chunk(row_bytes, cpu_lanes)
+        else:
+            fitting = most_at_once(row_bytes + lane_bytes, *devices or [default_device()])
+            largest = min(fitting, _ACCELERATOR_CHUNK_REPLICATES)
+        rounds = math.ceil(replicates / (slots * largest))
+        return math.ceil(replicates / (slots * rounds))
 
     if tracing() or is_traced(everything, digest and digest.inputs):
         return run_traced(make_job, everything, digest, chunk_size)
@@ -62,7 +75,7 @@ def run_job(
     busy = min(cores(), math.ceil(replicates / (processes * _FEWEST_FOR_A_CORE)))
     workers = max(busy // len(team.devices), 1) if team.on_cpu else 1
     slots = workers * len(team.devices)
-    size = chunk_size(team.on_cpu, slots * processes)
+    size = chunk_size(team.on_cpu, slots * processes, team.devices)
     if processes > 1:
         size = hosts.agree_on_size(size, (everything, digest and digest.inputs, row_bytes, fatal))
     # Rounded up, so that similar numbers of replicates share compiled code.
@@ -91,6 +104,7 @@ def _supervise(
         nonlocal everywhere
         everywhere = done
 
+    @with_callers_settings
     def with_other_processes() -> tuple[Any, Any]:
         hosts.keep_in_step(schedule, note)
         return collector.result()
@@ -98,10 +112,10 @@ def _supervise(
     with futures.ThreadPoolExecutor(workers + 1, "jaxsim") as pool:
         try:
             shared = [pool.submit(with_other_processes)] if collector.processes > 1 else []
-            runner = compiled()
+            work = with_callers_settings(compiled().work)
             waiting: set[futures.Future[Any]] = {
                 *shared,
-                *(pool.submit(runner.work, schedule, collector.add) for _ in range(workers)),
+                *(pool.submit(work, schedule, collector.add) for _ in range(workers)),
             }
             while waiting:
                 ended, waiting = futures.wait(waiting, 0.1, futures.FIRST_EXCEPTION)
@@ -118,13 +132,7 @@ def _supervise(
     return shared[0].result() if shared else collector.result()
 
 
-def _chunk_size(replicates: int, row_bytes: int, slots: int, on_cpu: bool, lanes: int) -> int:
-    """Equal chunks, and equally many for each core or device."""
-    if on_cpu:
-        # Large rows are given more memory, or a tile would have idle lanes.
-        to_fill_tiles = min(2 * lanes, _CPU_MOST_BYTES // row_bytes)
-        largest = min(_CPU_CHUNK_REPLICATES, max(_CPU_CHUNK_BYTES // row_bytes, to_fill_tiles))
-    else:
-        largest = min(_ACCELERATOR_CHUNK_REPLICATES, _ACCELERATOR_CHUNK_BYTES // row_bytes)
-    rounds = math.ceil(replicates / (slots * max(largest, 1)))
-    return math.ceil(replicates / (slots * rounds))
+def _largest_cpu_chunk(row_bytes: int, lanes: int) -> int:
+    # Large rows are given more memory, or a tile would have idle lanes.
+    to_fill_tiles = min(2 * lanes, _CPU_MOST_BYTES // row_bytes)
+    return min(_CPU_CHUNK_REPLICATES, max(_CPU_CHUNK_BYTES // row_bytes, to_fill_tiles, 1))

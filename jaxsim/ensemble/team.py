@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
+from jaxsim.backend.hints import compile_for_cpu
+
 
 @dataclass(frozen=True)
 class Team:
@@ -43,6 +45,12 @@ class Team:
         mesh, spec = self._sharding.mesh, self._sharding.spec
         mapped = jax.shard_map(on_one, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
         return jax.jit(mapped, out_shardings=self._sharding, **options)
+
+    def compile(self, function: Any, *examples: Any) -> Any:
+        """Compile what `jit` gave, for what `examples` gave."""
+        if self.on_cpu:
+            return compile_for_cpu(function, *examples)
+        return function.lower(*examples).compile()
 
     def examples(self, structure: Any, shapes: Sequence[tuple[Any, Any]]) -> Any:
         """What to compile for, given each leaf's shape and type on one device."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.control import choose
+from jaxsim.backend.hints import hinted_if_accepted
 from jaxsim.ensemble.chunks import Chunk, Digest, Job, JobFactory
 from jaxsim.model.errors import ModelError
 
@@ -17,15 +18,20 @@ def run_traced(
     make_job: JobFactory,
     everything: Chunk,
     digest: Digest | None,
-    chunk_size: Callable[[bool, int], int],
+    chunk_size: Callable[[bool], int],
 ) -> Any:
     replicates, x64 = int(everything.count), bool(jax.config.read("jax_enable_x64"))
 
     def run_on(on_cpu: bool, everything: Chunk, inputs: Chunk) -> Any:
-        if digest is None:
-            return _whole(make_job(on_cpu, replicates), everything)
-        job = make_job(on_cpu, size := chunk_size(on_cpu, 1))
-        return _digested(job, everything, digest._replace(inputs=inputs), replicates, size)
+        # A CPU holds only a tile's lanes at a time, whereas an accelerator holds a chunk's.
+        size = replicates if on_cpu and digest is None else chunk_size(on_cpu)
+        job = make_job(on_cpu, size)
+        if digest is not None:
+            return _digested(job, everything, digest._replace(inputs=inputs), replicates, size)
+        if size == replicates:
+            return _whole(job, everything)
+        keep_all = Digest(lambda saved, _: (saved, None), lambda *_: None, everything)
+        return _digested(job, everything, keep_all, replicates, size)[0]
 
     # A batched loop would copy every output at every block, so `vmap` runs one after another.
     @jax.custom_batching.sequential_vmap
@@ -33,7 +39,7 @@ def run_traced(
         with jax.enable_x64(x64):
             return jax.lax.platform_dependent(
                 *chunks,
-                cpu=functools.partial(run_on, True),
+                cpu=functools.partial(hinted_if_accepted, functools.partial(run_on, True)),
                 default=functools.partial(run_on, False),
             )
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsim.backend.devices import tracing
+from jaxsim.backend.devices import away_from_tpu, tracing
 from jaxsim.ensemble.arguments import positive_count
 from jaxsim.ensemble.chunks import Progress
 from jaxsim.ensemble.keys import typed_key
@@ -84,7 +84,7 @@ def fit(
             f"optimizer must be one of optax's, such as optax.adam(0.01), not {optimizer!r}"
         )
     iterations = positive_count(iterations, "iterations")
-    with jax.enable_x64(True):
+    with away_from_tpu("fit"), jax.enable_x64(True):
         objective, seen, subjects = prepare(**options)
         box = make_box(free, objective)
         points = starting_points(

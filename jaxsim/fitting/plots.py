@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import jax
 import numpy as np
 
+from jaxsim.ensemble.arguments import arithmetic
 from jaxsim.fitting.objective import Objective
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ def plot_fit(fit: "Fit", profiles: Sequence[str]) -> "Figure":
         group._replace(times=np.linspace(design.t0, group.times[:, -1], _CURVE_POINTS, axis=1))
         for group in fit._objective.groups
     )
-    with jax.enable_x64(True):
+    with arithmetic("float64"):
         curves = np.asarray(
             _curves(dataclasses.replace(fit._objective, groups=groups), fit.params)[0]
         )

@@ -11,7 +11,14 @@ import numpy as np
 import optax
 
 from jaxsim.backend.control import choose
-from jaxsim.backend.devices import cores, default_device
+from jaxsim.backend.devices import (
+    away_from_tpu,
+    cores,
+    default_device,
+    on_cpu_if,
+    with_callers_settings,
+)
+from jaxsim.dde.batches import FEWEST_FOR_A_CARD
 from jaxsim.ensemble.chunks import Progress
 from jaxsim.ensemble.status import Status
 from jaxsim.fitting import marquardt, noise
@@ -135,25 +142,36 @@ def descend(
     progress: Progress | None = None,
 ) -> Start:
     """Each start's outcome, on the host. The parameter `held` stays where it starts."""
+    solves = min(len(points), _ACCELERATOR_LANES) * sum(len(g.times) for g in objective.groups)
+    with away_from_tpu("fit"), on_cpu_if(solves < FEWEST_FOR_A_CARD), jax.enable_x64(True):
+        return _descend(objective, box, points, iterations, optimizer, held, progress)
+
+
+def _descend(
+    objective: Objective,
+    box: Box,
+    points: np.ndarray,
+    iterations: int,
+    optimizer: Any,
+    held: int | None,
+    progress: Progress | None,
+) -> Start:
     optimizer, mask = optimizer or marquardt.OPTIMIZER, np.arange(len(box.names)) == held
     # A CPU solves one member after another, so a start that shared its loop would only wait.
     on_cpu = default_device().platform == "cpu"
     lanes, stopping = 1 if on_cpu else _ACCELERATOR_LANES, threading.Event()
 
+    @with_callers_settings
     def chunk(first: int) -> Start:
         own, capacity = points.take(range(first, first + lanes), 0, mode="clip"), _FIRST_CAPACITY
-        with jax.enable_x64(True):
-            while True:
-                sized = objective.with_solver(capacity=capacity)
-                starts = _begin(sized, box, optimizer, own)
-                while not (stopping.is_set() or np.asarray(starts.done).all()):
-                    starts = _advance(sized, box, optimizer, mask, np.int32(iterations), starts)
-                if (
-                    Status.BUFFER_FULL not in np.asarray(starts.status)
-                    or capacity >= _LARGEST_CAPACITY
-                ):
-                    return jax.device_get(starts._replace(state=None))
-                capacity *= 8
+        while True:
+            sized = objective.with_solver(capacity=capacity)
+            starts = _begin(sized, box, optimizer, own)
+            while not (stopping.is_set() or np.asarray(starts.done).all()):
+                starts = _advance(sized, box, optimizer, mask, np.int32(iterations), starts)
+            if Status.BUFFER_FULL not in np.asarray(starts.status) or capacity >= _LARGEST_CAPACITY:
+                return jax.device_get(starts._replace(state=None))
+            capacity *= 8
 
     if progress is not None:
         progress(0.0)

@@ -10,6 +10,7 @@ import jax
 import jaxlib
 import numpy as np
 
+from jaxsim.backend.devices import platform_of
 from jaxsim.dde.curves import Curves
 from jaxsim.ensemble.names import CONCENTRATION, unused_name
 from jaxsim.ensemble.outputs import part_of
@@ -188,7 +189,9 @@ def _attributes(run: Run) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "model_name": _text(model.name),
-        **(model.origin if isinstance(model, Recorded) else _origin(model)),
+        **(
+            model.origin if isinstance(model, Recorded) else _origin(model, platform_of(run.status))
+        ),
         "parameters": shared(run.params),
         "initial": shared(host.initial_of(run)),
         "t0": float(run.t0),
@@ -196,13 +199,13 @@ def _attributes(run: Run) -> dict[str, Any]:
     }
 
 
-def _origin(model: Any) -> dict[str, Any]:
+def _origin(model: Any, device: str) -> dict[str, Any]:
     """What a loaded result cannot make again, and so keeps."""
     functions = fingerprint(model)
     return {
         "model": _json(describe(model)),
         **({"functions": functions} if functions else {}),
-        "device": jax.default_backend(),
+        "device": device,
         **VERSIONS,
     }
 

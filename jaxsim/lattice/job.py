@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsim.backend.control import choose
+from jaxsim.backend.division import with_exact_division
 from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.keys import replicate_key
@@ -71,7 +72,8 @@ class Replicates:
             return one(chunk.take(row)[0], row, *worlds)
         rows = jnp.arange(self.capacity, dtype=jnp.int32)
         own, axes = chunk.take(rows)
-        return jax.vmap(one, (axes, 0, *[0] * len(worlds)))(own, rows, *worlds)
+        each = jax.vmap(one, (axes, 0, *[0] * len(worlds)))
+        return with_exact_division(lambda: each(own, rows, *worlds))
 
     def _observe(self, _: Numbers, world: World, draws: Draws) -> dict[str, Any]:
         program = self.engine.program

@@ -94,6 +94,12 @@ _FORGIVING: dict[str, Callable[..., Any]] = {
 }
 
 
+def _single_quotient(xp: Any, left: Any, right: Any) -> Any:
+    """Exactly 1 for equal numbers, however a device divides, so that `1 - X / K` is 0 at K."""
+    quotient = OPERATIONS["divide"](xp, left, right)
+    return xp.where((left == right) & (quotient > 0), 1, quotient)
+
+
 def whole_exponent(node: Expression) -> int | None:
     """The exponent of a power, if it is small and whole enough to multiply out."""
     if node.operator != "power" or node.operands[1].operator != "number":
@@ -115,8 +121,10 @@ def evaluate(
 
     `special` gives the value of any node that is neither a plain leaf nor in `OPERATIONS`.
     """
-    dtype_is_double = np.dtype(dtype) == np.float64
-    operations = OPERATIONS | _FORGIVING if forgiving and dtype_is_double else OPERATIONS
+    operations = OPERATIONS
+    if forgiving:
+        double = np.dtype(dtype) == np.float64
+        operations = OPERATIONS | (_FORGIVING if double else {"divide": _single_quotient})
 
     @functools.cache
     def visit(node: Expression) -> Any:

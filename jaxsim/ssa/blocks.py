@@ -1,7 +1,7 @@
 """Blocks of steps over a tile of replicates, in the form that suits each kind of device."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,6 @@ from jaxsim.backend.hints import Stage, inline, one_cpu_kernel, stored_once
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words, pack, unpack
 from jaxsim.ssa import table
-from jaxsim.ssa.bursts import run_bursts
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.ring import Addition, Ring
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
@@ -24,14 +23,13 @@ from jaxsim.ssa.step import step
 class Form:
     """The shape of the loop, which changes its speed and never its result.
 
-    `fused` is how many steps an accelerator runs in one kernel; it is 0 for the CPU's form.
     `hinted` is whether a CPU's block is one kernel. `unchecked` is how many blocks run before the
-    loop tests whether to go on, which on a GPU is a trip to the host.
+    loop tests whether to go on, which on an accelerator is a trip to the host.
     """
 
     lanes: int
     block: int
-    fused: int = 0
+    on_cpu: bool = True
     hinted: bool = True
     unchecked: int = 1
 
@@ -51,6 +49,17 @@ def step_lanes(
     step_all = jax.vmap(functools.partial(step, program, stage=stage), (axes, 0, 0, 0, 0))
     after = step_all(numbers, horizon, state, fronts, uniforms)
     return after, ring.addition(state, after) if ring else None
+
+
+def step_and_store(
+    program: Program, numbers: Numbers, keys: Words, horizon: Clock, state: State, ring: Ring | None
+) -> tuple[State, Ring | None]:
+    """One step of a thread, which can write to its ring at once."""
+    uniforms = uniforms_from(random_words(keys, state.steps, program.dtype), len(program.laws))
+    state, added = step_lanes(program, None, numbers, horizon, state, ring, uniforms)
+    if ring is None or added is None:
+        return state, ring
+    return ring.settle(state, ring.sparing(added), cancellation_word(keys, state.steps - 1))
 
 
 def _step_table(
@@ -87,7 +96,7 @@ def run_block(
     ring: Ring | None,
 ) -> tuple[State, Ring | None]:
     """Take `form.block` steps in every lane. A lane that halts idles until the block ends."""
-    hinted = form.hinted and not form.fused
+    hinted = form.hinted and form.on_cpu
     stage = stored_once if hinted else inline
     choices = (len(program.laws), *(program.tree.fans if program.tree else ()))
     rates = numbers.table and numbers.rates and table.read_rates(numbers.table, numbers.rates)
@@ -107,16 +116,7 @@ def run_block(
         return (after, None), added
 
     lanes = (state._replace(stock=None), stock)
-    if form.fused:
-        (state, stock), ring = run_bursts(
-            lambda lanes, ring: take(lanes, ring, draw(keys, lanes[0].steps)),
-            form.block // form.fused,
-            form.fused,
-            keys,
-            lanes,
-            ring,
-        )
-    else:
+    if form.on_cpu:
         counters = state.steps[None, :] + jnp.arange(form.block, dtype=jnp.int32)[:, None]
         draws = draw((keys[0][None, :], keys[1][None, :]), counters)
         packed = [[*map(pack, level)] for level in draws]
@@ -125,6 +125,26 @@ def run_block(
                 lambda lanes, row: take(lanes, ring, jax.tree.map(unpack, row)), lanes, packed
             )
         )
-        if ring is not None and added is not None:
-            state, ring = ring.settle(state, added, cancellation_word(keys, state.steps - 1))
+    else:
+        (state, stock), added = _scan_on_accelerator(
+            lambda lanes: take(lanes, ring, draw(keys, lanes[0].steps)), lanes, form.block
+        )
+        added = ring.sparing(added) if ring and added else None
+    if ring is not None and added is not None:
+        state, ring = ring.settle(state, added, cancellation_word(keys, state.steps - 1))
     return state._replace(stock=stock and stock._replace(counts=stock.counts.T)), ring
+
+
+def _scan_on_accelerator(take: Callable[[Any], Any], lanes: Any, steps: int) -> Any:
+    """A table is carried flat, or XLA would choose a layout that puts its lanes far apart."""
+    shape = lanes[1] and lanes[1].counts.shape
+
+    def reshaped(lanes: Any, shape: Any) -> Any:
+        return lanes[0], lanes[1] and lanes[1]._replace(counts=lanes[1].counts.reshape(shape))
+
+    def turn(flat: Any, _: None) -> Any:
+        after, added = take(reshaped(flat, shape))
+        return reshaped(after, -1), added
+
+    flat, added = jax.lax.scan(turn, reshaped(lanes, -1), length=steps)
+    return reshaped(flat, shape), added

@@ -65,7 +65,7 @@ def law_inputs(channel: Channel, definition: Definition) -> tuple[bool, frozense
         raise ModelError(f"{where} failed: {str(error).splitlines()[0]}{hint}") from error
     if traced.out_avals[0].shape != ():
         raise ModelError(f"{where} returns the shape {traced.out_avals[0].shape}, not one number")
-    timed, *used = dce_jaxpr(traced.jaxpr, [True])[1]
+    timed, *used = dce_jaxpr(jaxprs.opened(traced), [True])[1]
     names = channel.law.names.union(itertools.compress(sorted(species), used))
     if timed:
         try:

@@ -1,5 +1,6 @@
 """The numbers of a run, checked and put in the form that the tile reads."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,8 +72,11 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[Own, tuple[bool, .
         step_limit = jnp.where(condition, step_limit, -1)
     constants = {key: _real(value_of(c), dtype, c.source) for key, c in plan.constants.items()}
     times = {key: clock.elapsed(value_of(t), t0, dtype, t.margin) for key, t in plan.times.items()}
+    signs = [constants[law.sign.value] for law in program.laws if law.has_fixed_sign]
+    least: Any = jnp.minimum if is_traced(signs) else np.minimum
     numbers = Numbers(
         constants,
+        functools.reduce(least, signs, np.zeros((), dtype)),
         times,
         tuple(clock.split(delay, dtype) for delay in delays),
         clock.split(t0, dtype),

@@ -28,6 +28,11 @@ class Law:
     timed: bool  # whether the propensity reads the time
     cancels: int | None  # a queue
 
+    @property
+    def has_fixed_sign(self) -> bool:
+        """Whether `sign` is the name of a constant."""
+        return self.sign.operator == "name"
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -148,6 +153,7 @@ class Numbers(NamedTuple):
     """What one replicate reads and never changes. Times are counted from `t0`."""
 
     constants: dict[str, Any]
+    lowest_rate: Any  # the least of 0 and the fixed signs, so that a step tests them all at once
     times: dict[str, Clock]
     delays: tuple[Clock, ...]  # by queue
     t0: Clock

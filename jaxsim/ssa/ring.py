@@ -5,7 +5,7 @@ block adds is stored after the block.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +32,11 @@ class Addition(NamedTuple):
     entry: Entry
 
 
+def ring_cells(program: Program, slots: int) -> int:
+    """How many entries one lane's rings take."""
+    return len(program.queues) * (slots + _GAP)
+
+
 def entry_bytes(program: Program) -> int:
     return 2 * np.dtype(program.dtype).itemsize + 4 * program.shares_queues
 
@@ -40,7 +45,7 @@ def empty_ring(program: Program, lanes: int, slots: int) -> "Ring | None":
     if not program.queues:
         return None
     # The last place of the last gap takes the writes of lanes that have nothing to store.
-    size = lanes * len(program.queues) * (slots + _GAP)
+    size = lanes * ring_cells(program, slots)
     times = jnp.zeros(size, program.dtype)
     which = jnp.zeros(size, jnp.int32) if program.shares_queues else None
     return Ring(Entry(Clock(times, times), which), lanes, len(program.queues), slots)
@@ -55,7 +60,6 @@ class Ring:
     lanes: int = field(metadata={"static": True})
     queues: int = field(metadata={"static": True})
     slots: int = field(metadata={"static": True})
-    upcoming: tuple[tuple[Entry, ...], ...] | None = None  # by queue, if read in advance
 
     def place(self, queue: Any, position: jax.Array, wanted: Any = True) -> jax.Array:
         first = (jnp.arange(self.lanes, dtype=jnp.int32) * self.queues + queue) * (
@@ -85,31 +89,11 @@ class Ring:
                 self = self.write(self.place(queue, position, fresh[None, :]), entries)
         return self
 
-    def read_ahead(self, state: State, steps: int) -> "Ring":
-        """Read all that so many steps can need. A GPU's kernel would end at each read in turn."""
-        upcoming = tuple(
-            tuple(self.read(self.place(index, queue.head + step)) for step in range(steps))
-            for index, queue in enumerate(state.queues)
-        )
-        return replace(self, upcoming=upcoming)
-
-    def follow(self, before: State, after: State) -> "Ring":
-        """Drop what one step took from the entries that were read ahead."""
-        assert self.upcoming is not None
-        upcoming = tuple(
-            choose(new.head != old.head, (*entries[1:], entries[-1]), entries)
-            for entries, old, new in zip(self.upcoming, before.queues, after.queues, strict=True)
-        )
-        return replace(self, upcoming=upcoming)
-
     def fronts(self, state: State, stage: Stage) -> tuple[Entry, ...]:
         """The first entry of each queue, due never if there is none."""
         fronts = []
         for index, queue in enumerate(state.queues):
-            if self.upcoming is None:
-                stored = self.read(self.place(index, queue.head))
-            else:
-                stored = self.upcoming[index][0]
+            stored = self.read(self.place(index, queue.head))
             front = choose(queue.head < queue.stored, stored, queue.latest)
             due = choose(queue.head < queue.tail, front.due, clock.never(front.due))
             fronts.append(front._replace(due=due))

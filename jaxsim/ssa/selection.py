@@ -79,9 +79,9 @@ def select(propensities: Iterable[jax.Array], total: jax.Array, uniforms: Unifor
     else:
         remainder, excess = unfused(uniforms.coarse * total), jnp.zeros_like(total)
     channel = jnp.zeros((), jnp.int32)
-    for propensity in propensities:
+    for passed, propensity in enumerate(propensities, 1):
         remainder = remainder - propensity
-        channel = channel + (remainder > excess)
+        channel = jnp.where(remainder > excess, passed, channel)
     return channel
 
 

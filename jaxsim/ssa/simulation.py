@@ -3,26 +3,36 @@
 import dataclasses
 import functools
 import weakref
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import numpy as np
 
+from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.devices import tracing
-from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, numbered_from
+from jaxsim.backend.kernels import on_host_if_asked, preferring_kernels
+from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, device_for, numbered_from
 from jaxsim.ensemble.chunks import Chunk, Progress
 from jaxsim.ensemble.driver import run_job, shared_between_processes
-from jaxsim.ensemble.keeping import Keeping
+from jaxsim.ensemble.keeping import Keeping, read_keeping
 from jaxsim.ensemble.reduction import Kept, first_of, require_room, result_fields, run_and_keep
 from jaxsim.ensemble.status import Status
 from jaxsim.model.definition import Definition
 from jaxsim.model.errors import SimulationError
+from jaxsim.model.network import Network
+from jaxsim.model.reaction import Reaction
 from jaxsim.model.values import is_traced
 from jaxsim.ssa.algorithms import plan_for
-from jaxsim.ssa.forms import make_tile
+from jaxsim.ssa.forms import lane_bytes, make_tile
 from jaxsim.ssa.inputs import initial_counts, whole_ensemble
 from jaxsim.ssa.messages import describe_failure
 from jaxsim.ssa.pending import first_slots, more_slots
 from jaxsim.ssa.plan import Plan
-from jaxsim.ssa.request import Request
+from jaxsim.ssa.program import Program
+from jaxsim.ssa.request import Request, read_request
+from jaxsim.ssa.threads import Threads
+from jaxsim.ssa.tile import Tile
 from jaxsim.ssa.trajectories import NetworkReader, Trajectories, has_jumps, reader_for
 
 # So that a model's next run does not overflow, and start again, all over.
@@ -37,11 +47,15 @@ def simulate_network(
     batched = values.batched.intersection(definition.start)
     reader = reader_for(definition, keeping, batched)
     jumps = any(has_jumps(formula) for _, formula in reader.formulas)
-    with arithmetic("float64" if jumps else plan.program.dtype):
-        kept = _run(plan, request, keeping, reader, throw, progress)
+    dtype = "float64" if jumps else plan.program.dtype
+    with on_host_if_asked(), arithmetic(dtype):
+        run = functools.partial(_run, plan, request, keeping, reader, throw, progress)
+        kept = with_best_form(run, plan.program)
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
         raise SimulationError(describe_failure(request, int(replicate), ending))
+    with on_host_if_asked(), device_for(dtype):
+        fields = result_fields(kept, keeping, reader, request.times)
     return Trajectories(
         times=request.times,
         key=request.key,
@@ -55,8 +69,43 @@ def simulate_network(
         _doses=tuple({dose.species: dose.numbers} for dose in request.doses),
         _definition=definition,
         _batched=batched,
-        **result_fields(kept, keeping, reader, request.times),
+        **fields,
     )
+
+
+def with_best_form(run: Callable[[Compiler | None], Any], program: Program) -> Any:
+    """`run` with a compiler of kernels, or with None for XLA's form, which tables always take."""
+    return run(None) if program.tree else preferring_kernels(run, program, _self_test)
+
+
+def make_job(
+    program: Program, slots: int, compiler: Compiler | None, on_cpu: bool, capacity: int
+) -> Tile | Threads:
+    if compiler is not None and on_cpu == (compiler is Compiler.HOST):
+        return Threads(program, compiler, capacity, slots)
+    return make_tile(program, slots, on_cpu, capacity)
+
+
+def _self_test() -> np.ndarray:
+    """A delayed gene, with a rate for each replicate and more of those than fill whole blocks."""
+    reactions = [Reaction("-> M", rate="k", delay=0.7), Reaction("M ->", propensity="M / 3")]
+    request = read_request(
+        Network({"M": 0}, reactions, {"k": 1.0}),
+        np.arange(5.0),
+        key=jax.random.key(0),
+        replicates=None,
+        params={"k": np.linspace(5, 20, 200)},
+        initial=None,
+        pending=None,
+        doses=None,
+        t0=0,
+        precision="single",
+        algorithm="unrolled",
+        max_events=10_000,
+        capacity=None,
+    )
+    keeping = read_keeping("paths", ["paths"], None, None, None, request.times)
+    return np.asarray(simulate_network(request, keeping, True, None)["M"])
 
 
 def _run(
@@ -66,6 +115,7 @@ def _run(
     reader: NetworkReader,
     throw: bool,
     progress: Progress | None,
+    compiler: Compiler | None,
 ) -> Kept:
     """It starts again if the queues have to grow."""
     program, definition, replicates = plan.program, request.definition, request.replicates
@@ -84,8 +134,11 @@ def _run(
             )
         larger = None if traced else more_slots(request, slots)
         fatal = list(Status)[1:] if throw else [Status.BUFFER_FULL] * (larger is not None)
-        job = functools.partial(make_tile, program, slots)
-        run = functools.partial(run_job, job, everything, row_bytes, fatal, progress)
+        job = functools.partial(make_job, program, slots, compiler)
+        sizes = {"row_bytes": row_bytes, "lane_bytes": lane_bytes(program, slots)}
+        if compiler is Compiler.HOST:  # It too runs all of a chunk at once.
+            sizes = {"row_bytes": sum(sizes.values()), "cpu_lanes": LARGEST_COUNT}
+        run = functools.partial(run_job, job, everything, fatal=fatal, progress=progress, **sizes)
         kept = run_and_keep(run, keeping, reader, inputs, program.dtype)
         if larger is not None:
             if first_of(kept.rows.status, fatal) == Status.BUFFER_FULL:

@@ -134,7 +134,10 @@ class Reader:
         if not laws:
             return jnp.zeros((), self.program.dtype)
         total = functools.reduce(operator.add, map(unfused, self.propensities()))
-        negative = functools.reduce(operator.or_, [self(law.sign) < 0 for law in laws])
+        signs = [self(law.sign) for law in laws if not law.has_fixed_sign]
+        negative = functools.reduce(
+            operator.or_, [x < 0 for x in (self.numbers.lowest_rate, *signs)]
+        )
         return jnp.where(negative, jnp.nan, total)
 
     def _special(self, node: Expression) -> Any:

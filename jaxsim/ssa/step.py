@@ -1,10 +1,16 @@
 """Gillespie's direct method: one step of one replicate, as a pure function of its uniforms."""
 
+import functools
+import itertools
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxsim.backend.control import choose
 from jaxsim.backend.hints import Stage, inline
@@ -99,16 +105,14 @@ def step(
 
 def carry_out(program: Program, numbers: Numbers, state: State, action: jax.Array) -> State:
     """Apply a reaction or a completion, at the time that the clock shows."""
-    happens = [action == index for index in range(len(program.laws))]
-    for index, completion in enumerate(program.completions):
-        at_once = happens[completion.law] & (numbers.delays[completion.queue].high == 0)
-        happens.append(at_once | (action == len(program.laws) + index))
-    # Stoichiometry as comparisons, since a table lookup does not vectorise.
     counts = list(state.counts)
-    changes = [law.change for law in program.laws] + [each.change for each in program.completions]
-    for happened, change in zip(happens, changes, strict=True):
-        for index, gain in change:
-            counts[index] = jnp.where(happened, counts[index] + np.int32(gain), counts[index])
+    for index, gains in _gains_by_count(program).items():
+        counts[index] = counts[index] + _looked_up(gains, action)
+    for index, completion in enumerate(program.completions):
+        at_once = (action == completion.law) & (numbers.delays[completion.queue].high == 0)
+        happened = at_once | (action == len(program.laws) + index)
+        for count, gain in completion.change:
+            counts[count] = jnp.where(happened, counts[count] + np.int32(gain), counts[count])
     moved = action > AT_HORIZON
     return queues.update(program, numbers, state, action)._replace(
         counts=tuple(counts),
@@ -117,3 +121,31 @@ def carry_out(program: Program, numbers: Numbers, state: State, action: jax.Arra
         action=action,
         last_reaction=jnp.where(moved, action, state.last_reaction),
     )
+
+
+def _gains_by_count(program: Program) -> dict[int, dict[int, int]]:
+    """The stoichiometry: for each count, what it gains from each reaction."""
+    gains: dict[int, Any] = defaultdict(Counter)
+    for reaction, law in enumerate(program.laws):
+        for index, gain in law.change:
+            gains[index][reaction] += gain
+    return gains
+
+
+def _looked_up(gains: dict[int, int], action: jax.Array) -> jax.Array:
+    """`gains.get(action, 0)`, with no table in memory, which would not vectorise.
+
+    The gains of neighbouring reactions are packed as signed fields of a word. A shift brings one to
+    the top, and a shift past the end gives zero.
+    """
+    width = max((gain if gain >= 0 else ~gain).bit_length() for gain in gains.values()) + 1
+    fields, parts = max(32 // width, 1), []
+    for word, group in itertools.groupby(gains, lambda reaction: reaction // fields):
+        reactions = list(group)
+        if len(reactions) == 1:
+            parts.append(jnp.where(action == reactions[0], np.int32(gains[reactions[0]]), 0))
+            continue
+        bits = sum(gains[r] % 2**width << 32 - width * (r % fields + 1) for r in reactions)
+        top = lax.shift_left(np.uint32(bits).view(np.int32), (action - word * fields) * width)
+        parts.append(lax.shift_right_arithmetic(top, np.int32(32 - width)))
+    return functools.reduce(operator.add, parts)

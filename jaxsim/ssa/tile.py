@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.backend.control import choose, repeat
+from jaxsim.backend.division import with_exact_division
 from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words, replicate_key
-from jaxsim.ssa import declared
+from jaxsim.ssa import checks, declared
 from jaxsim.ssa.blocks import Form, run_block
-from jaxsim.ssa.checks import Ending, diagnose, success
+from jaxsim.ssa.checks import Ending, success
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.ring import Ring, empty_ring
 from jaxsim.ssa.state import AT_HORIZON, FAILED, NOTHING, Entry, State, start
@@ -68,11 +69,13 @@ class Tile:
         program, lanes = self.program, self.form.lanes
         rows = jnp.zeros(lanes, jnp.int32)
         state = self._start(*chunk.take(rows))
-        ending = jax.eval_shape(lambda: self._diagnose(*chunk.take(rows), Lanes(rows, rows, state)))
+        ending = jax.eval_shape(lambda: self.diagnose(*chunk.take(rows), Lanes(rows, rows, state)))
         shape = (self.capacity, len(chunk.shared.outputs.high))
+        # XLA takes time over an empty array in proportion to the axes before its empty one.
+        reals = (*shape, len(program.variables)) if program.variables else (self.capacity, 0, 0)
         saved = Saved(
             jnp.full((*shape, program.columns), -1, jnp.int32),
-            jnp.full((*shape, len(program.variables)), jnp.nan, program.dtype),
+            jnp.full(reals, jnp.nan, program.dtype),
             jax.tree.map(lambda leaf: jnp.zeros(self.capacity, leaf.dtype), ending),
         )
         ring = empty_ring(program, lanes, self.slots)
@@ -80,7 +83,10 @@ class Tile:
 
     def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
         """Run until the chunk is done or `budget` blocks are spent."""
+        run = functools.partial(self._resume, chunk, carry, budget)
+        return run() if self.form.on_cpu else with_exact_division(run)
 
+    def _resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
         def has_work(carry: Carry) -> jax.Array:
             return (carry.started < chunk.count) | jnp.any(carry.lanes.row < chunk.count)
 
@@ -90,7 +96,7 @@ class Tile:
             keys = replicate_key(chunk.shared.key, chunk.first + carry.lanes.row)
 
             def advance(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
-                block = functools.partial(self._advance, chunk, own, axes, keys)
+                block = functools.partial(self.advance, chunk, own, axes, keys)
                 cost = self.form.unchecked * chunk.metered
                 return repeat(self.form.unchecked, block, loop[0]), loop[1] - cost
 
@@ -104,10 +110,9 @@ class Tile:
         carry, _ = jax.lax.while_loop(
             lambda loop: has_work(loop[0]) & (loop[1] > 0), serve, (carry, budget)
         )
-        lanes, outputs = carry.lanes, len(chunk.shared.outputs.high)
-        # Judged by the clock, since a run may have only one output.
-        part = lanes.state.clock.high / jnp.maximum(chunk.shared.outputs.high[outputs - 1], 1e-30)
-        unfinished = jnp.where(lanes.row < chunk.count, 1 - jnp.clip(part, 0, 1), 0).sum()
+        unfinished = jnp.where(
+            carry.lanes.row < chunk.count, self.share_left(chunk, carry.lanes), 0
+        ).sum()
         done = carry.started.astype(unfinished.dtype) - unfinished
         return carry, Report(has_work(carry), done, carry.saved.ending.status)
 
@@ -121,8 +126,8 @@ class Tile:
         )
         return each(own.numbers, own.counts, own.variables)
 
-    def _diagnose(self, own: Own, axes: Own, lanes: Lanes) -> Ending:
-        each = jax.vmap(functools.partial(diagnose, self.program), (axes.numbers, 0, 0))
+    def diagnose(self, own: Own, axes: Own, lanes: Lanes) -> Ending:
+        each = jax.vmap(functools.partial(checks.diagnose, self.program), (axes.numbers, 0, 0))
         explain = functools.partial(each, own.numbers, lanes.state, lanes.output)
         if self.program.tree is None:
             return explain()
@@ -130,12 +135,19 @@ class Tile:
         fine = functools.partial(jax.vmap(success), lanes.state, lanes.output)
         return jax.lax.cond((lanes.state.action == FAILED).any(), explain, fine)
 
-    def _finished(self, chunk: Chunk, lanes: Lanes) -> jax.Array:
+    def finished(self, chunk: Chunk, lanes: Lanes) -> jax.Array:
         return (lanes.output == len(chunk.shared.outputs.high)) | (lanes.state.action == FAILED)
+
+    def share_left(self, chunk: Chunk, lanes: Lanes) -> jax.Array:
+        """Judged by the clock, since a run may have only one output."""
+        times = chunk.shared.outputs.high
+        return 1 - jnp.clip(
+            lanes.state.clock.high / jnp.maximum(times[len(times) - 1], 1e-30), 0, 1
+        )
 
     def _keep_going(self, chunk: Chunk, carry: Carry) -> jax.Array:
         """Stop to refill once a sixteenth of the lanes could take new replicates."""
-        idle = (self._finished(chunk, carry.lanes) | (carry.lanes.row >= chunk.count)).sum()
+        idle = (self.finished(chunk, carry.lanes) | (carry.lanes.row >= chunk.count)).sum()
         lanes = self.form.lanes
         return idle < jnp.where(carry.started < chunk.count, max(lanes // 16, 1), lanes)
 
@@ -149,9 +161,9 @@ class Tile:
         ring = carry.ring and carry.ring.begin(own.pending, empty)
         return Carry(choose(empty, fresh, carry.lanes), started, carry.saved, ring)
 
-    def _advance(self, chunk: Chunk, own: Own, axes: Own, keys: Words, carry: Carry) -> Carry:
+    def advance(self, chunk: Chunk, own: Own, axes: Own, keys: Words, carry: Carry) -> Carry:
         (row, output, state), saved, times = carry.lanes, carry.saved, chunk.shared.outputs
-        running = ~self._finished(chunk, carry.lanes) & (row < chunk.count)
+        running = ~self.finished(chunk, carry.lanes) & (row < chunk.count)
         halted = jnp.minimum(state.action, AT_HORIZON)
         state = state._replace(action=jnp.where(running, NOTHING, halted))
         horizon = jax.tree.map(lambda part: part.at[output].get(mode="clip"), times)
@@ -160,27 +172,29 @@ class Tile:
         )
 
         due = running & (state.action == AT_HORIZON)
+        saved = self.record(saved, Lanes(row, output, state), due)
+        return Carry(Lanes(row, output + due, state), carry.started, saved, ring)
 
-        def record(table: jax.Array, values: Callable[[], jax.Array]) -> jax.Array:
+    def record(self, saved: Saved, lanes: Lanes, due: jax.Array) -> Saved:
+        def write(table: jax.Array, values: Callable[[], jax.Array]) -> jax.Array:
             if not table.size:
                 return table
-            place = table.at[jnp.where(due, row, self.capacity), output]
+            place = table.at[jnp.where(due, lanes.row, self.capacity), lanes.output]
             return place.set(values(), mode="drop", wrap_negative_indices=False)
 
-        saved = saved._replace(
-            counts=record(saved.counts, lambda: declared.counts(self.program, state)),
-            variables=record(saved.variables, lambda: jnp.stack(state.variables, 1)),
+        return saved._replace(
+            counts=write(saved.counts, lambda: declared.counts(self.program, lanes.state)),
+            variables=write(saved.variables, lambda: jnp.stack(lanes.state.variables, 1)),
         )
-        return Carry(Lanes(row, output + due, state), carry.started, saved, ring)
 
     def _retire(self, chunk: Chunk, own: Own, axes: Own, carry: Carry) -> Carry:
         lanes = carry.lanes
-        finished = self._finished(chunk, lanes)
+        finished = self.finished(chunk, lanes)
         row = jnp.where(finished, lanes.row, self.capacity)
         ending = jax.tree.map(
             lambda table, values: table.at[row].set(values, mode="drop"),
             carry.saved.ending,
-            self._diagnose(own, axes, lanes),
+            self.diagnose(own, axes, lanes),
         )
         lanes = lanes._replace(row=jnp.where(finished, self.capacity, lanes.row))
         return carry._replace(lanes=lanes, saved=carry.saved._replace(ending=ending))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.ensemble.arguments import arithmetic
 from jaxsim.ensemble.keeping import Keeping
 from jaxsim.ensemble.names import CONCENTRATION, PENDING, dotted_names
 from jaxsim.ensemble.outputs import Outputs, Places, static
@@ -31,7 +32,7 @@ def has_jumps(formula: Expression) -> bool:
 
 def _evaluated(formula: Expression, read: Callable[[str], Any], times: Any, dtype: Any) -> Any:
     if dtype != jnp.float64 and has_jumps(formula):
-        with jax.enable_x64(True):
+        with arithmetic("float64"):
             return _evaluated(formula, read, times, jnp.float64).astype(dtype)
     time = jnp.asarray(times, dtype)[..., None, :]
     return evaluate(formula, {name: read(name) for name in formula.names}, time, jnp, dtype)
@@ -74,8 +75,9 @@ class NetworkReader:
         if self.formulas:
             found = [_evaluated(each, read, times, reals.dtype) for _, each in self.formulas]
             found = [jnp.broadcast_to(values, shape)[..., None] for values in found]
+            found = [reals, *found] if self.variables else found
             valid = jax.lax.broadcasted_iota(jnp.int32, shape, 1) < saved.ending.recorded[:, None]
-            reals = jnp.where(valid[..., None], jnp.concatenate([reals, *found], -1), jnp.nan)
+            reals = jnp.where(valid[..., None], jnp.concatenate(found, -1), jnp.nan)
         if len(self.kept) < len(self.counts):
             counts = counts[..., np.array(self.kept, np.int32)]
         arrays = {"counts": counts, "reals": reals}

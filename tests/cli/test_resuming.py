@@ -8,10 +8,10 @@ import pytest
 import xarray as xr
 from typer.testing import CliRunner
 
+from jaxsim.backend.devices import cores
 from jaxsim.cli import batches
 from jaxsim.cli.checkpoints import Checkpoints
 from jaxsim.cli.main import app
-from jaxsim.ensemble import chunks
 
 MODEL = """
 import jaxsim as js
@@ -180,7 +180,7 @@ def test_only_a_long_run_starts_again_in_batches(monkeypatch, fraction_at, secon
 
 @pytest.mark.slow
 def test_a_killed_process_resumes(tmp_path):
-    replicates = 128 * chunks.cores() * 16
+    replicates = 128 * cores() * 16
     run = f"run birth_death --until 10 --points 3 --replicates {replicates}"
     # The threshold is lowered, so that the test does not depend on the machine's speed.
     program = (

@@ -112,15 +112,14 @@ def test_bad_equations_are_refused(rhs, message):
         js.solve(js.DDE(rhs, history={"y": 0}), [1])
 
 
-def test_new_numbers_do_not_compile_again():
+def test_new_numbers_do_not_compile_again(monkeypatch):
     def solve(history, **options):
         model = js.DDE(MACKEY_GLASS.rhs, history={"y": np.array([history])}, params={"tau": 3})
         return js.solve(model, [9], **options)["y"]
 
     first = solve(0.5, params={"tau": [1, 2]})
-    compiled = batches._on_cpu._cache_size()
+    monkeypatch.setattr(batches, "with_jacobian", None)  # Tracing again would call it.
     assert solve(0.7, params={"tau": np.arange(100)}, rtol=1e-6, t0=1)[1] != first[0]
-    assert batches._on_cpu._cache_size() == compiled
 
 
 @pytest.mark.slow
@@ -143,6 +142,7 @@ def test_the_accelerator_form_gives_the_same_solution_and_lowers(method):
 
 
 @pytest.mark.slow
+@pytest.mark.xla
 def test_the_accelerator_form_gives_the_same_derivatives_under_vmap(monkeypatch):
     model = js.DDE(
         lambda t, y, past, p: {"y": -past(p["tau"])["y"]}, history={"y": 1}, params={"tau": 1}

@@ -4,11 +4,15 @@ from jaxsim.ssa import algorithms, products
 
 # The tests of models, each of which runs under both algorithms. test_table has its contracts.
 MODULES = {"delays", "doses", "events", "failures", "rounding", "thinning", "traps"}
+IN_CI = {"delays", "events", "failures"}
 
 
 def pytest_generate_tests(metafunc):
-    if metafunc.definition.path.stem.removeprefix("test_") in MODULES:
-        table = pytest.param("table", marks=pytest.mark.slow)
+    if (module := metafunc.definition.path.stem.removeprefix("test_")) in MODULES:
+        marks = [pytest.mark.slow, pytest.mark.xla]
+        table = pytest.param(
+            "table", marks=marks + [pytest.mark.exhaustive] * (module not in IN_CI)
+        )
         metafunc.parametrize("algorithm", ["unrolled", table], indirect=True)
 
 

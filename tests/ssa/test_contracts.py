@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import jaxsim as js
+from jaxsim.backend import kernels
+from jaxsim.backend.compilers import Compiler
 from jaxsim.ensemble import chunks, driver
 from jaxsim.ssa import blocks, simulation
 from jaxsim.ssa.tile import Tile
@@ -83,6 +85,7 @@ def test_outputs_and_replicates_do_not_change_a_path(model):
 
 
 @every_model
+@pytest.mark.xla
 def test_the_accelerator_form_gives_the_same_paths(model, monkeypatch):
     expected = paths(model, replicates=50)
     monkeypatch.setattr(
@@ -93,6 +96,17 @@ def test_the_accelerator_form_gives_the_same_paths(model, monkeypatch):
         ),
     )
     np.testing.assert_array_equal(paths(model, replicates=50), expected)
+
+
+@every_model
+@pytest.mark.parametrize("precision", ["single", pytest.param("double", marks=pytest.mark.slow)])
+@pytest.mark.xla
+def test_a_kernel_gives_the_same_paths(model, precision, request):
+    expected = paths(model, replicates=50, precision=precision)
+    request.getfixturevalue("host_kernels")
+    with kernels.compilers_used() as used:
+        np.testing.assert_array_equal(paths(model, replicates=50, precision=precision), expected)
+    assert used == {Compiler.HOST}
 
 
 @pytest.mark.slow
@@ -106,6 +120,7 @@ def test_tiles_blocks_chunks_and_threads_do_not_change_a_path(model, monkeypatch
     np.testing.assert_array_equal(paths(model, replicates=50), expected)
 
 
+@pytest.mark.xla
 def test_paths_do_not_depend_on_the_kernel_hint(monkeypatch):
     expected = paths(MODELS["mass action"])
     use_form(monkeypatch, lanes=8, block=31)
@@ -115,6 +130,7 @@ def test_paths_do_not_depend_on_the_kernel_hint(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.xla
 def test_a_wide_step_compiles_under_jit():
     """XLA would split its largest operation over threads, which one kernel cannot hold."""
     model = js.Network({"X": 0}, [js.Reaction(f"-> {n} X", rate=1, delay=1) for n in range(1, 31)])
@@ -122,6 +138,7 @@ def test_a_wide_step_compiles_under_jit():
     np.testing.assert_array_equal(traced, paths(model, replicates=128))
 
 
+@pytest.mark.xla
 def test_the_kernel_hint_takes_effect():
     compiled = jax.jit(lambda key: paths(MODELS["mass action"], key=key)).lower(KEY).compile()
     calls = re.findall(

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import jaxsim as js
+from jaxsim.backend.compilers import Compiler
+from jaxsim.backend.kernels import compilers_used
 from jaxsim.validation import validate
 from jaxsim.validation.case import MomentCase, Options, UnreadableCase
 from jaxsim.validation.cases.builtin import builtin_cases
@@ -78,6 +80,14 @@ def test_a_bad_argument_is_an_error_and_not_a_failed_suite(arguments, cause):
 
 
 @pytest.mark.slow
+def test_dsmts_through_kernels(shared_data, host_kernels):
+    with compilers_used() as used:
+        report = validate(shared_data / "dsmts", key=KEY, replicates=2000, sbml_version="l3v1")
+    assert report.passed and "39 of 39 cases passed" in str(report), str(report)
+    assert used == {Compiler.HOST}
+
+
+@pytest.mark.exhaustive  # The manual's commands also run the suite.
 def test_all_of_dsmts(shared_data):
     # The other versions are the same models, so they only have to show that they are read alike.
     for version, replicates in (("l3v1", 10_000), ("l2v1", 500), ("l2v3", 500)):

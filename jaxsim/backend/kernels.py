@@ -1,0 +1,191 @@
+"""Runs a function of one replicate as a kernel with a thread for each, and decides when to.
+
+XLA gives each operation of a vmapped loop a launch of its own, keeps the state in memory between
+them, and returns to the host at every turn. A kernel keeps a replicate in registers for thousands
+of steps (Utkarsh et al. 2024, https://arxiv.org/abs/2304.06835).
+"""
+
+import contextlib
+import contextvars
+import functools
+import os
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.backend import jaxprs
+from jaxsim.backend.compilers import Compiler, CompilerError
+from jaxsim.backend.devices import Setting, default_device, host_cpu
+from jaxsim.backend.operations import Untranslatable
+from jaxsim.backend.translation import Kernel, translate
+from jaxsim.model.errors import ModelError, describe_unknown
+
+Returned = TypeVar("Returned")
+# Runs a small model by an engine's usual route, for an array with a row for each replicate.
+SelfTest = Callable[[], np.ndarray]
+
+_MODES = ("auto", "off", "host")
+# A logarithm's last bit may differ between two compilers, and so, rarely, may a path.
+_SHARE_THAT_MUST_AGREE, _TOLERANCE = 0.98, 1e-4
+
+_imposed = contextvars.ContextVar[Compiler | None]("compiler")
+_left_to_xla: set[Hashable] = set()
+_watchers: list[set[Compiler | None]] = []
+
+
+def as_threads(
+    compiler: Compiler, function: Callable[..., Any], axes: Any, threads: int, name: str
+) -> Callable[..., Any]:
+    """Like `jax.vmap(function, axes, axis_size=threads)`, where each axis is 0 or None.
+
+    The function takes a state and further arguments, and returns the next state and further
+    results. Each thread has a state of its own, which is updated in place.
+    """
+
+    own = jax.tree.map(lambda axis: axis == 0, axes, is_leaf=lambda axis: axis is None)
+
+    def launch(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
+        mapped = jax.tree.leaves(jax.tree.broadcast(own, arguments))
+        rows = [
+            jax.ShapeDtypeStruct(leaf.shape[has_rows:], leaf.dtype)
+            for leaf, has_rows in zip(leaves, mapped, strict=True)
+        ]
+        in_place = len(jax.tree.leaves(arguments[0]))
+        jaxpr, shapes = jaxprs.trace_plainly(function, *jax.tree.unflatten(structure, rows))
+        kernel = translate(jaxpr, mapped, in_place, f"jaxsim_{name}")
+        _dump(kernel)
+
+        results, returned = jax.tree.flatten(shapes)
+        results = [jax.ShapeDtypeStruct((threads, *each.shape), each.dtype) for each in results]
+        scratch = [jax.ShapeDtypeStruct((size, threads), dtype) for dtype, size in kernel.scratch]
+        aliases = {1 + i: i for i in range(sum(leaf.size > 0 for leaf in leaves[:in_place]))}
+        call = compiler.launcher(kernel, threads, [x for x in results + scratch if x.size], aliases)
+        found = iter(call(np.int32(threads), *(leaf for leaf in leaves if leaf.size)))
+        return jax.tree.unflatten(
+            returned, [next(found) if x.size else jnp.zeros_like(x) for x in results]
+        )
+
+    return launch
+
+
+def _dump(kernel: Kernel) -> None:
+    if folder := os.environ.get("JAXSIM_DUMP"):
+        path = Path(folder).expanduser() / f"{kernel.name}.cu"
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(kernel.source)
+        except OSError as error:
+            raise ModelError(f"JAXSIM_DUMP: cannot write to {folder}: {error.strerror}") from None
+
+
+def mode() -> str:
+    chosen = os.environ.get("JAXSIM_KERNELS", "").strip().lower() or "auto"
+    if chosen not in _MODES:
+        raise ModelError(describe_unknown("JAXSIM_KERNELS", chosen, _MODES))
+    return chosen
+
+
+@contextlib.contextmanager
+def imposing(compiler: Compiler | None) -> Iterator[None]:
+    """Use this compiler, or with None XLA's form, whatever the mode and with no self-test."""
+    token = _imposed.set(compiler)
+    try:
+        yield
+    finally:
+        _imposed.reset(token)
+
+
+def compiler_for(self_test: SelfTest) -> Compiler | None:
+    """The compiler that the mode and the default device call for, if it can be trusted."""
+    with contextlib.suppress(LookupError):
+        return _imposed.get()
+    if mode() == "host":
+        return Compiler.HOST
+    device = default_device()
+    on_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    if mode() == "auto" and on_nvidia and _passes(self_test, Compiler.NVRTC, device):
+        return Compiler.NVRTC
+    return None
+
+
+def on_host_if_asked() -> Setting:
+    """The host's kernels run on the CPU, also where there is a card."""
+    if mode() == "host" and default_device().platform != "cpu":
+        return jax.default_device(host_cpu())
+    return contextlib.nullcontext()
+
+
+def preferring_kernels(
+    run: Callable[[Compiler | None], Returned], program: Hashable, self_test: SelfTest
+) -> Returned:
+    """`run` with a compiler or, where kernels cannot be had for this program, with None."""
+    compiler = compiler_for(self_test)
+    if compiler is not None and (compiler, program) not in _left_to_xla:
+        try:
+            return _noted(run, compiler)
+        except (Untranslatable, CompilerError) as error:
+            if _imposed.get(None):
+                raise
+            if isinstance(error, CompilerError):
+                _warn(str(error))
+            _left_to_xla.add((compiler, program))
+    return _noted(run, None)
+
+
+@contextlib.contextmanager
+def compilers_used() -> Iterator[set[Compiler | None]]:
+    """Collects those that `preferring_kernels` settles on, with None for XLA's form."""
+    _watchers.append(set())
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
+
+
+def _noted(run: Callable[[Compiler | None], Returned], compiler: Compiler | None) -> Returned:
+    found = run(compiler)
+    if _watchers and _imposed.get(False) is False:  # A self-test is not the user's run.
+        _watchers[-1].add(compiler)
+    return found
+
+
+@functools.cache
+def _passes(self_test: SelfTest, compiler: Compiler, device: Any) -> bool:
+    def run(compiler: Compiler | None, device: Any) -> np.ndarray:
+        with imposing(compiler), jax.default_device(device):
+            return np.asarray(self_test())
+
+    # A new thread is outside the caller's `jit`.
+    with ThreadPoolExecutor(1, "jaxsim") as pool:
+        try:
+            found = pool.submit(run, compiler, device).result()
+        except CompilerError as error:
+            _warn(str(error))
+            return False
+        except Exception as error:  # Whatever went wrong, XLA's form may still work.
+            _warn(f"a test kernel failed to run ({str(error).strip().splitlines()[0]})")
+            return False
+        # XLA's form compiles soonest for a CPU.
+        expected = pool.submit(run, None, host_cpu() or device).result()
+    same = np.isclose(found, expected, _TOLERANCE, _TOLERANCE).reshape(len(found), -1).all(1)
+    if same.mean() < _SHARE_THAT_MUST_AGREE:
+        _warn(f"a test kernel differed from XLA's form in {np.sum(~same)} of {len(same)} results")
+        return False
+    return True
+
+
+@functools.cache
+def _warn(cause: str) -> None:
+    warnings.warn(
+        f"jaxsim is using XLA's slower form in place of its own kernels: {cause}. "
+        "JAXSIM_KERNELS=off makes that choice without this warning.",
+        RuntimeWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,296 @@
+"""Translates the jaxpr of one replicate into the C++ of one thread.
+
+This file follows calls, loops and branches, and lays out the kernel. `array_rules` and
+`operations` have the other primitives, and `writer` says how an array is held.
+"""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxsim.backend import jaxprs
+from jaxsim.backend.array_rules import Operation
+from jaxsim.backend.operations import PRELUDE, Untranslatable, c_type, text
+from jaxsim.backend.writer import Array, Index, Memory, Writer, is_small
+from jaxsim.model.values import is_traced
+
+THREADS_PER_BLOCK = 128
+_LARGEST_CONSTANT = 2**16
+_MOST_BUFFERS = 500  # A kernel's parameters may take 4 KB.
+_CALLS = frozenset(
+    ["jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2"]
+)
+_NO_EFFECT = frozenset(["copy", "optimization_barrier", "stop_gradient", "xla_metadata_value"])
+
+_SOURCE = """\
+// Written by jaxsim. Compile it with --fmad=false, or with -ffp-contract=off for the host:
+// a fused multiply-add would change the two-float clock and the choice of a reaction.
+{prelude}{tables}
+#ifdef __CUDACC__
+extern "C" __global__ __launch_bounds__({block}, 1) void {name}(
+#else
+static void {name}(long long thread,
+#endif
+    {parameters}) {{
+#ifdef __CUDACC__
+  const long long thread = (long long)blockIdx.x * blockDim.x + threadIdx.x;
+#endif
+  const long long threads = *count;
+  if (thread >= threads) return;
+{body}
+}}
+"""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Its buffers are the number of threads, the arguments, the results and the scratch space.
+
+    Arrays with no elements are left out.
+    """
+
+    name: str
+    source: str
+    pointers: tuple[str, ...]  # the type of each
+    scratch: tuple[tuple[np.dtype, int], ...]  # elements for each thread
+
+
+def translate(jaxpr: Any, mapped: Sequence[bool], in_place: int, name: str) -> Kernel:
+    """A kernel in which each thread evaluates the jaxpr on its own row of each `mapped` argument.
+
+    The first `in_place` results share their buffers with the first arguments.
+    """
+    writer = Writer()
+    parameters = [("const int*", "count")]
+
+    def buffer(label: str, aval: Any, own: bool, written: bool, unused: bool = False) -> Memory:
+        if aval.size:
+            pointer = f"{'const ' * (not written)}{c_type(aval.dtype)}*"
+            parameters.append((pointer, "" if unused else label))
+            if own and not unused:
+                writer.line(f"{label} += thread * {aval.size};")
+        return writer.memory(lambda at: f"{label}[{at}]", written)
+
+    inputs = [
+        buffer(f"in{index}", aval, own, written=False, unused=index < in_place)
+        for index, (aval, own) in enumerate(zip(jaxpr.in_avals, mapped, strict=True))
+    ]
+    outputs = [buffer(f"out{i}", aval, True, True) for i, aval in enumerate(jaxpr.out_avals)]
+    arguments = []
+    for memory, aval in zip([*outputs[:in_place], *inputs[in_place:]], jaxpr.in_avals, strict=True):
+        array = writer.contents(memory, aval.shape, aval.dtype)
+        arguments.append(
+            writer.array(aval.shape, aval.dtype, array.find) if aval.size < 2 else array
+        )
+    for memory, result in zip(outputs, _Translator(writer).call(jaxpr, arguments), strict=True):
+        if math.prod(result.shape):
+            writer.fill(memory, result)
+    parameters += [(f"{c_type(dtype)}*", f"scratch_{dtype}") for dtype in writer.scratch]
+    if len(parameters) > _MOST_BUFFERS:
+        raise Untranslatable("it has too many arguments")
+    body = "\n".join([*(f"  scratch_{each} += thread;" for each in writer.scratch), *writer.lines])
+    tables = "".join(f"{each.replace('NAME', label)}\n" for each, label in writer.tables.items())
+    declared = ",\n    ".join(
+        f"{t} __restrict__ {label}" if label else t for t, label in parameters
+    )
+    name = f"{name}_{hashlib.sha256((tables + declared + body).encode()).hexdigest()[:16]}"
+    source = _SOURCE.format(
+        prelude=PRELUDE,
+        tables=tables,
+        block=THREADS_PER_BLOCK,
+        name=name,
+        parameters=declared,
+        body=body,
+    )
+    return Kernel(name, source, tuple(t for t, _ in parameters), tuple(writer.scratch.items()))
+
+
+class _Translator:
+    def __init__(self, writer: Writer) -> None:
+        self.writer = writer
+        # For a loop's body, which of the values that it carries it updates in memory.
+        self.updated: dict[tuple[int, int], set[int]] = {}
+
+    def call(self, jaxpr: Any, arguments: Sequence[Array]) -> list[Array]:
+        consts = [self.constant(value) for value in getattr(jaxpr, "consts", ())]
+        return jaxprs.interpret(jaxpr, arguments, self.equation, consts, self.constant)
+
+    def constant(self, value: Any, dtype: Any = None) -> Array:
+        if is_traced(value) or np.size(value) > _LARGEST_CONSTANT:
+            raise Untranslatable("it closes over a large or traced array")
+        values = np.asarray(value, dtype)
+        return self.writer.from_registers(values, values.dtype)
+
+    def equation(self, equation: JaxprEqn, operands: list[Array]) -> list[Array]:
+        name, params = equation.primitive.name, equation.params
+        if name in _NO_EFFECT:
+            return operands
+        if name in _CALLS:
+            inner = next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params)
+            return self.call(inner, operands)
+        if name == "while":
+            return self.while_loop(params, operands)
+        if name == "scan":
+            return self.scan(equation, operands)
+        if name == "cond":
+            return self.branch(params["branches"], *operands)
+        if not equation.outvars:
+            raise Untranslatable(f"it uses {name!r}")
+        avals = [var.aval for var in equation.outvars]
+        return Operation(self.writer, params, avals).results(name, operands)
+
+    def while_loop(self, params: Any, operands: list[Array]) -> list[Array]:
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+        def turn(carry: list[Array], _: None) -> list[Array]:
+            (again,) = self.call(params["cond_jaxpr"], [*operands[:first], *carry])
+            if again.shape:
+                raise Untranslatable("it maps a loop whose length varies")
+            self.writer.line(f"if (!{text(again.find(()))}) break;")
+            return self.call(params["body_jaxpr"], [*operands[first:second], *carry])
+
+        header = "for (;;)"
+        return self.loop(params, operands[second:], lambda: self.writer.block(header), turn)
+
+    def scan(self, equation: Any, operands: list[Array]) -> list[Array]:
+        writer, params, length = self.writer, equation.params, equation.params["length"]
+        fixed, carried = jaxprs.scan_counts(equation)
+        stacked = [(var.aval.shape, var.aval.dtype) for var in equation.outvars[carried:]]
+        memories = [writer.allocate(*each) for each in stacked]
+
+        def turn(carry: list[Array], counter: str) -> list[Array]:
+            at = writer.linear((length - 1, 1), (counter, -1)) if params["reverse"] else counter
+
+            def row(x: Array) -> Array:
+                return writer.array(x.shape[1:], x.dtype, lambda index: x.find((at, *index)))
+
+            rows = map(row, operands[fixed + carried :])
+            results = self.call(params["jaxpr"], [*operands[:fixed], *carry, *rows])
+            for memory, result in zip(memories, results[carried:], strict=True):
+                for index in writer.each(result.shape):
+                    writer.store(memory, (length, *result.shape), (at, *index), result.find(index))
+            return results[:carried]
+
+        carry = operands[fixed : fixed + carried]
+        carry = self.loop(params, carry, lambda: writer.counting(length), turn) if length else carry
+        for memory in memories:
+            writer.changed(memory)
+        return carry + [
+            writer.contents(m, *each) for m, each in zip(memories, stacked, strict=True)
+        ]
+
+    def loop(
+        self,
+        params: Any,
+        first: list[Array],
+        header: Callable[[], contextlib.AbstractContextManager[Any]],
+        turn: Callable[[list[Array], Any], list[Array]],
+    ) -> list[Array]:
+        """If the body turns out to update in memory what was in registers, it is written again."""
+        writer = self.writer
+        updated = self.updated.setdefault((id(params), writer.depth), set())
+        while True:
+            lines, scratch, restore = len(writer.lines), dict(writer.scratch), writer.checkpoint()
+            carry = self.places(first, updated)
+            with self.owning(carry), header() as counter:
+                results = turn([self.current(place) for place in carry], counter)
+                moved = {
+                    index
+                    for index, (place, result) in enumerate(zip(carry, results, strict=True))
+                    if place.memory is None and result.memory and result.memory.owner is not None
+                }
+                if not moved:
+                    self.put(carry, results)
+            if not moved:
+                return [self.current(place) for place in carry]
+            updated |= moved
+            writer.lines[lines:], writer.scratch = [], scratch
+            restore()
+
+    def places(self, values: Sequence[Array], in_memory: set[int]) -> list[Array]:
+        """Variables or memory that start with these values, for a loop to change."""
+        writer, places = self.writer, list[Array]()
+        for index, x in enumerate(values):
+            owned = x.memory is not None and x.memory.owner == writer.depth
+            if owned and any(x.memory is other.memory for other in places):
+                places.append(writer.in_new_memory(x))
+            elif math.prod(x.shape) and (owned or index in in_memory or not is_small(x.shape)):
+                places.append(writer.writable(x)[1])
+            else:
+                places.append(self.variables(x))
+        return places
+
+    def variables(self, x: Array) -> Array:
+        def declare(index: Index) -> str:
+            return self.writer.variable(x.dtype, x.find(index))
+
+        return self.writer.array(x.shape, x.dtype, declare)
+
+    @contextlib.contextmanager
+    def owning(self, places: Sequence[Array]) -> Iterator[None]:
+        """Hand these places to a loop, inside and after which what they held cannot be read."""
+        for step in (1, -1):
+            self.writer.depth += step
+            for memory in filter(None, (place.memory for place in places)):
+                memory.owner = self.writer.depth
+                self.writer.changed(memory)
+            if step > 0:
+                yield
+
+    def current(self, place: Array) -> Array:
+        if place.memory is None:
+            return place
+        return self.writer.contents(place.memory, place.shape, place.dtype)
+
+    def put(self, places: Sequence[Array], values: Sequence[Array]) -> None:
+        """Give each place its value, all at once."""
+        writer, dtypes, names, elements, copies = self.writer, [], list[Any](), [], []
+        for place, x in zip(places, values, strict=True):
+            if place.memory is not None:
+                copies.append((place.memory, x if x.memory is place.memory else self.apart(x)))
+            elif place.registers is not None:
+                for index in np.ndindex(*place.shape):
+                    dtypes.append(place.dtype)
+                    names.append(place.registers[index])
+                    elements.append(x.find(index))
+        for memory, x in copies:
+            writer.fill(memory, x)
+        writer.assign(dtypes, names, elements)
+
+    def apart(self, x: Array) -> Array:
+        """A copy that no write to other memory can change."""
+        small = is_small(x.shape)
+        return (
+            self.writer.array(x.shape, x.dtype, x.find) if small else self.writer.in_new_memory(x)
+        )
+
+    def branch(self, branches: Sequence[Any], which: Array, *operands: Array) -> list[Array]:
+        """A result stays in the memory where the first branch leaves it, if that may be written."""
+        writer, number = self.writer, text(which.find(()))
+        avals = branches[0].out_avals
+        zeros = [Array(a.shape, a.dtype, lambda _, a=a: a.dtype.type(0)) for a in avals]  # type: ignore[misc]
+        places = [self.variables(x) if is_small(x.shape) else x for x in zeros]
+        restore, written = writer.checkpoint(), set[Memory]()
+        for index, jaxpr in enumerate(branches):
+            test = f"if ({number} <= {index})" * (index < len(branches) - 1)
+            with writer.block(f"{'else ' * (index > 0)}{test}".strip()):
+                results = self.call(jaxpr, operands)
+                for place, x in enumerate(results if index == 0 else ()):
+                    taken = any(x.memory is other.memory for other in places)
+                    if x.memory is not None and x.memory.owner == writer.depth and not taken:
+                        places[place] = x
+                    elif not is_small(x.shape):
+                        places[place] = writer.contents(
+                            writer.allocate(x.shape, x.dtype), x.shape, x.dtype
+                        )
+                self.put(places, results)
+            written |= restore()
+        for memory in written:
+            writer.changed(memory)
+        return [self.current(place) for place in places]

@@ -1,0 +1,126 @@
+"""A chunk of replicates as one kernel, in which each is a thread."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsim.backend.compilers import Compiler
+from jaxsim.backend.division import with_exact_division
+from jaxsim.backend.kernels import as_threads
+from jaxsim.ensemble.chunks import Chunk, Report
+from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.keys import replicate_key
+from jaxsim.ssa.blocks import Form, step_and_store
+from jaxsim.ssa.program import Program
+from jaxsim.ssa.state import AT_HORIZON, NOTHING
+from jaxsim.ssa.tile import Carry, Lanes, Own, Saved, Shared, Tile
+
+_STEPS_OF_A_BLOCK = 64  # the unit of a budget
+# Under a caller's `jit` nothing times a launch, and a display's driver ends one of a few seconds.
+_STEPS_UNDER_JIT = 2**13
+
+
+@dataclass(frozen=True)
+class Threads:
+    """The job that `ensemble.chunks` runs. A thread's state is that of a tile with one lane."""
+
+    program: Program
+    compiler: Compiler
+    capacity: int
+    slots: int = 0
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.program, Form(lanes=1, block=1), 1, self.slots)
+
+    def begin(self, chunk: Chunk) -> Carry:
+        def one(own: Own) -> Carry:
+            carry = self.tile.begin(_alone(chunk, own))
+            ring = carry.ring and carry.ring.begin(own.pending, jnp.ones(1, bool))
+            return carry._replace(lanes=carry.lanes._replace(row=carry.lanes.output), ring=ring)
+
+        own, axes = chunk.take(jnp.arange(self.capacity, dtype=jnp.int32))
+        return with_exact_division(lambda: jax.vmap(one, (axes,), axis_size=self.capacity)(own))
+
+    def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
+        """Run until the chunk is done or `budget` blocks are spent."""
+        wanted = jnp.arange(self.capacity, dtype=jnp.int32)[:, None] < chunk.count
+
+        def running(carry: Carry) -> jax.Array:
+            return wanted & ~self.tile.finished(chunk, carry.lanes)
+
+        launch = functools.partial(self.launch, chunk)
+        if chunk.metered:
+            carry = launch(carry, jnp.minimum(budget, 2**24) * _STEPS_OF_A_BLOCK)
+        else:
+            carry = lax.while_loop(
+                lambda carry: running(carry).any(),
+                lambda carry: launch(carry, jnp.int32(_STEPS_UNDER_JIT)),
+                carry,
+            )
+        done = jnp.where(running(carry), 1 - self.tile.share_left(chunk, carry.lanes), wanted)
+        return carry, Report(running(carry), done, carry.saved.ending.status[:, 0])
+
+    def finish(self, carry: Carry) -> Saved:
+        return jax.tree.map(lambda leaf: leaf[:, 0], carry.saved)
+
+    def launch(self, chunk: Chunk, carry: Carry, steps: jax.Array) -> Carry:
+        """Take up to so many steps in each thread."""
+        rows = jnp.arange(self.capacity, dtype=jnp.int32)
+        own, axes = chunk.take(rows)
+
+        def thread(carry: Carry, own: Own, row: jax.Array, *common: Any) -> tuple[Carry, None]:
+            shared, first, count, steps = common
+            mine = _alone(dataclasses.replace(chunk, shared=shared, first=first + row), own)
+            return self._thread(mine, carry, jnp.where(row < count, steps, 0)), None
+
+        kernel = as_threads(
+            self.compiler, thread, (0, axes, 0, None, None, None, None), self.capacity, "ssa"
+        )
+        return kernel(carry, own, rows, chunk.shared, chunk.first, chunk.count, steps)[0]
+
+    def _thread(self, chunk: Chunk, carry: Carry, steps: jax.Array) -> Carry:
+        """One flat loop, so that the threads of a warp never wait for each other at an output."""
+        tile, own = self.tile, chunk.own
+        keys = replicate_key(chunk.shared.key, chunk.first[None])
+
+        def record(lanes: Lanes, saved: Saved, _: Clock) -> tuple[Lanes, Saved, Clock]:
+            saved = tile.record(saved, lanes, jnp.ones(1, bool))
+            lanes = lanes._replace(output=lanes.output + 1)
+            return lanes, saved, _horizon(chunk.shared, lanes)
+
+        def turn(loop: tuple[Carry, Clock, jax.Array]) -> tuple[Carry, Clock, jax.Array]:
+            (lanes, started, saved, ring), horizon, steps = loop
+            state = lanes.state._replace(action=jnp.full(1, NOTHING, jnp.int32))
+            state, ring = step_and_store(self.program, own.numbers, keys, horizon, state, ring)
+            lanes, saved, horizon = _if(
+                state.action[0] == AT_HORIZON, record, lanes._replace(state=state), saved, horizon
+            )
+            return Carry(lanes, started, saved, ring), horizon, steps - 1
+
+        carry, _, _ = lax.while_loop(
+            lambda loop: ~tile.finished(chunk, loop[0].lanes)[0] & (loop[2] > 0),
+            turn,
+            (carry, _horizon(chunk.shared, carry.lanes), steps),
+        )
+        ending = tile.diagnose(*chunk.take(carry.lanes.row), carry.lanes)
+        return carry._replace(saved=carry.saved._replace(ending=ending))
+
+
+def _alone(chunk: Chunk, own: Own) -> Chunk:
+    """The chunk of one replicate, whose inputs these are."""
+    return dataclasses.replace(chunk, own=own, count=1, batched=(False,) * len(chunk.batched))
+
+
+def _horizon(shared: Shared, lanes: Lanes) -> Clock:
+    return jax.tree.map(lambda part: part.at[lanes.output].get(mode="clip"), shared.outputs)
+
+
+def _if(condition: jax.Array, change: Callable[..., Any], *values: Any) -> Any:
+    return lax.cond(condition, change, lambda *same: same, *values)

@@ -1,0 +1,203 @@
+"""When kernels are used, what happens if they cannot be, and that a card's compiler takes them."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from typer.testing import CliRunner
+
+import jaxsim as js
+from jaxsim.backend import compilers, kernels, operations
+from jaxsim.backend.compilers import Compiler
+from jaxsim.cli.main import app
+from jaxsim.dde import accelerators, batches
+from jaxsim.ensemble import chunks
+from jaxsim.ssa import simulation
+
+KEY, CPU = jax.random.key(0), jax.devices("cpu")[0]
+FALLING_BACK = "jaxsim is using XLA's slower form"
+
+
+@pytest.fixture(autouse=True)
+def nothing_remembered(monkeypatch):
+    monkeypatch.setattr(kernels, "_left_to_xla", set())
+    kernels._passes.cache_clear()
+    chunks._compiled.cache_clear()
+
+
+def births(rate=3, replicates=40, **options):
+    model = js.Network({"X": 0}, [js.Reaction("-> X", propensity=rate)])
+    return js.simulate(model, [1, 2], key=KEY, replicates=replicates, **options)["X"]
+
+
+def test_an_unknown_mode_is_refused(monkeypatch):
+    monkeypatch.setenv("JAXSIM_KERNELS", "hots")
+    with pytest.raises(js.ModelError, match="JAXSIM_KERNELS.*host"):
+        births()
+
+
+def test_a_kernel_is_dumped_whole(host_kernels, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAXSIM_DUMP", str(tmp_path / "new" / "folder"))
+    births()
+    (path,) = (tmp_path / "new" / "folder").glob("*.cu")
+    subprocess.run(["c++", "-x", "c++", "-fsyntax-only", path], check=True)
+
+
+def test_a_kernel_runs_under_jit_and_vmap(host_kernels):
+    def paths(key):
+        return js.simulate(js.load("telegraph"), [100, 400], key=key, replicates=9)["N"]
+
+    keys = jax.random.split(KEY, 2)
+    with kernels.compilers_used() as used:
+        assert_array_equal(jax.jit(jax.vmap(paths))(keys), [paths(key) for key in keys])
+    assert used == {Compiler.HOST}
+
+
+def test_what_has_no_translation_stays_with_xla(host_kernels):
+    def rate(t, x, p):
+        return jnp.sort(jnp.stack([x["X"] + 5, 3.0 + 0 * x["X"]]))[0]
+
+    with kernels.compilers_used() as used:
+        found = births(rate)
+    assert used == {None}
+    assert_array_equal(found, births())
+
+
+def test_a_missing_compiler_warns_once_and_falls_back(host_kernels, monkeypatch):
+    expected = births("2 + X")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.warns(RuntimeWarning, match=f"{FALLING_BACK}.*no-such-compiler") as caught:
+        found = births("2 + abs(X)"), births("2 + max(X, 0)")
+    assert len(caught) == 1
+    assert_array_equal(found, [expected] * 2)
+
+
+@pytest.mark.parametrize(
+    "self_test", [simulation._self_test, batches._self_test], ids=["ssa", "dde"]
+)
+@pytest.mark.slow
+def test_the_self_test_tells_a_right_kernel_from_a_wrong_one(self_test, host_kernels, monkeypatch):
+    assert kernels._passes(self_test, Compiler.HOST, CPU)
+    for cache in (kernels._passes, chunks._compiled):
+        cache.cache_clear()
+    batches._on_accelerator.clear_cache()
+    monkeypatch.setitem(operations._INFIX, "mul", ("* 1.01f *", np.multiply))
+    monkeypatch.setattr(operations, "_whole", whole_without_the_fault(operations._whole))
+    try:
+        with pytest.warns(RuntimeWarning, match="differed from XLA's form"):
+            assert not kernels._passes(self_test, Compiler.HOST, CPU)
+    finally:
+        chunks._compiled.cache_clear()
+        batches._on_accelerator.clear_cache()
+
+
+def whole_without_the_fault(right):
+    return lambda *given: (found := right(*given)) and found.replace("* 1.01f ", "")
+
+
+def launched_on_a_card():
+    doubled = kernels.as_threads(Compiler.NVRTC, lambda x: (2 * x, None), 0, 3, "test")
+    return doubled(np.ones(3, np.float32))[0]
+
+
+def test_missing_nvrtc_is_named(monkeypatch):
+    compilers.ptx_of.cache_clear()
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.warns(RuntimeWarning, match="NVRTC could not be loaded.*cuda13"):
+        assert not kernels._passes(launched_on_a_card, Compiler.NVRTC, CPU)
+
+
+def test_a_launch_that_fails_is_named(ptxas):
+    with pytest.warns(RuntimeWarning, match="failed to run"):
+        assert not kernels._passes(launched_on_a_card, Compiler.NVRTC, CPU)
+
+
+@pytest.mark.parametrize(
+    ("mode", "version", "passes", "expected"),
+    [
+        ("auto", "PJRT C API\ncuda 13000", True, Compiler.NVRTC),
+        ("auto", "PJRT C API\ncuda 13000", False, None),
+        ("auto", "PJRT C API\nrocm 70000", True, None),
+        (" Off ", "PJRT C API\ncuda 13000", True, None),
+    ],
+)
+def test_the_choice_on_a_card(mode, version, passes, expected, monkeypatch):
+    card = SimpleNamespace(platform="gpu", client=SimpleNamespace(platform_version=version))
+    monkeypatch.setenv("JAXSIM_KERNELS", mode)
+    monkeypatch.setattr(kernels, "default_device", lambda: card)
+    monkeypatch.setattr(kernels, "_passes", lambda *_: passes)
+    assert kernels.compiler_for(simulation._self_test) is expected
+
+
+def dosed_gene():
+    reactions = [
+        js.Reaction(
+            "-> M", propensity="k * (1 + sin(time)^2) / (1 + (P / 9)^2.5)", delay=1, name="make"
+        ),
+        js.Reaction(
+            "M -> P", propensity=lambda t, x, p: jnp.interp(x["M"], *np.ones((2, 40)).cumsum(1))
+        ),
+        js.Reaction("P ->", propensity="0 * P", cancels="make"),
+    ]
+    model = js.Network({"M": 0, "P": 0}, reactions, {"k": 3}, events=[js.Event("P > 20", {"P": 0})])
+    doses = [js.Dose(1, "M", 5, every=2)]
+    return js.simulate(model, [5], key=KEY, replicates=1000, doses=doses, save="moments").status
+
+
+def slopes():
+    def total(tau):
+        return js.solve(js.load("mackey_glass"), [50], params={"tau": tau})["y"].sum()
+
+    return jax.vmap(jax.grad(total))(np.linspace(10, 16, 5))
+
+
+def vilar():
+    return js.simulate(js.load("vilar"), np.arange(9), key=KEY, replicates=1000)["A"]
+
+
+@pytest.mark.parametrize(
+    "run", [vilar, *(pytest.param(each, marks=pytest.mark.slow) for each in (dosed_gene, slopes))]
+)
+def test_a_run_is_one_kernel_that_compiles_for_real_cards(run, ptxas, monkeypatch, tmp_path):
+    made = []
+    right = compilers.ptx_of
+    monkeypatch.setattr(compilers, "ptx_of", lambda k: made.append(right(k)) or made[-1])
+    with kernels.imposing(Compiler.NVRTC):
+        module = jax.jit(run).trace().lower(lowering_platforms=("cuda",)).as_text()
+    assert module.count("@__gpu$xla.gpu.ptx") == 1
+    (tmp_path / "kernel.ptx").write_text(made[-1])
+    for card in ("sm_75", "sm_90", "sm_120"):
+        command = [ptxas, f"-arch={card}", "kernel.ptx", "-o", "kernel.cubin"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+def test_solves_in_a_kernel_and_in_chunks_agree_with_xla(request, monkeypatch):
+    model, delays = js.load("mackey_glass"), np.linspace(10, 16, 7)
+
+    def curves(beta):
+        return js.solve(model, [20, 40], params={"tau": delays, "beta": beta})["y"]
+
+    def with_slopes():
+        return jax.vmap(lambda beta: jax.jvp(curves, (beta,), (1.0,)))(np.array([0.2, 0.3]))
+
+    with jax.enable_x64(True):
+        expected = with_slopes()
+        request.getfixturevalue("host_kernels")
+        monkeypatch.setattr(accelerators, "most_at_once", lambda *_: 4)
+        with kernels.compilers_used() as used:
+            assert_allclose(with_slopes(), expected, rtol=1e-6)
+    assert used == {Compiler.HOST}
+
+
+@pytest.mark.slow
+def test_the_benchmark_command(host_kernels):
+    result = CliRunner().invoke(app, ["benchmark", "--seconds", "0"])
+    assert result.exit_code == 0, result.output
+    assert "Verdict: PASS" in result.output and "XLA" not in result.output
+    assert result.output.count("compiled for the host") == 5

@@ -1,0 +1,102 @@
+"""A kernel gives what XLA gives, for each operation that it translates."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from jaxsim.backend.compilers import Compiler
+from jaxsim.backend.kernels import as_threads
+from jaxsim.backend.operations import Untranslatable
+
+pytestmark = pytest.mark.usefixtures("host_kernels")
+
+REALS = np.array([0, -0.0, 1, -1, 0.5, 2.5, -3.5, 0.1, 7, 3e9, -3e9, np.inf, -np.inf, np.nan])
+WHOLES = np.array([0, 1, -1, 2, 7, -7, 31, 32, 33, 2**31 - 1, -(2**31)], np.int32)
+TABLE = np.linspace(0, 1, 100, dtype=np.float32) ** 2
+
+
+def as_kernel(function, *rows):
+    def thread(nothing, *own):
+        return nothing, function(*own)
+
+    return as_threads(Compiler.HOST, thread, 0, len(rows[0]), "test")((), *rows)[1]
+
+
+def assert_same(functions, *rows, rtol=0.0):
+    """They share one kernel, since each takes a moment to compile."""
+
+    def everything(*own):
+        return {name: function(*own) for name, function in functions.items()}
+
+    found, expected = as_kernel(everything, *rows), jax.jit(jax.vmap(everything))(*rows)
+    for name in functions:
+        for ours, theirs in zip(*map(jax.tree.leaves, (found[name], expected[name])), strict=True):
+            assert ours.dtype == theirs.dtype, name
+            np.testing.assert_allclose(ours, theirs, rtol, rtol / 100, err_msg=name)
+
+
+def pairs(values):
+    return [each.ravel() for each in np.meshgrid(values, values)]
+
+
+def named(module, names):
+    return {name: getattr(module, name) for name in names.split()}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_arithmetic(dtype):
+    exact = named(jnp, "add subtract multiply divide maximum minimum fmod less equal copysign")
+    unary = named(jnp, "abs floor ceil round sign sqrt square isfinite isnan negative trunc")
+    unary |= {"whole": lambda a: a.astype(jnp.int32), "away": lax.round, "cube": lambda a: a**-3}
+    library = named(jnp, "exp expm1 log log1p log2 log10 tanh arctan arcsinh cbrt")
+    library |= {"logistic": jax.nn.sigmoid, "erf": lax.erf, "softplus": jax.nn.softplus}
+    with jax.enable_x64(dtype == "float64"):
+        values = REALS.astype(dtype)
+        assert_same(exact, *pairs(values))
+        assert_same(unary, values)
+        assert_same(library, values, rtol=20 * np.finfo(dtype).eps)
+        assert_same(named(jnp, "power arctan2"), *pairs(values), rtol=20 * np.finfo(dtype).eps)
+
+
+def test_integers_wrap_and_shift_as_in_xla():
+    names = "add sub mul div rem max shift_left shift_right_arithmetic shift_right_logical lt"
+    for dtype in (np.int32, np.uint32, np.int8):
+        assert_same(named(lax, f"{names} bitwise_xor"), *pairs(WHOLES.astype(dtype)))
+
+
+def updated_in_a_loop(x, i):
+    def turn(loop):
+        return loop[0].at[loop[1] % len(x)].add(loop[0][0]), loop[1] + 1
+
+    return lax.while_loop(lambda loop: loop[1] < i, turn, (x, 0))
+
+
+ON_ARRAYS = {
+    "index": lambda x, i: (x[i], x.at[i].get(mode="fill"), x[jnp.array([i, 1 - i])]),
+    "slices": lambda x, i: (lax.dynamic_slice(x, (i,), (3,)), x[::-2], jnp.roll(x, 2)),
+    "update": lambda x, i: lax.dynamic_update_slice(2 * x, x[:2], (i,)),
+    "scatter": lambda x, i: (x + 1).at[jnp.array([i, i, 0])].add(x[:3]),
+    "reductions": lambda x, i: (x.sum(), x.max(), x.argmin(), (x > 0).any(), x[:4].cumsum()),
+    "products": lambda x, i: x.reshape(2, -1) @ x.reshape(2, -1).T,
+    "joined": lambda x, i: jnp.pad(jnp.concatenate([x, jnp.stack([x, -x])[i % 2]]), 2)[i + 3],
+    "tables": lambda x, i: (jnp.interp(x[0], TABLE, TABLE[::-1]), jnp.searchsorted(TABLE, x[1])),
+    "polynomial": lambda x, i: jnp.polyval(x[:3], x[3]),
+    "branch": lambda x, i: lax.switch(i, [lambda: x.at[1].set(9), lambda: -x, lambda: x]),
+    "loop": updated_in_a_loop,
+    "scan": lambda x, i: lax.scan(lambda c, y: (c / 2 + y, c), x[0], x, reverse=True),
+    "swap": lambda x, i: lax.fori_loop(0, i, lambda _, p: (p[1], p[0] + 1), (x, -x)),
+}
+
+
+@pytest.mark.parametrize("length", [6, 200], ids=["in registers", "in memory"])
+def test_arrays_and_control_flow(length):
+    indexes = np.array([0, 1, 2, 5, -1, -3, 6, 199, 500, -500], np.int32)
+    values = np.random.default_rng(0).normal(0.3, size=(len(indexes), length)).astype(np.float32)
+    assert_same(ON_ARRAYS, values, indexes, rtol=1e-4)
+
+
+def test_an_operation_with_no_translation_is_named():
+    with pytest.raises(Untranslatable, match="sort"):
+        as_kernel(jnp.sort, np.ones((2, 3), np.float32))
