@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from jaxsim.model.errors import ModelError
 from jaxsim.model.values import is_traced
@@ -19,11 +20,16 @@ Setting = contextlib.AbstractContextManager[Any]
 
 # The rest is left for the results that pile up, XLA's copies, and the caller's own arrays.
 _SHARE_FOR_A_CHUNK = 1 / 4
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
 
 
 def tracing() -> bool:
     """Whether we are under `jit` or the like, even if every argument is concrete."""
-    return is_traced(jax.lax.optimization_barrier(np.int32(0)))
+    # The comparison is only a short cut: the operation takes as long as a small solve.
+    return get_opaque_trace_state() != _UNTRACED and is_traced(
+        jax.lax.optimization_barrier(np.int32(0))
+    )
 
 
 def chosen_device() -> Any:

@@ -1,8 +1,6 @@
 """Gillespie's direct method: one step of one replicate, as a pure function of its uniforms."""
 
-import functools
 import itertools
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -107,7 +105,7 @@ def carry_out(program: Program, numbers: Numbers, state: State, action: jax.Arra
     """Apply a reaction or a completion, at the time that the clock shows."""
     counts = list(state.counts)
     for index, gains in _gains_by_count(program).items():
-        counts[index] = counts[index] + _looked_up(gains, action)
+        counts[index] = _changed(counts[index], gains, action)
     for index, completion in enumerate(program.completions):
         at_once = (action == completion.law) & (numbers.delays[completion.queue].high == 0)
         happened = at_once | (action == len(program.laws) + index)
@@ -132,20 +130,21 @@ def _gains_by_count(program: Program) -> dict[int, dict[int, int]]:
     return gains
 
 
-def _looked_up(gains: dict[int, int], action: jax.Array) -> jax.Array:
-    """`gains.get(action, 0)`, with no table in memory, which would not vectorise.
+def _changed(count: jax.Array, gains: dict[int, int], action: jax.Array) -> jax.Array:
+    """`count + gains.get(action, 0)`, with no table in memory, which would not vectorise.
 
     The gains of neighbouring reactions are packed as signed fields of a word. A shift brings one to
     the top, and a shift past the end gives zero.
     """
     width = max((gain if gain >= 0 else ~gain).bit_length() for gain in gains.values()) + 1
-    fields, parts = max(32 // width, 1), []
+    fields = max(32 // width, 1)
     for word, group in itertools.groupby(gains, lambda reaction: reaction // fields):
         reactions = list(group)
-        if len(reactions) == 1:
-            parts.append(jnp.where(action == reactions[0], np.int32(gains[reactions[0]]), 0))
+        if len(reactions) < 3:  # Comparisons are then cheaper.
+            for reaction in reactions:
+                count = jnp.where(action == reaction, count + np.int32(gains[reaction]), count)
             continue
         bits = sum(gains[r] % 2**width << 32 - width * (r % fields + 1) for r in reactions)
         top = lax.shift_left(np.uint32(bits).view(np.int32), (action - word * fields) * width)
-        parts.append(lax.shift_right_arithmetic(top, np.int32(32 - width)))
-    return functools.reduce(operator.add, parts)
+        count = count + lax.shift_right_arithmetic(top, np.int32(32 - width))
+    return count
