@@ -86,6 +86,8 @@ class Operation:
         return self._result(lambda index: function(*(element(x, index) for x in operands)))
 
     def _elementwise(self, name: str, *operands: Array) -> Array:
+        if name not in operations.ELEMENTWISE:
+            raise Untranslatable(f"it uses {name!r}")
         if name == "convert_element_type" and operands[0].dtype == self.dtype:
             return operands[0]
         given = [x.dtype for x in operands]
@@ -307,6 +309,8 @@ class Operation:
         return self._updated(x, new, place, choices, operation)
 
     scatter_add = functools.partialmethod(scatter, operation="add")
+    scatter_min = functools.partialmethod(scatter, operation="min")
+    scatter_max = functools.partialmethod(scatter, operation="max")
     scatter_mul = functools.partialmethod(scatter, operation="mul")
 
     def _updated(

@@ -102,7 +102,7 @@ _HANDLER = """
 #include "xla/ffi/api/c_api.h"
 
 extern "C" XLA_FFI_Error* handler(XLA_FFI_CallFrame* call) {{
-  XLA_FFI_Extension_Base* asked = call->extension_start;
+  auto* asked = call->extension_start;
   if (asked && asked->type == XLA_FFI_Extension_Metadata) {{
     XLA_FFI_Metadata* metadata = ((XLA_FFI_Metadata_Extension*)asked)->metadata;
     metadata->api_version.major_version = XLA_FFI_API_MAJOR;

@@ -8,6 +8,7 @@ of steps (Utkarsh et al. 2024, https://arxiv.org/abs/2304.06835).
 import contextlib
 import contextvars
 import functools
+import logging
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -59,7 +60,12 @@ def as_threads(
         ]
         in_place = len(jax.tree.leaves(arguments[0]))
         jaxpr, shapes = jaxprs.trace_plainly(function, *jax.tree.unflatten(structure, rows))
-        kernel = translate(jaxpr, mapped, in_place, f"jaxsim_{name}")
+        try:
+            kernel = translate(jaxpr, mapped, in_place, f"jaxsim_{name}")
+        except Untranslatable:
+            raise
+        except Exception as error:  # JAX changes its primitives, and XLA's form still works.
+            raise CompilerError(f"a kernel could not be written ({error!r})") from error
         _dump(kernel)
 
         results, returned = jax.tree.flatten(shapes)
@@ -135,6 +141,7 @@ def preferring_kernels(
                 raise
             if isinstance(error, CompilerError):
                 _warn(str(error))
+            logging.getLogger("jaxsim").info("A model has no kernel, since %s.", error)
             _left_to_xla.add((compiler, program))
     return _noted(run, None)
 

@@ -54,6 +54,11 @@ _INFIX: dict[str, tuple[str, Any]] = {
     "lt": ("<", np.less), "le": ("<=", np.less_equal), "gt": (">", np.greater),
     "ge": (">=", np.greater_equal),
 }  # fmt: skip
+ELEMENTWISE = frozenset(
+    """abs bitcast_convert_type clamp convert_element_type div is_finite le_to logistic lt_to max
+    min neg not pow rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
+    sign""".split()  # noqa: SIM905
+).union(_LIBRARY, _INFIX)
 _ALSO_FOLDED = {"max": np.maximum, "min": np.minimum, "not": np.invert}
 
 

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxsim.backend import jaxprs
 from jaxsim.backend.array_rules import Operation
-from jaxsim.backend.operations import PRELUDE, Untranslatable, c_type, text
+from jaxsim.backend.operations import PRELUDE, Untranslatable, c_type, is_constant, text
 from jaxsim.backend.writer import Array, Index, Memory, Writer, is_small
 from jaxsim.model.values import is_traced
 
@@ -138,6 +138,12 @@ class _Translator:
             return self.while_loop(params, operands)
         if name == "scan":
             return self.scan(equation, operands)
+        if name == "platform_index":  # The default branch is last, and is right anywhere.
+            if params["platforms"][-1] is not None:
+                raise Untranslatable("it has code for particular platforms only")
+            return [self.constant(len(params["platforms"]) - 1, np.int32)]
+        if name == "cond" and is_constant(which := operands[0].find(())):
+            return self.call(params["branches"][int(which)], operands[1:])
         if name == "cond":
             return self.branch(params["branches"], *operands)
         if not equation.outvars:

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxsim.backend.devices import default_device, most_at_once
 from jaxsim.backend.kernels import as_threads
+from jaxsim.backend.writer import LONGEST_UNROLLED
 from jaxsim.dde.derivatives import Wanted, count_directions, with_jacobian
 from jaxsim.dde.problem import Inputs, Rows, Task, axes_of, count_members, map_rows
 from jaxsim.dde.store import TERMS
@@ -27,8 +28,11 @@ def _directions(rows: Rows, wanted: Wanted, inputs: Inputs) -> int:
 
 
 def suits_a_thread(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> bool:
-    values = task.problem.states.size * _directions(rows, wanted, inputs)
-    return not task.stiff and values <= _MOST_FOR_A_THREAD
+    size = task.problem.states.size
+    fits = (
+        size <= LONGEST_UNROLLED and size * _directions(rows, wanted, inputs) <= _MOST_FOR_A_THREAD
+    )
+    return fits and not task.stiff
 
 
 def chunk_size(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> int:

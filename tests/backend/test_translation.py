@@ -78,6 +78,8 @@ ON_ARRAYS = {
     "slices": lambda x, i: (lax.dynamic_slice(x, (i,), (3,)), x[::-2], jnp.roll(x, 2)),
     "update": lambda x, i: lax.dynamic_update_slice(2 * x, x[:2], (i,)),
     "scatter": lambda x, i: (x + 1).at[jnp.array([i, i, 0])].add(x[:3]),
+    "extremes": lambda x, i: ((x + 1).at[i].min(0), (x + 1).at[jnp.array([0, i])].max(x[:2])),
+    "diagonal": lambda x, i: jnp.diagonal(x[:4].reshape(2, 2)),
     "reductions": lambda x, i: (x.sum(), x.max(), x.argmin(), (x > 0).any(), x[:4].cumsum()),
     "products": lambda x, i: x.reshape(2, -1) @ x.reshape(2, -1).T,
     "joined": lambda x, i: jnp.pad(jnp.concatenate([x, jnp.stack([x, -x])[i % 2]]), 2)[i + 3],
