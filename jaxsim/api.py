@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,8 +44,8 @@ def load(
     """Read a model: a `Network` or, from Python, a `DDE` or a lattice model.
 
     Args:
-        source: A path to SBML, to Antimony or to a Python file that defines `model`, or the name
-            of a bundled model.
+        source: A path to SBML, a COMBINE archive, Antimony or a Python file that defines `model`;
+            or the name of a bundled model.
         discrete_mass_action: Have `simulate` read `k*S*S` for `2 S` as `k*S*(S - 1)`, which is
             what exporters such as BioNetGen mean. By default laws are taken as written.
         to_molecules: Convert the substance units of SBML or Antimony to whole molecules.
@@ -66,7 +67,7 @@ def read_source(
         if discrete_mass_action:
             names["model"] = replace(stochastic(names["model"]), discrete_mass_action=True)
         return names
-    if _is_xml(path):
+    if _is_sbml(path):
         from jaxsim.formats.sbml import read_sbml as read
     else:
         from jaxsim.formats.antimony import read_antimony as read
@@ -110,14 +111,27 @@ def _find(source: str | os.PathLike[str]) -> Path:
     raise ModelError(f"no such file, and {describe_unknown('bundled model', source, bundled)}")
 
 
-def _is_xml(path: Path) -> bool:
-    if path.suffix.lower() in (".xml", ".sbml"):
-        return True
+def _is_sbml(path: Path) -> bool:
+    """Or a COMBINE archive. Any other file is Antimony, unless it is of a format named here."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            return file.read(1024).lstrip().startswith("<")
+            start = file.read(4096)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    suffix = path.suffix.lower()
+    if suffix in (".xml", ".sbml", ".omex") or start.lstrip().startswith(("<", "PK\x03\x04")):
+        return True
+    if suffix == ".bngl" or re.search(r"(?m)^\s*begin (parameters|species|model)\s*$", start):
+        raise ModelError(
+            f"{path} is a BioNetGen file, which cannot be read. Export SBML with its writeSBML(), "
+            "and load that with discrete_mass_action=True"
+        )
+    if re.search(r"(?m)^[\s-]*(sbml_files|model_files):", start):
+        raise ModelError(
+            f"{path} is a PEtab problem, which cannot be read whole. Load the SBML file that it "
+            "lists, and give its table of measurements to fit"
+        )
+    return False
 
 
 def simulate(
@@ -303,7 +317,7 @@ def solve(
     initial: Mapping[str, Any] | None = None,
     t0: Any = 0,
     rtol: float | None = None,
-    atol: float | None = None,
+    atol: float | Mapping[str, float] | None = None,
     method: str = "explicit",
     doses: Sequence[Dose] | None = None,
     throw: bool = True,
@@ -312,7 +326,9 @@ def solve(
     max_steps: int = MAX_STEPS,
     capacity: int | None = None,
 ) -> Solution:
-    """Solve a DDE, or the mean field of a network, in the precision that JAX is set to.
+    """Solve a DDE, or the mean field of a network. Results have the precision that JAX is set to.
+
+    A network of formulas is solved in double precision regardless, unless the call is traced.
 
     Args:
         model: A `DDE` or a `Network`.
@@ -321,8 +337,8 @@ def solve(
         initial: The state at `t0`, likewise.
         t0: The start time.
         rtol: The relative error allowed in a step: by default 1e-8, or 1e-5 in single precision.
-        atol: The absolute error allowed: by default `rtol / 1000`, scaled down if every state
-            has stayed below 1.
+        atol: The absolute error allowed: for all states, or for some by name. By default it is
+            `rtol / 1000` times the largest that the state has been so far, up to 1.
         method: "explicit" or "stiff".
         doses: Boluses and infusions.
         throw: Whether a failed member raises `SimulationError`. If not, and under `jit`, it has

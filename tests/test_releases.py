@@ -29,6 +29,9 @@ def expected(release):
 def assert_holds_all_of(new, old):
     """A later release may add to a dataset, and drops or changes nothing."""
     for name, variable in old.variables.items():
+        for key in variable.attrs.keys() & {"flag_values", "flag_meanings"}:
+            # New statuses may follow the old ones.
+            new[name].attrs[key] = new[name].attrs[key][: len(variable.attrs[key])]
         xr.testing.assert_identical(new.variables[name], variable)
     for name, value in old.attrs.items():
         if not name.endswith("_version"):

@@ -1,8 +1,10 @@
 """Failures turned into one message and an exit status."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import typer
@@ -72,7 +74,8 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(*arguments: Any, **options: Any) -> None:
         try:
-            command(*arguments, **options)
+            with _warnings_as_lines():
+                command(*arguments, **options)
         except (typer.Exit, typer.BadParameter, BrokenPipeError):
             raise
         except KeyboardInterrupt:
@@ -87,6 +90,17 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             _stop(f"error: {type(error).__name__}: {error}", FAILED)
 
     return guarded
+
+
+@contextlib.contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    """Without the line of source code that Python would show."""
+    usual = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {with_flags(str(message))}\n"  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
 
 
 def _stop(message: str, status: int) -> NoReturn:

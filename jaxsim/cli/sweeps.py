@@ -12,6 +12,7 @@ from jaxsim.cli import options, output
 from jaxsim.cli.batches import Work
 from jaxsim.cli.simulation import Simulation
 from jaxsim.formats.host import MOST_QUANTITIES_SHOWN
+from jaxsim.formats.netcdf import write_dataset
 from jaxsim.formats.plots import spread
 from jaxsim.lattice.program import TALLIES
 from jaxsim.model.errors import ModelError
@@ -75,7 +76,7 @@ def work_of(sweep: Sweep) -> Work:
         unit_replicates=sweep.replicates,
         run=sweep.run,
         join=datasets.joined,
-        save=lambda rows, path: rows.to_netcdf(path, engine="h5netcdf"),
+        save=write_dataset,
         load=lambda path: xarray.load_dataset(path, engine="h5netcdf"),
     )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
+import numpy as np
 
 from jaxsim.dde import dense
 from jaxsim.dde.mean_field import pending_state
@@ -97,14 +98,10 @@ class Curves:
         Before `t0` that is the history, and from `t0` on the polynomial of the step that covers
         the time. At a jump it is the value after the jump. Past the last output it is NaN.
         """
-        flat = dense.states_at(
-            self._task,
-            self._rows,
-            self._inputs,
-            self._stored(),
-            self._reached,
-            as_numbers(time, "time"),
-        )
+        store, time = self._stored(), as_numbers(time, "time")
+        with jax.enable_x64(self._task.problem.dtype == np.float64):
+            flat = dense.states_at(self._task, self._rows, self._inputs, store, self._reached, time)
+            flat = flat.astype(self._values.dtype)
         states = self._task.problem.states
         return {name: states.part(flat, name) for name in states.names if name in self.names}
 

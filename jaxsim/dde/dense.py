@@ -52,6 +52,11 @@ def states_at(
             *times.shape, -1
         )
 
+    # A solution that has passed through a single-precision `jit` has been rounded.
+    inputs, store, reached = jax.tree.map(
+        lambda x: x.astype(task.problem.dtype) if x.dtype.kind == "f" else x,
+        (inputs, store, reached),
+    )
     if reached.ndim > any(rows):
         raise ModelError(
             "this solution has extra leading axes from vmap; call at() inside the vmap"

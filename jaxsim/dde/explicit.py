@@ -9,8 +9,9 @@ from jax import lax
 
 from jaxsim.backend import jaxprs
 from jaxsim.backend.control import choose
-from jaxsim.dde.control import Attempt, Sweep, Tolerance, combine, converge
+from jaxsim.dde.control import Attempt, Sweep, combine, converge
 from jaxsim.dde.reading import Dynamics, Notes
+from jaxsim.dde.tolerances import ROUNDINGS, Tolerance
 
 _NODES = np.array([0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1])
 _STAGES = np.array([
@@ -36,10 +37,22 @@ def _is_small(dynamics: Dynamics) -> bool:
     return len(list(jaxprs.nested(dynamics.problem.functions.dynamics.jaxpr.eqns))) <= 200
 
 
-def attempt(dynamics: Dynamics, guess: Sweep, fresh: jax.Array, limits: Tolerance) -> Attempt:
-    """One step. Unless it is `fresh`, `guess.slope` is its first stage."""
+def attempt(
+    dynamics: Dynamics, guess: Sweep, fresh: jax.Array, retried: jax.Array, limits: Tolerance
+) -> Attempt:
+    """One step. Unless it is `fresh`, `guess.slope` is its first stage.
+
+    A step that is `retried` repeats its last stage with everything nudged by a few roundings. A
+    state whose derivative is a difference of equal terms is mere noise, which no step can resolve.
+    """
     state, size, dtype = guess.segment.terms[0], guess.segment.size, guess.slope.dtype
-    nodes, stages = (jnp.asarray(table, dtype) for table in (_NODES, _STAGES))
+    count = 7 + int(dynamics.problem.measured.sum() > 1)
+    repeated = np.minimum(np.arange(count), 6)
+    nodes = jnp.asarray(_NODES[repeated], dtype)
+    stages = jnp.asarray(np.pad(_STAGES[repeated], [(0, 0), (0, count - 7)]), dtype)
+    rounding = ROUNDINGS * np.finfo(dtype).eps
+    # Unrelated sizes and signs, so that nudges do not cancel.
+    nudges = rounding * np.cos(1 + 2.4 * np.arange(len(state))) * dynamics.problem.measured
 
     def sweep(old: Sweep) -> Sweep:
         def stage(index: Any, loop: tuple[jax.Array, Notes]) -> tuple[jax.Array, Notes]:
@@ -48,26 +61,36 @@ def attempt(dynamics: Dynamics, guess: Sweep, fresh: jax.Array, limits: Toleranc
                 lax.dynamic_index_in_dim(t, index, 0, False, allow_negative_indices=False)
                 for t in (nodes, stages)
             )
-            found = dynamics(node * size, state + size * combine(row, slopes), old.segment, notes)
+            offset, there = node * size, state + size * combine(row, slopes)
+            if count > 7:
+                offset = jnp.where(index == 7, offset - rounding * dynamics.time, offset)
+                there = jnp.where(index == 7, there + there * nudges.astype(dtype), there)
+            found = dynamics(offset, there, old.segment, notes)
             slopes = lax.dynamic_update_index_in_dim(
                 slopes, found.rates, index, 0, allow_negative_indices=False
             )
-            return slopes, found.notes
+            return slopes, choose(index == 7, notes, found.notes) if count > 7 else found.notes
 
-        slopes = jnp.where((_FIRST[:, None] > 0) & ~fresh, guess.slope[None], 0)
+        slopes = jnp.where((np.arange(count)[:, None] == 0) & ~fresh, guess.slope[None], 0)
         first, start = jnp.where(fresh, jnp.int32(0), jnp.int32(1)), (slopes, guess.notes)
+        end = jnp.where(retried, jnp.int32(count), jnp.int32(7)) if count > 7 else jnp.int32(7)
         if dynamics.lockstep:
             slopes, notes = lax.scan(
-                lambda loop, index: (choose(index >= first, stage(index, loop), loop), None),
+                lambda loop, index: (
+                    choose((index >= first) & (index < end), stage(index, loop), loop),
+                    None,
+                ),
                 start,
-                jnp.arange(7, dtype=jnp.int32),
+                jnp.arange(count, dtype=jnp.int32),
                 unroll=_is_small(dynamics),
             )[0]
         else:
-            slopes, notes = lax.fori_loop(first, jnp.int32(7), stage, start)
+            slopes, notes = lax.fori_loop(first, end, stage, start)
+        noise = lax.stop_gradient(size * jnp.abs(slopes[-1] - slopes[6]))
+        noise, slopes = jnp.where(retried & (noise < jnp.inf), noise, 0), slopes[:7]
         terms = size * combine(_TERMS.astype(dtype), slopes)
         terms = jnp.where(np.arange(len(terms))[:, None] == 0, state[None], terms)
         error = size * combine(np.array(_ERROR, dtype), slopes)
-        return Sweep(old.segment._replace(terms=terms), error, slopes[6], notes)
+        return Sweep(old.segment._replace(terms=terms), error, slopes[6], notes, noise)
 
     return converge(sweep, guess, limits, implicit=False, may_overlap=bool(dynamics.problem.lags))

@@ -17,7 +17,9 @@ from jaxsim.dde.schedule import Schedule
 from jaxsim.dde.step import Position
 from jaxsim.dde.store import Mark, Store, empty_store, line, tie
 from jaxsim.ensemble.arguments import in_order
+from jaxsim.ensemble.clock import AFTER_EVERYTHING
 from jaxsim.ensemble.status import Status
+from jaxsim.model.event_queue import empty_queue
 
 _FIRST_STEP = 1e-4  # of the whole span
 _OUTPUTS_AT_ONCE = 16  # on an accelerator, where each turn of a loop is a trip to the host
@@ -92,6 +94,11 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
     return Solved(values[:-1], store if task.dense else None, ending)
 
 
+def _simultaneous(time: jax.Array, t0: jax.Array) -> jax.Array:
+    """An output includes what happens this soon after it, as it does in a stochastic run."""
+    return tie(time, t0) + AFTER_EVERYTHING * lax.stop_gradient(time + jnp.abs(t0) * 2.0**-10)
+
+
 def _reals(inputs: Inputs) -> list[jax.Array]:
     return [x for x in jax.tree.leaves(inputs) if x.dtype == inputs.t0.dtype]
 
@@ -119,15 +126,17 @@ def _begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule
         time, state, segment, notes
     )
     last = lax.stop_gradient(inputs.outputs[-1])
-    schedule = Schedule(task, inputs, found.notes.lags, last + 4 * tie(last, inputs.t0))
+    schedule = Schedule(task, inputs, found.notes.lags, last + 4 * _simultaneous(last, inputs.t0))
     rtol, atol, longest = inputs.settings
     faults = {
         Status.BAD_ARGUMENT: ~(
             in_order(inputs.outputs, time) & schedule.is_valid() & (longest > 0)
         ),
-        Status.TOLERANCE_NOT_MET: ~(rtol >= smallest_rtol(dtype)) | (atol < 0),
+        Status.TOLERANCE_NOT_MET: ~(rtol >= smallest_rtol(dtype)) | jnp.any(atol < 0),
         Status.NEGATIVE_LAG: jnp.any(~(found.notes.lags >= 0)),
     }
+    pairs = zip(found.truths, problem.events, strict=True)
+    was_true = [truth & (not event.fires_at_start) for truth, event in pairs]
     position = Position(
         time=time,
         state=state,
@@ -141,9 +150,11 @@ def _begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule
         cursors=cursors,
         hints=cursors,
         modes=lax.stop_gradient(found.switches.value),
-        was_true=found.truths & ~np.array(problem.fires_at_start, bool),
+        queue=empty_queue(problem.events, was_true, dtype) if problem.events else None,
         given=jnp.zeros((2, len(task.dosed)), jnp.int32),
-        largest=time,
+        largest=nothing,
+        noise=nothing,
+        lost=nothing if dtype == np.float32 else None,
         attempts=none,
         status=step.first_fault(faults),
     )
@@ -161,7 +172,7 @@ def _record(task: Task, inputs: Inputs, carry: _Carry, accepted: jax.Array) -> _
 
     def covered(index: jax.Array, status: jax.Array) -> jax.Array:
         time = time_of(index)
-        reached = (index < len(outputs)) & (time + tie(time, inputs.t0) < position.time)
+        reached = (index < len(outputs)) & (time + _simultaneous(time, inputs.t0) < position.time)
         return accepted & reached & (status == 0)
 
     def write(loop: Any) -> Any:

@@ -5,15 +5,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
+from jaxsim.dde.events import ROUNDING, START, findable_condition
 from jaxsim.dde.problem import Layout
 from jaxsim.dde.systems import System
 from jaxsim.model import expression as ex
-from jaxsim.model.definition import Channel, Definition
+from jaxsim.model.definition import Channel, Definition, value_and_size
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.functions import guarded
+from jaxsim.model.timed_events import for_equations
 from jaxsim.model.values import Named, before_start
 
 # One from `t0` on and zero before, when nothing was initiated. No model's name has a space.
@@ -38,7 +41,7 @@ class _View:
     ) -> None:
         self.definition, self.time, self.state, self.past = definition, time, state, past
         self.params, self.ago = params, ago
-        self.values = {**params, **state}
+        self.values = {**params, **state, ROUNDING: 8 * np.finfo(time.dtype).eps}
         self.earlier: dict[Expression, _View] = {}
 
     def __call__(self, formula: Expression) -> Any:
@@ -88,28 +91,13 @@ def _refuse_what_has_no_mean_field(definition: Definition) -> None:
                 f"reaction {channel.label!r} has cancels=, which has no mean-field form here; "
                 "use simulate, or write a DDE with the chance of surviving the delay as a factor"
             )
-    smooth = {
-        *definition.rate_rules,
-        *(s for c in definition.channels for s in (*c.change, *c.completion)),
-    }
-    for trigger in definition.triggers:
-        for node in ex.walk(trigger.condition):
-            if node.operator in ("eq", "neq") and _is_continuous(node, smooth):
-                raise ModelError(
-                    f"event {trigger.label!r} tests {node} of something that changes continuously, "
-                    "which holds for no length of time; use >= or <="
-                )
-
-
-def _is_continuous(node: Expression, smooth: set[str]) -> bool:
-    if node.operator in ("floor", "ceil", "quotient", "lt", "leq", "gt", "geq"):
-        return False
-    here = node.operator == "time" or node.operator == "name" and node.value in smooth
-    return here or any(_is_continuous(operand, smooth) for operand in node.operands)
 
 
 def system_of(definition: Definition, overridden: frozenset[str]) -> System:
     _refuse_what_has_no_mean_field(definition)
+    definition = for_equations(definition)
+    conditions = [findable_condition(trigger, definition) for trigger in definition.triggers]
+    timing = {START: ex.TIME} if any(START in each.names for each in conditions) else {}
     own = (*definition.species, *definition.variables)
     extra = [pending_state(index) for index in range(len(definition.delayed))]
     # A model in which nothing changes still needs a state to step.
@@ -137,22 +125,17 @@ def system_of(definition: Definition, overridden: frozenset[str]) -> System:
                 rates[next(waiting)] = flux - done
                 for species, gain in channel.completion.items():
                     rates[species] += gain * done
-        return rates, [now(trigger.condition) != 0 for trigger in definition.triggers]
+        return rates, [now(condition) != 0 for condition in conditions]
 
     def observe(*arguments: Any) -> dict[str, Any]:
         now = _View(definition, *arguments)
         return {name: now(formula) for name, formula in definition.rules.items()}
 
-    def fire(time: Any, state: Any, past: Any, params: Any, triggered: Any) -> dict[str, Any]:
-        at_trigger, state = _View(definition, time, state, past, params), dict(state)
-        for trigger, fires in zip(definition.triggers, triggered, strict=True):
-            current = _View(definition, time, dict(state), past, params)
-            if not trigger.persistent:
-                fires = fires & (current(trigger.condition) != 0)
-            source = at_trigger if trigger.values_from_trigger else current
-            for target, formula in trigger.assignments:
-                state[target] = jnp.where(fires, source(formula), state[target])
-        return state
+    def events(*arguments: Any) -> tuple[Any, ...]:
+        now, triggers = _View(definition, *arguments), definition.triggers
+        parts = [[value_and_size(formula) for _, formula in each.assignments] for each in triggers]
+        priorities = [now(each.priority or ex.number(-math.inf)) for each in triggers]
+        return priorities, *([[now(pair[i]) for pair in own] for own in parts] for i in (0, 1))
 
     started = {name: 1.0 for name in extra if name == _STARTED}
     return System(
@@ -160,13 +143,13 @@ def system_of(definition: Definition, overridden: frozenset[str]) -> System:
         states=Layout(tuple((name, ()) for name in (*own, *extra))),
         parameters=definition.parameters,
         species=definition.species,
-        declared={**definition.start, **started},
+        declared={**definition.start, **started, **timing},
         starts=frozenset(started),
         history=history,
         dynamics=dynamics,
         observe=observe,
-        fire=fire,
-        fires_at_start=tuple(trigger.fires_at_start for trigger in definition.triggers),
+        events=events,
+        triggers=definition.triggers,
         rules=tuple(definition.rules),
         unscaled=(
             *started,

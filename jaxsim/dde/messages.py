@@ -8,6 +8,7 @@ import numpy as np
 from jaxsim.dde.loop import Ending
 from jaxsim.dde.problem import Task
 from jaxsim.ensemble.status import Status
+from jaxsim.model.timed_events import BAD_DELAY, ENDLESS
 
 
 def describe_failure(task: Task, ending: Ending, t0: Any, max_steps: int) -> str:
@@ -37,6 +38,8 @@ def describe_failure(task: Task, ending: Ending, t0: Any, max_steps: int) -> str
             f"it needs more of the past than the {task.capacity} steps that are stored. Pass a "
             f"larger capacity, such as capacity={8 * task.capacity}, or none to have it chosen."
         ),
+        Status.EVENT_LOOP: f"{ENDLESS}.",
+        Status.BAD_EVENT_DELAY: f"an event {BAD_DELAY}.",
         Status.BAD_ARGUMENT: "the times, a dose or max_step is not valid.",
     }
     return (

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxsim.backend.compilers import Compiler
 from jaxsim.dde.recording import Reads
+from jaxsim.model.definition import Trigger
 from jaxsim.model.expression import Expression
 
 
@@ -52,7 +53,7 @@ class Closed(NamedTuple):
     dynamics: Any  # (t, y, p) to the derivatives and the truth of each trigger
     history: Any  # (t, y, p) to the state before t0; y is not read
     observe: Any  # (t, y, p) to the derived outputs
-    fire: Any  # (t, y, p, triggered) to the state after those events
+    events: Any  # (t, y, p) to each event's priority, its values, and their compartments' sizes
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,18 @@ class Problem:
     functions: Closed = field(compare=False)
     lags: tuple[Reads, ...] = field(compare=False)
     switches: tuple[Reads, ...] = field(compare=False)
-    fires_at_start: tuple[bool, ...] = field(compare=False)
+    events: tuple[Trigger, ...] = field(compare=False)
     reads_time: bool = field(compare=False)
     reads_past: bool = field(compare=False)
-    takes_roots: bool = field(compare=False)
+    rooted: np.ndarray = field(compare=False)  # the components that a root or a power reads
     unscaled: tuple[str, ...] = field(compare=False)  # states that are no measure of the others
+
+    @property
+    def measured(self) -> np.ndarray:
+        """The components that are not `unscaled`."""
+        shapes = self.states.shapes
+        flags = [name not in self.unscaled for name, _ in shapes]
+        return np.repeat(flags, [math.prod(shape) for _, shape in shapes])
 
     @property
     def fixed_lags(self) -> np.ndarray:
@@ -107,7 +115,9 @@ class Inputs(NamedTuple):
     dose_numbers: dict[str, Any]  # those that are traced, which formulas read by name
     t0: Any
     outputs: Any
-    settings: Any  # rtol, atol (NaN if it is to be chosen) and the longest step
+    settings: (
+        Any  # rtol, atol (for all or for each; NaN where it is to be chosen) and the longest step
+    )
     max_steps: Any
 
 

@@ -36,9 +36,10 @@ def _joined(parts: list[jax.Array], dtype: Any) -> jax.Array:
 
 def _in_domain(problem: Problem, inputs: Inputs, state: jax.Array) -> jax.Array:
     """A state that has decayed to just below zero, within tolerance, still has a root."""
-    if not problem.takes_roots:
+    if not problem.rooted.any():
         return state
-    stray = (state < 0) & (state > -_STRAY * inputs.settings[1])
+    least = jnp.where(problem.rooted, -_STRAY * inputs.settings[1], 0)
+    stray = (state < 0) & (state > jnp.broadcast_to(least, state.shape))
     return state - jax.lax.stop_gradient(jnp.where(stray, state, 0))
 
 

@@ -75,8 +75,18 @@ class Recording:
                 return [_Value(stored, Reads.STATE), _Value(before, timed), _Value(when, timed)]
             if reads and (held := _held(equation, operands, lambda s: host.hold(s, reads))):
                 return [_Value(held[0].astype(equation.outvars[0].aval.dtype), reads)]  # type: ignore[attr-defined]
+            if reads and equation.primitive.name in ("min", "max"):
+                operands = [
+                    _flat_where(jnp.isinf(x), x) if jnp.result_type(x).kind == "f" else x
+                    for x in operands
+                ]
             if equation.primitive.name in ROOTS and values[0].reads:
-                return [_Value(_root(equation, *operands), reads)]
+                return [
+                    _Value(_flat_where(jnp.isinf(operands[0]), _root(equation, *operands)), reads)
+                ]
+            if values[-1:] and values[-1].reads and _levels_off(equation):
+                result = jaxprs.bind(equation, *operands)
+                return [_Value(_flat_where(jnp.isinf(operands[-1]), result), reads)]
             if equation.primitive.name in ("jit", "closed_call", "checkpoint", "remat2"):
                 inner = equation.params.get("jaxpr", equation.params.get("call_jaxpr"))
                 return jaxprs.interpret(inner, values, rule)
@@ -108,6 +118,17 @@ def record(function: Callable[..., Any], *examples: Any) -> tuple[Recording, lis
     """The trace, and the arrays that it closed over."""
     jaxpr, closed, result = jaxprs.trace(function, *examples)
     return Recording(jaxpr, result), closed
+
+
+def _levels_off(equation: Any) -> bool:
+    """Whether it can be finite where its last operand is not."""
+    names = ("div", "exp", "expm1", "integer_pow", "pow", "tanh", "logistic", "atan", "erf")
+    return equation.primitive.name in names and equation.outvars[0].aval.dtype.kind == "f"
+
+
+def _flat_where(infinite: jax.Array, value: jax.Array) -> jax.Array:
+    """The same value. 1 / (1 + (K / A)^n) is 0 at A = 0, but the chain rule there gives NaN."""
+    return jnp.where(infinite, jax.lax.stop_gradient(value), value)
 
 
 def _root(equation: JaxprEqn, base: jax.Array, *exponent: Any) -> jax.Array:

@@ -1,6 +1,7 @@
 """One call of `solve`, from its arguments to arrays."""
 
 import dataclasses
+import math
 import os
 import weakref
 from collections.abc import Iterable, Mapping
@@ -19,10 +20,17 @@ from jaxsim.dde.messages import describe_failure
 from jaxsim.dde.problem import Inputs, Problem, Task
 from jaxsim.dde.store import TERMS
 from jaxsim.dde.systems import System, problem_for
-from jaxsim.ensemble.arguments import one_of, output_times, positive_count, require_memory
+from jaxsim.ensemble.arguments import (
+    one_of,
+    output_times,
+    padded_outputs,
+    positive_count,
+    require_memory,
+)
 from jaxsim.ensemble.status import Status
 from jaxsim.model import expression as ex
 from jaxsim.model.dde import DDE
+from jaxsim.model.definition import require_known
 from jaxsim.model.dose import FIELDS, check_dose, read_doses
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.network import Network
@@ -53,9 +61,26 @@ def system_for(model: Any, overridden: Iterable[str] = ()) -> System:
     return known[fixed]
 
 
-def solve_model(
+def solve_model(model: Network | DDE, times: Any, **options: Any) -> Curves:
+    """Formulas are solved in double precision where they can be, whatever JAX returns.
+
+    Real networks span more orders of magnitude, in amounts and in rates, than a single float can.
+    """
+    wanted, doses = jnp.result_type(float), options["doses"]
+    if wanted == np.float32 and isinstance(model, Network) and not tracing():
+        listed = doses if isinstance(doses, list | tuple) else [doses]
+        numbers = [getattr(dose, "__dict__", None) for dose in listed]
+        functions = any("function" in each.law.operators for each in model._definition.channels)
+        if not (functions or is_traced(times, list(options.values()), numbers)):
+            with jax.enable_x64(True):
+                return _solve(model, times, wanted, **options)
+    return _solve(model, times, wanted, **options)
+
+
+def _solve(
     model: Network | DDE,
     times: Any,
+    returned: Any,
     *,
     params: Mapping[str, Any] | None,
     initial: Mapping[str, Any] | None,
@@ -91,14 +116,17 @@ def solve_model(
     starts = system.starts | system.hidden_from_functions & values.overridden
     started = {name: values.by_name[name] for name in starts}
     settings = _settings(problem, times, t0, rtol, atol, max_step)
-    numbers = jax.tree.map(cast, (shown, started, table, traced_numbers, t0, times - t0, settings))
+    outputs, width = times - t0, problem.states.size + problem.observed.size
+    if not (tracing() or is_traced(outputs, values.by_name, traced_numbers, closed)):
+        room = padded_outputs(times, (values.size or 1) * width * dtype.itemsize)
+        outputs = np.concatenate([outputs, np.full(room - len(times), outputs[-1])])
+    numbers = jax.tree.map(cast, (shown, started, table, traced_numbers, t0, outputs, settings))
     limit = np.int32(positive_count(max_steps, "max_steps"))
     inputs = Inputs._make([*numbers[:2], closed, *numbers[2:], limit])
     rows = jax.tree.map(lambda _: False, inputs)._replace(
         params={name: name in values.batched for name in shown},
         initial={name: name in values.batched for name in started},
     )
-    width = problem.states.size + problem.observed.size
     require_memory(
         (values.size or 1) * len(times) * width * dtype.itemsize, "ask for fewer members or times"
     )
@@ -122,6 +150,9 @@ def solve_model(
     status = _known(solved.ending.status) if throw else None
     if status is not None and status.any():
         raise SimulationError(describe_failure(task, solved.ending, t0, max_steps))
+    found, recorded = solved.values, solved.ending.recorded
+    if len(outputs) > len(times) or dtype != returned:
+        found, recorded = _trimmed(found, recorded, len(times), returned)
     return Curves(
         times=times,
         status=solved.ending.status,
@@ -130,8 +161,8 @@ def solve_model(
         params={name: values.by_name[name] for name in system.parameters},
         _initial={k: v for k, v in (shown | started).items() if k in system.species},
         _doses=given_doses,
-        _values=solved.values,
-        _recorded=solved.ending.recorded,
+        _values=found,
+        _recorded=recorded,
         _reached=solved.ending.time,
         _store=solved.store,
         _inputs=inputs,
@@ -140,6 +171,11 @@ def solve_model(
         _batched=values.batched,
         _model=model,
     )
+
+
+@jax.jit(static_argnums=(2, 3))
+def _trimmed(values: jax.Array, recorded: jax.Array, outputs: int, dtype: Any) -> tuple[Any, Any]:
+    return values[..., :outputs, :].astype(dtype), jnp.minimum(recorded, outputs)
 
 
 def _known(status: jax.Array) -> np.ndarray | None:
@@ -158,15 +194,11 @@ def _settings(
         max_step = span / 100 + 1e-30 if problem.reads_time else np.inf
     given = {
         "rtol": (1e-8 if double else 1e-5) if rtol is None else rtol,
-        "atol": np.nan if atol is None else atol,
         "max_step": max_step,
     }
     numbers = {name: as_numbers(value, name) for name, value in given.items()}
     for name, value in numbers.items():
-        unset = name == "atol" and atol is None
-        if value.ndim or not (
-            is_traced(value) or unset or value > 0 or name == "atol" and value == 0
-        ):
+        if value.ndim or not (is_traced(value) or value > 0):
             raise ModelError(f"{name} must be one number above zero, not {given[name]!r}")
     relative, advice = (
         numbers["rtol"],
@@ -186,9 +218,23 @@ def _settings(
                 f"times near {t0:g} are too coarse in this precision for a span of {span:g} "
                 f"and rtol={relative:g}; count them from nearer the start{advice}"
             )
-    return [
-        jax.lax.stop_gradient(value) if is_traced(value) else value for value in numbers.values()
-    ]
+    settings = (relative, _absolute(problem, atol), numbers["max_step"])
+    return [jax.lax.stop_gradient(value) if is_traced(value) else value for value in settings]
+
+
+def _absolute(problem: Problem, atol: Any, what: str = "atol") -> Any:
+    """One number, or one for each component of the state. NaN leaves it to the solver."""
+    if isinstance(atol, Mapping) and what == "atol":
+        states = problem.states
+        require_known(atol, [name for name in states.names if " " not in name], "state", what)
+        given = [_absolute(problem, atol.get(name), f"atol[{name!r}]") for name in states.names]
+        sizes = [math.prod(shape) for _, shape in states.shapes]
+        xp: Any = jnp if is_traced(given) else np
+        return xp.repeat(xp.stack(given), np.array(sizes))
+    value = as_numbers(np.nan if atol is None else atol, what)
+    if value.ndim or not (is_traced(value) or atol is None or value >= 0):
+        raise ModelError(f"{what} must be one number above zero, not {atol!r}")
+    return value
 
 
 def _dose_table(problem: Problem, listed: list[Any], values: Values, t0: Any) -> tuple[Any, ...]:

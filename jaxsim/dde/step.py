@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxsim.backend.control import choose
-from jaxsim.dde import crossings, explicit, stiff
-from jaxsim.dde.control import MOST_SWEEPS, Attempt, Sweep, Tolerance, chosen_absolute
+from jaxsim.dde import crossings, events, explicit, stiff, tolerances
+from jaxsim.dde.control import MOST_SWEEPS, Attempt, Sweep
 from jaxsim.dde.crossings import Cut, Flip
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.reading import Dynamics, Moment, Notes
@@ -19,6 +18,7 @@ from jaxsim.dde.recording import Reads
 from jaxsim.dde.schedule import SMOOTH, Schedule
 from jaxsim.dde.store import Mark, Segment, Store, line, tie
 from jaxsim.ensemble.status import Status
+from jaxsim.model.event_queue import EventQueue
 
 
 class Position(NamedTuple):
@@ -34,9 +34,11 @@ class Position(NamedTuple):
     cursors: jax.Array
     hints: jax.Array
     modes: jax.Array
-    was_true: jax.Array
+    queue: EventQueue | None
     given: jax.Array
-    largest: jax.Array
+    largest: jax.Array  # of each component so far
+    noise: jax.Array  # the most that rounding has been found to add to each in a step
+    lost: Any  # in single precision, what rounding has so far kept from the state
     attempts: jax.Array
     status: jax.Array
 
@@ -47,7 +49,7 @@ class _Survey(NamedTuple):
     flip: Flip
     fires: jax.Array
     state: jax.Array
-    was_true: jax.Array
+    queue: EventQueue | None
     status: jax.Array
 
 
@@ -59,9 +61,9 @@ def first_fault(faults: Mapping[Status, Any]) -> jax.Array:
 
 
 def with_tolerance(inputs: Inputs, largest: jax.Array) -> Inputs:
-    """The inputs with `atol` settled, given the largest state so far."""
+    """The inputs with the loosest `atol`: the user's, or one that suits the largest state."""
     rtol, atol, longest = lax.stop_gradient(inputs.settings)
-    atol = jnp.where(jnp.isnan(atol), chosen_absolute(rtol, largest), atol + 1e-30)
+    atol = jnp.where(jnp.isnan(atol), tolerances.chosen_absolute(rtol, largest.max()), atol + 1e-30)
     return inputs._replace(settings=[rtol, atol, longest])
 
 
@@ -70,9 +72,9 @@ def take(
 ) -> tuple[Position, jax.Array, jax.Array]:
     """The new position, whether it has a new segment, and whether it has a new mark."""
     problem, time, no = task.problem, old.time, jnp.bool_(False)
-    largest = lax.stop_gradient(jnp.maximum(old.largest, _magnitude(task, old.state)))
+    sizes = lax.stop_gradient(jnp.where(problem.measured, jnp.abs(old.state), 0))
+    largest, (rtol, atol, _) = jnp.maximum(old.largest, sizes), lax.stop_gradient(inputs.settings)
     inputs = with_tolerance(inputs, largest)
-    rtol, limits = inputs.settings[0], Tolerance(*inputs.settings[:2])
     held = Dynamics(
         problem,
         inputs,
@@ -97,14 +99,26 @@ def take(
     secant = jnp.where(
         old.fresh | (last.size == 0), 0, last.terms[1] / jnp.where(last.size > 0, last.size, 1)
     )
-    guess = Sweep(line(time, size, old.state, secant), old.slope, old.slope, notes)
+    guess = Sweep(line(time, size, old.state, secant), old.slope, old.slope, notes, old.noise)
+    # A step that cannot be much shorter is judged by the loosest tolerance.
+    shortest = size < 100 * tie(time, 0) + 1e-30
+    steps_like_it = lax.stop_gradient(schedule.end / jnp.where(shortest, 1, size))
+    scales = jnp.where(shortest, jnp.inf, largest)
+    limits = tolerances.for_step(rtol, atol, inputs.settings[1], scales, steps_like_it)
+    limits = limits._replace(absolute=limits.absolute + old.noise)
     dynamics = dataclasses.replace(held, loose=old.loose) if problem.switches else held
-    attempt = (stiff if task.stiff else explicit).attempt(dynamics, guess, old.fresh, limits)
+    attempt = (stiff if task.stiff else explicit).attempt(
+        dynamics, guess, old.fresh, old.rejected, limits
+    )
     segment, notes = attempt.sweep.segment, attempt.sweep.notes
     accepted = attempt.excess <= 1
 
     end, cut = time + size, Cut(no, time, no)
-    state = segment.end
+    state, lost = segment.end, old.lost
+    if lost is not None:
+        # Kahan's sum, or many short steps would each lose their last digits, and often one way.
+        state = old.state + (segment.terms[1] + lost)
+        lost = lax.stop_gradient((segment.terms[1] + lost) - (state - old.state))
     if problem.has_crossings:
         cut = crossings.first_crossing(held, segment, end, notes, accepted & (size > 0))
         short = cut.found & (cut.time < end)
@@ -125,14 +139,16 @@ def take(
         cursors=jnp.where(lands, stop.cursors, survey.flip.cursors),
         hints=notes.hints,
         modes=survey.flip.modes,
-        was_true=survey.was_true,
+        queue=survey.queue,
+        noise=old.noise if task.stiff else jnp.maximum(old.noise, attempt.sweep.noise),
+        lost=None if lost is None else jnp.where(survey.fires | cut.found, 0, lost),
         given=jnp.where(lands, stop.given, old.given),
     )
     new = choose(accepted, moved, old._replace(loose=old.loose | (attempt.excess == jnp.inf)))
     next_size = _next_size(task, old, lax.stop_gradient(size), attempt, cut.coarse, acts | lands)
     stuck = ~accepted & (next_size < 2 * tie(time, 0))
-    wild = (attempt.excess == jnp.inf) | (_magnitude(task, old.state) >= largest) & jnp.any(
-        jnp.abs(old.slope) * size > 1e-3 * largest
+    wild = (attempt.excess == jnp.inf) | (sizes.max() >= largest.max()) & jnp.any(
+        jnp.abs(old.slope) * size > 1e-3 * largest.max()
     )
     faults = {
         Status.BUFFER_FULL: notes.forgotten
@@ -154,13 +170,6 @@ def take(
         status=status,
     )
     return new, accepted, marked
-
-
-def _magnitude(task: Task, state: jax.Array) -> jax.Array:
-    states, counted = task.problem.states, np.ones(len(state), bool)
-    for name in task.problem.unscaled:
-        counted[states.span(name)] = False
-    return jnp.where(counted, jnp.abs(state), 0).max()
 
 
 def _proposal(task: Task, inputs: Inputs, schedule: Schedule, old: Position) -> jax.Array:
@@ -193,23 +202,21 @@ def _next_size(
 def _survey(dynamics: Dynamics, old: Position, notes: Notes, stop_is_due: jax.Array) -> _Survey:
     problem, inputs = dynamics.problem, dynamics.inputs
     quiet = _Survey(
-        crossings.no_flip(dynamics), jnp.bool_(False), old.state, old.was_true, jnp.int32(0)
+        crossings.no_flip(dynamics), jnp.bool_(False), old.state, old.queue, jnp.int32(0)
     )
-    if not (problem.has_crossings or problem.fires_at_start):
+    if not (problem.has_crossings or problem.events):
         return quiet
 
     def look() -> _Survey:
         flip, truths = crossings.next_flip(dynamics, old.state, notes)
         flip = flip._replace(size=jnp.where(flip.due, flip.size, 0))
-        if not problem.fires_at_start:
+        if old.queue is None:
             return quiet._replace(flip=flip)
-        # Events go last at any one time, and see all else that happens at it.
-        truths = jnp.where(flip.due | stop_is_due, old.was_true, truths)
-        triggered = truths & ~old.was_true
         still = line(old.time, 0 * old.time, old.state, 0 * old.state)
         moment = Moment(problem, inputs, dynamics.store, still, old.time)
-        state, fires = moment.call("fire", old.state, triggered), triggered.any()
-        faults = {Status.NEGATIVE_LAG: moment.negative, Status.BUFFER_FULL: moment.forgotten}
-        return _Survey(flip, fires, state, truths, jnp.where(fires, first_fault(faults), 0))
+        queue, state, fires, faults = events.execute_next(moment, old.queue, truths, old.state)
+        fired = _Survey(flip, fires, state, queue, first_fault(faults))
+        # Events go last at any one time, and see all else that happens at it.
+        return choose(flip.due | stop_is_due, quiet._replace(flip=flip), fired)
 
     return lax.cond(old.fresh, look, lambda: quiet)

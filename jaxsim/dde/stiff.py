@@ -12,9 +12,10 @@ import numpy as np
 from jax import lax
 from numpy.polynomial import Legendre, Polynomial
 
-from jaxsim.dde.control import Attempt, Sweep, Tolerance, combine, converge
+from jaxsim.dde.control import Attempt, Sweep, combine, converge
 from jaxsim.dde.reading import Dynamics, Notes
 from jaxsim.dde.store import basis, line
+from jaxsim.dde.tolerances import ROUNDINGS, Tolerance
 
 _NODES = np.sort((np.real(Legendre([0, 0, 0, -1, 1]).roots()).astype(float) + 1) / 2)
 _NODES[-1] = 1
@@ -33,11 +34,19 @@ _ERROR_WEIGHT = 0.3
 LARGEST_IN_ONE_KERNEL = 12
 
 
-def attempt(dynamics: Dynamics, guess: Sweep, fresh: jax.Array, limits: Tolerance) -> Attempt:
+def attempt(
+    dynamics: Dynamics, guess: Sweep, fresh: jax.Array, retried: jax.Array, limits: Tolerance
+) -> Attempt:
     state, size, dtype = guess.segment.terms[0], guess.segment.size, guess.slope.dtype
     paired = jnp.result_type(dtype, jnp.complex64)
     values = jnp.asarray(_VALUES[_UPPER], paired)
-    scaled = lax.stop_gradient(size * _jacobian(dynamics, guess)).astype(paired)
+    scaled = lax.stop_gradient(size * _jacobian(dynamics, guess))
+    # Rounding in a derivative's terms, of which a state that relaxes quickly keeps little.
+    terms = (
+        jnp.abs(scaled * lax.stop_gradient(state)[None]) * dynamics.problem.measured[None]
+    ).sum(1)
+    damping = 1 + jnp.where(np.eye(len(state), dtype=bool), jnp.abs(scaled), 0).sum(1)
+    noise, scaled = ROUNDINGS * jnp.finfo(dtype).eps * terms / damping, scaled.astype(paired)
     identity = jnp.eye(len(state), dtype=paired)
     invert = _inverse if len(state) <= LARGEST_IN_ONE_KERNEL else jnp.linalg.inv
     inverses = jax.vmap(lambda value: invert(identity - value * scaled))(values)
@@ -58,7 +67,7 @@ def attempt(dynamics: Dynamics, guess: Sweep, fresh: jax.Array, limits: Toleranc
         # The filter turns a defect into an error, for stiff components and for others alike.
         errors = (_ERROR_WEIGHT * inverses[:1] * probed[:, None, :]).sum(-1)
         error = jnp.concatenate([errors.real, errors.imag])
-        return Sweep(segment._replace(terms=terms), error, rates[-1], notes)
+        return Sweep(segment._replace(terms=terms), error, rates[-1], notes, noise)
 
     guess = guess._replace(error=jnp.zeros((2 * len(_PROBES), len(state)), dtype))
     return converge(sweep, guess, limits, implicit=True, may_overlap=True)

@@ -1,5 +1,7 @@
 """From a model's functions of named values to a problem."""
 
+import functools
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,11 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxsim.backend.jaxprs import nested
 from jaxsim.dde.problem import Closed, Layout, Problem
 from jaxsim.dde.recording import ROOTS, Reads, Recording, Switch, is_past, jaxsim_past, record
+from jaxsim.model.definition import Trigger
 from jaxsim.model.values import Named, is_traced
 
 
@@ -32,8 +36,8 @@ class System:
     history: Callable[..., Any]
     dynamics: Callable[..., Any]  # (t, y, past, p) to the derivatives and a list of truths
     observe: Callable[..., Any]
-    fire: Callable[..., Any] = lambda t, y, past, p, triggered: y
-    fires_at_start: tuple[bool, ...] = ()
+    events: Callable[..., Any] = lambda t, y, past, p: ()
+    triggers: tuple[Trigger, ...] = ()
     rules: tuple[str, ...] = ()
     unscaled: tuple[str, ...] = ()
     hidden_from_functions: frozenset[str] = frozenset()
@@ -97,16 +101,12 @@ def _trace(system: System, dtype: np.dtype) -> tuple[Problem, Closed]:
         record(named(dynamics), *given),
         record(named(lambda t, y, past, p: states.join(system.history(t, p), dtype)), *given),
         record(named(observe), *given),
-        record(
-            named(lambda *arguments: states.join(system.fire(*arguments), dtype)),
-            *given,
-            example((len(system.fires_at_start),), bool),
-        ),
+        record(named(system.events), *given),
     )
     functions, closed = Closed(*(t[0] for t in traces)), Closed(*(t[1] for t in traces))
     counts = [_Census(states.size, *traces[index], *given) for index in (0, 2)]
     jaxpr, observed = functions.dynamics.jaxpr, Layout(tuple(shapes.items()))
-    structure = (states, observed, tuple(params), system.fires_at_start, system.unscaled)
+    structure = (states, observed, tuple(params), system.unscaled, *map(_outline, system.triggers))
     equations = [each for function in functions for each in nested(function.jaxpr.eqns)]
     problem = Problem(
         identity=(structure, *(function.fingerprint() for function in functions)),
@@ -116,13 +116,37 @@ def _trace(system: System, dtype: np.dtype) -> tuple[Problem, Closed]:
         functions=functions,
         lags=tuple(counts[0].lags),
         switches=tuple(counts[0].switches),
-        fires_at_start=system.fires_at_start,
+        events=system.triggers,
         reads_time=dce_jaxpr(jaxpr, True)[1][0],
         reads_past=any(map(is_past, equations)),
-        takes_roots=any(equation.primitive.name in ROOTS for equation in equations),
+        rooted=np.any([_rooted(function.jaxpr, states.size) for function in functions], 0),
         unscaled=system.unscaled,
     )
     return problem, closed
+
+
+def _outline(event: Trigger) -> tuple[Any, ...]:
+    """All of an event but its formulas, which the traces have."""
+    flags = (value for value in vars(event).values() if isinstance(value, bool))
+    return *flags, *dict(event.assignments)
+
+
+def _rooted(jaxpr: Any, size: int) -> np.ndarray:
+    """The components of the state on which the base of a root or a power may depend."""
+    state, everything, found = jaxpr.invars[1], 2**size - 1, 0
+    reads = {state: everything}  # with a bit for each component
+    for equation in jaxpr.eqns:
+        inside = list(nested([equation]))
+        given = [reads.get(atom, 0) for atom in equation.invars if not isinstance(atom, Literal)]
+        read = everything if any(map(is_past, inside)) else functools.reduce(operator.or_, given, 0)
+        if equation.primitive.name == "slice" and equation.invars[0] is state:
+            read = (
+                2 ** equation.params["limit_indices"][0] - 2 ** equation.params["start_indices"][0]
+            )
+        if any(each.primitive.name in ROOTS for each in inside):
+            found |= read
+        reads |= dict.fromkeys(equation.outvars, read)
+    return np.array([found >> component & 1 for component in range(size)], bool)
 
 
 class _Census:

@@ -17,6 +17,7 @@ from jaxsim.model.values import as_numbers, is_traced
 
 LARGEST_COUNT = 2**31 - 1
 DTYPES = {"single": "float32", "double": "float64"}
+_FEWEST_OUTPUTS, _MOST_PADDED_BYTES = 64, 2**25
 
 
 def device_for(dtype: Any) -> Setting:
@@ -50,6 +51,15 @@ def output_times(times: Any, t0: Any) -> tuple[Any, Any]:
     if not is_traced(t0) and times[0] < t0:
         raise ModelError(f"times start at {times[0]:g}, before t0 = {t0:g}; pass an earlier t0=")
     return times, t0
+
+
+def padded_outputs(times: Any, bytes_each: int) -> int:
+    """How many outputs to leave room for, so that similar numbers share compiled code.
+
+    A large run has no more than it needs: there the memory counts, and compiling does not.
+    """
+    room = max(1 << (len(times) - 1).bit_length(), _FEWEST_OUTPUTS)
+    return room if room * bytes_each <= _MOST_PADDED_BYTES else len(times)
 
 
 def in_order(times: Any, t0: Any) -> Any:

@@ -35,8 +35,9 @@ def split(value: Any, dtype: Any) -> Clock:
 def elapsed(time: Any, t0: Any, dtype: Any, margin: float = 0.0) -> Clock:
     """The clock's reading at `time`, moved later by the fraction `margin`."""
     if is_traced(time, t0):
-        start = split(t0, dtype)
-        return nudge(add(split(time, dtype), Clock(-start.high, -start.low)), margin)
+        # XLA would rewrite (x + c) - c as x, and so lose the low part of a sum with a constant.
+        start, end = jax.lax.optimization_barrier((split(t0, dtype), split(time, dtype)))
+        return nudge(add(end, Clock(-start.high, -start.low)), margin)
     with np.errstate(all="ignore"):
         # The caller's own rounding grows with the time itself, not with the time elapsed.
         scale = np.abs(time - t0) + np.abs(time) * 2.0**-10 + _SMALLEST_SCALE

@@ -22,3 +22,4 @@ class Status(enum.IntEnum):
     STEP_LIMIT = 13
     TOLERANCE_NOT_MET = 14
     AUDIT_FAILED = 15
+    BAD_EVENT_DELAY = 16

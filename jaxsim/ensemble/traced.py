@@ -23,6 +23,8 @@ def run_traced(
     replicates, x64 = int(everything.count), bool(jax.config.read("jax_enable_x64"))
 
     def run_on(on_cpu: bool, everything: Chunk, inputs: Chunk) -> Any:
+        # XLA would simplify arithmetic on constants, and so undo the clock's second float.
+        everything = jax.lax.optimization_barrier(everything)
         # A CPU holds only a tile's lanes at a time, whereas an accelerator holds a chunk's.
         size = replicates if on_cpu and digest is None else chunk_size(on_cpu)
         job = make_job(on_cpu, size)

@@ -1,11 +1,14 @@
 """Antimony text, read by way of SBML."""
 
+import hashlib
 import itertools
 import re
+import tempfile
 import threading
 from pathlib import Path
 
 from jaxsim.formats.files import model_file
+from jaxsim.formats.sbml.document import MAX_FILE_BYTES as MAX_SBML_BYTES
 from jaxsim.formats.sbml.document import parse_document
 from jaxsim.formats.sbml.translation import translate
 from jaxsim.model.errors import ModelError
@@ -17,6 +20,8 @@ MAX_OPERATORS = 1_000
 
 _TOP_LEVEL = "__main"  # the library's module for statements outside `model ... end`
 _PROSE = re.compile(r'```.*?```|"[^"\n]*"|/\*.*?\*/|(?://|#)[^\n]*', re.DOTALL)
+_IMPORT = re.compile(rf'\bimport\s*"(?P<name>[^"\n]*)"|{_PROSE.pattern}', re.DOTALL)
+_DEEPEST_IMPORT = 20
 _LIBRARY = threading.Lock()  # it keeps what it has loaded in global state
 
 
@@ -34,7 +39,6 @@ def read_antimony(
             name=path.stem if model.getId() == _TOP_LEVEL else model.getId(),
             discrete_mass_action=discrete_mass_action,
             to_molecules=to_molecules,
-            unread_species_start_empty=True,
         )
 
 
@@ -54,11 +58,37 @@ def _check_text(text: str) -> None:
             )
 
 
-def _to_sbml(text: str, folder: Path) -> str:
-    import antimony
+def _with_full_paths(text: str, folder: Path, copies: Path, depth: int = 0) -> str:
+    """The library would look for an import in the working directory before the file's own."""
 
-    with _LIBRARY:
-        antimony.addDirectory(str(folder))  # for `import`
+    def resolved(match: re.Match[str]) -> str:
+        if match["name"] is None or not (path := (folder / match["name"]).resolve()).is_file():
+            return match[0]
+        if depth > _DEEPEST_IMPORT:
+            raise ModelError("its files import each other in a circle")
+        with model_file(path, MAX_SBML_BYTES) as content:
+            inner = content.decode("utf-8-sig", errors="replace")
+            if not inner.lstrip().startswith("<"):
+                _check_text(inner)
+                if (changed := _with_full_paths(inner, path.parent, copies, depth + 1)) != inner:
+                    path = copies / hashlib.sha256(bytes(path)).hexdigest()
+                    path.write_text(changed, encoding="utf-8")
+        return f'import "{path.as_posix()}"'
+
+    return _IMPORT.sub(resolved, text)
+
+
+def _to_sbml(text: str, folder: Path) -> str:
+    try:
+        import antimony
+    except ImportError:
+        raise ModelError(
+            "reading Antimony needs the package antimony, which has no build for Linux on ARM; "
+            "convert the model to SBML on another machine"
+        ) from None
+
+    with _LIBRARY, tempfile.TemporaryDirectory() as copies:
+        text = _with_full_paths(text, folder, Path(copies))
         try:
             if antimony.loadAntimonyString("\n".join(text.splitlines()) + "\n") < 0:
                 reason = " ".join(antimony.getLastError().split())
@@ -72,7 +102,6 @@ def _to_sbml(text: str, folder: Path) -> str:
             return sbml
         finally:
             antimony.clearPreviousLoads()
-            antimony.clearDirectories()
 
 
 def _refuse_stray_statements() -> None:

@@ -59,6 +59,8 @@ def _describe_network(definition: Definition) -> dict[str, Any]:
                 "fires_at_start": trigger.fires_at_start,
                 "persistent": trigger.persistent,
                 "values_from_trigger": trigger.values_from_trigger,
+                **({"delay": trigger.delay} if trigger.delay else {}),
+                **({"priority": trigger.priority} if trigger.priority else {}),
             }
             for trigger in definition.triggers
         ],

@@ -1,5 +1,6 @@
 """Results as xarray datasets and NetCDF files, with all that is needed to repeat the run."""
 
+import io
 import json
 import platform
 from collections.abc import Mapping
@@ -43,7 +44,14 @@ VERSIONS = {
 
 
 def write_netcdf(run: Run, path: Path) -> None:
-    to_dataset(run).to_netcdf(path, engine="h5netcdf")
+    write_dataset(to_dataset(run), path)
+
+
+def write_dataset(dataset: "xarray.Dataset", path: Path) -> None:
+    """By way of memory, since HDF5 crashes the process after a write to disk fails."""
+    content = io.BytesIO()
+    dataset.to_netcdf(content, engine="h5netcdf")  # type: ignore[call-overload]
+    path.write_bytes(content.getbuffer())
 
 
 def to_dataset(run: Run) -> "xarray.Dataset":
@@ -226,8 +234,8 @@ def _solving(run: Curves) -> dict[str, Any]:
     settings = zip(("rtol", "atol", "max_step"), run._inputs.settings, strict=True)
     return {
         "method": "stiff" if run._task.stiff else "explicit",
-        **{name: float(as_numbers(value, name)) for name, value in settings},
-        "precision": "double" if run._task.problem.dtype == np.float64 else "single",
+        **{name: as_numbers(value, name).tolist() for name, value in settings},
+        "precision": "double" if run._values.dtype == np.float64 else "single",
     }
 
 

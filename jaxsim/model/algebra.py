@@ -42,6 +42,15 @@ def linear_in_time(expression: Expression) -> tuple[Expression, Expression] | No
     if operator == "multiply" and len(timed) == 1:
         scale = ex.multiply(*operands[: timed[0]], *operands[timed[0] + 1 :])
         return lines[timed[0]][0] * scale, lines[timed[0]][1] * scale
+    if operator == "piecewise" and all(index % 2 == 0 for index in timed):
+        slope, offset = (
+            ex.apply(
+                operator, *(operands[i] if i % 2 else line[part] for i, line in enumerate(lines))
+            )
+            for part in (0, 1)
+        )
+        same = len({line[0] for line in lines[::2]}) == 1
+        return lines[0][0] if same else slope, offset
     if operator == "divide" and timed == [0]:
         return lines[0][0] / operands[1], lines[0][1] / operands[1]
     return None

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.event import Event
-from jaxsim.model.expression import Expression, substitute, walk
+from jaxsim.model.expression import ONE, ZERO, Expression, substitute, walk
 from jaxsim.model.parsing import IDENTIFIER, Formula, check_size, parse
-from jaxsim.model.reaction import Reaction, label, sides, updates
+from jaxsim.model.reaction import Reaction, describe_bad_delay, label, sides, updates
 from jaxsim.model.values import as_numbers, before_start
 
 
@@ -34,12 +34,30 @@ class Channel:
 
 @dataclass(frozen=True)
 class Trigger:
+    """An event. The engines add some of their own, which alone use the last four fields."""
+
     label: str
     condition: Expression
     assignments: tuple[tuple[str, Expression], ...]
     fires_at_start: bool
     persistent: bool
     values_from_trigger: bool
+    priority: Expression | None = None
+    delay: Expression | None = None
+    is_update: bool = False  # it happens while its condition holds, before any trigger is tested
+    repeats: bool = False  # it triggers again if its condition still holds afterwards
+    fails: bool = False  # it ends the run, for a delay that could not be kept
+    dose: Expression | None = None  # the number of the dose that it gives
+
+    @property
+    def formulas(self) -> list[Expression]:
+        optional = filter(None, (self.priority, self.delay, self.dose))
+        return [self.condition, *(value for _, value in self.assignments), *optional]
+
+
+def value_and_size(assigned: Expression) -> tuple[Expression, ...]:
+    """A concentration may be read at the trigger, but fills its compartment as that is later."""
+    return assigned.operands if assigned.operator == "amount_in" else (assigned, ONE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -245,6 +263,9 @@ class _Reader:
         for target in event.assign:
             if target in self.rules or target in self.arrays:
                 raise ModelError(f"{where} assigns to {target!r}, which is a rule or an array")
+        delay = self.formula(0 if event.delay is None else event.delay, f"the delay of {where}")
+        if delay.operator == "number" and not delay.value >= 0:
+            raise ModelError(describe_bad_delay(where, delay.value))
         return Trigger(
             title,
             self.formula(event.trigger, f"the trigger of {where}"),
@@ -252,6 +273,10 @@ class _Reader:
             event.fires_at_start,
             event.persistent,
             event.values_from_trigger,
+            None
+            if event.priority is None
+            else self.formula(event.priority, f"the priority of {where}"),
+            None if delay == ZERO else delay,
         )
 
 

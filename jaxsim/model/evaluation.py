@@ -69,6 +69,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "quotient": lambda xp, left, right: xp.trunc(left / right),
     "piecewise": _piecewise,
     "factorial": _factorial,
+    "amount_in": lambda xp, concentration, size: concentration * size,
+    "entry": lambda xp, table, index: table[index.astype(np.int32)],
 }
 
 

@@ -11,16 +11,20 @@ from jaxsim.model.parsing import Formula
 class Event:
     """Assign to species or parameters each time that `trigger` turns true.
 
-    Events that trigger together are carried out in the order listed.
+    Events that trigger together go by priority, and then in the order listed. Every trigger is
+    tested again after each.
 
     Args:
         trigger: A formula such as `"time >= 25"` or `"X > 5"`.
         assign: The new value of each species or parameter, as a number or a formula.
         name: Used in messages; the trigger by default.
         fires_at_start: Whether a trigger that is already true at `t0` fires there.
-        persistent: Whether it still fires if an event ahead of it makes its trigger false.
+        persistent: Whether it still fires if its trigger turns false before its turn.
         values_from_trigger: Whether its formulas read the state as it was when it triggered,
-            or as the events ahead of it left it.
+            or as it is at its turn.
+        delay: The time from the trigger to the assignments: a formula, read at the trigger.
+        priority: A formula. Of events that are due together, the highest goes first, and those
+            with none go last.
     """
 
     trigger: Formula
@@ -30,6 +34,8 @@ class Event:
     fires_at_start: bool = False
     persistent: bool = True
     values_from_trigger: bool = True
+    delay: Formula | None = None
+    priority: Formula | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.assign, Mapping):

@@ -106,6 +106,8 @@ def from_libsbml(
             if call is None:
                 raise ModelError(f"unknown function {node.getName()!r}")
             return check_size(call(node.getName(), operands))
+        if kind == "rate_of" and call is not None and len(operands) == 1:
+            return apply("rate_of", *operands)  # for the SBML reader to write out
         function = _SYMBOL_NAMES.get(kind) or node.getName() or kind
         if kind not in _builders():
             raise ModelError(f"the function {function!r} is not supported")

@@ -61,8 +61,8 @@ def _plan_table(definition: Definition, dtype: str) -> Plan:
         ]
         return dataclasses.replace(definition, channels=(*channels, *added))
 
-    touched = _touched(with_branches(1))
-    named = {row: name for row, name in enumerate(definition.species) if name in touched}
+    used = touched(with_branches(1))
+    named = {row: name for row, name in enumerate(definition.species) if name in used}
     tree = Tree(definition.species, tuple(named), len(branches), layout.fans)
     plan = Planner(with_branches(tree.surplus(dtype)), [*named.values()], branches).plan(dtype)
     if plan.program.dtype != dtype:
@@ -75,14 +75,12 @@ def _plan_table(definition: Definition, dtype: str) -> Plan:
     return dataclasses.replace(plan, program=program, table=layout.table, rates=rates)
 
 
-def _touched(definition: Definition) -> set[str]:
+def touched(definition: Definition) -> set[str]:
     """The names that reactions and events read or change."""
     names: set[str] = set()
     for channel in definition.channels:
         names.update(law_inputs(channel, definition)[1], channel.reactants)
         names.update(channel.change, channel.completion)
     for trigger in definition.triggers:
-        names.update(trigger.condition.names)
-        for target, value in trigger.assignments:
-            names.update([target], value.names)
+        names.update(dict(trigger.assignments), *(each.names for each in trigger.formulas))
     return names

@@ -11,7 +11,7 @@ from jaxsim.backend.control import choose
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.status import Status
 from jaxsim.ssa import declared, thinning
-from jaxsim.ssa.events import MAX_CASCADE, WHOLE_IN_SINGLE
+from jaxsim.ssa.events import WHOLE_IN_SINGLE
 from jaxsim.ssa.program import Numbers, Program
 from jaxsim.ssa.state import EVENTS, FAILED, Reader, State
 
@@ -51,7 +51,7 @@ def state_is_sound(program: Program, state: State) -> jax.Array:
     for species in _fragile(program):
         sound = sound & (state.counts[species] < WHOLE_IN_SINGLE)
     if state.watch is not None:
-        sound = sound & (state.watch.status == 0) & (state.watch.cascade < MAX_CASCADE)
+        sound = sound & (state.watch.status == 0)
     return sound
 
 
@@ -109,7 +109,6 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
         ending = report(full, Status.BUFFER_FULL, reaction=reaction)
     if (watch := state.watch) is not None:
         event = jnp.where(state.last_reaction == EVENTS, watch.last_event, -1)
-        ending = report(watch.cascade >= MAX_CASCADE, Status.EVENT_LOOP, event=event)
         species = declared.species(program, watch.subject)
         ending = report(watch.status != 0, watch.status, event=event, species=species)
     ending = report(numbers.step_limit < 0, Status.BAD_ARGUMENT)

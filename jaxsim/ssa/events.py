@@ -1,6 +1,6 @@
 """Triggers and assignments within a step."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,33 +9,78 @@ from jaxsim.backend.control import choose
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.status import Status
+from jaxsim.model.definition import value_and_size
+from jaxsim.model.event_queue import EventQueue, any_of, empty_queue, next_event
+from jaxsim.ssa.dosing import OPENING
 from jaxsim.ssa.state import Reader, State, Watch
 
-MAX_CASCADE = 1000
 WHOLE_IN_SINGLE = 2**24
 
 
-def fire(read: Reader) -> tuple[jax.Array, State]:
-    """Whether any event triggers now, and the state after all that do."""
-    program, state = read.program, read.state
+def fire(read: Reader, allowed: jax.Array) -> tuple[jax.Array, State]:
+    """Whether any event triggers now, and the state after all that then happen at this time.
+
+    They count as a step for each round: those that trigger together, those that they trigger, and
+    so on. The step itself counts the first.
+    """
+    program, state, events = read.program, read.state, read.program.events
     assert state.watch is not None
-    truths = [read(rule.condition) != 0 for rule in program.events]
-    triggered = [now & ~before for now, before in zip(truths, state.watch.was_true, strict=True)]
-    any_triggered = functools.reduce(jnp.logical_or, triggered)
-    cascade = jnp.where(any_triggered, state.watch.cascade + 1, 0)
-    state = state._replace(watch=state.watch._replace(was_true=tuple(truths), cascade=cascade))
-    for index, (rule, fires) in enumerate(zip(program.events, triggered, strict=True)):
-        current = Reader(program, read.numbers, state)
-        if not rule.persistent:
-            fires = fires & (current(rule.condition) != 0)
-        source = read if rule.values_from_trigger else current
+    truths = [read(event.condition) != 0 for event in events]
+    edges = zip(events, truths, state.watch.was_true, strict=True)
+    triggered = any_of([now if event.is_update else now & ~before for event, now, before in edges])
+
+    def execute(loop: Any) -> Any:
+        (counts, variables, watch), queue, rounds, _ = loop
+        current = state._replace(counts=counts, variables=variables, watch=watch)
+        after, queue, chosen = _execute_next(Reader(program, read.numbers, current), queue)
+        assert after.watch is not None
+        opens = any_of(
+            [x for event, x in zip(events, chosen, strict=True) if event.label == OPENING]
+        )
+        again = any_of(chosen) & ~opens & (after.watch.status == 0)
+        rounds = jnp.maximum(rounds, queue.round)
+        return (after.counts, after.variables, after.watch), queue, rounds, again
+
+    queue = empty_queue(events, state.watch.was_true, program.dtype)
+    first = (state.counts, state.variables, state.watch), queue, jnp.int32(1)
+    (counts, variables, watch), queue, rounds, _ = jax.lax.while_loop(
+        lambda loop: loop[-1], execute, (*first, triggered & allowed)
+    )
+    was_true = choose(triggered, tuple(each.was_true for each in queue.events), tuple(truths))
+    return triggered, state._replace(
+        counts=counts,
+        variables=variables,
+        watch=watch._replace(was_true=was_true),
+        steps=state.steps + rounds - 1,
+    )
+
+
+def _execute_next(read: Reader, queue: EventQueue) -> tuple[State, EventQueue, list[jax.Array]]:
+    events, state = read.program.events, read.state
+    parts = [[value_and_size(formula) for _, formula in event.assignments] for event in events]
+    queue, choice = next_event(
+        events,
+        queue,
+        [read(event.condition) != 0 for event in events],
+        [read(event.priority) if event.priority else -jnp.inf for event in events],
+        [[read(value) for value, _ in own] for own in parts],
+    )
+    for index, event in enumerate(events):
         changed = state
-        for target, formula in rule.assignments:
-            changed = _assign(read, changed, target, source(formula))
-        assert changed.watch is not None and state.watch is not None
-        changed = changed._replace(watch=changed.watch._replace(last_event=jnp.int32(index)))
-        state = choose(fires & (state.watch.status == Status.OK.value), changed, state)
-    return any_triggered, state
+        for (target, _), (_, size), value in zip(
+            event.assignments, parts[index], choice.values[index], strict=True
+        ):
+            changed = _assign(read, changed, target, value * read(size))
+        assert changed.watch is not None
+        # Doses are numbered on from the events.
+        number = len(events) + read(event.dose).astype(jnp.int32) if event.dose else index
+        watch = changed.watch._replace(last_event=jnp.int32(number))
+        if event.fails:
+            watch = watch._replace(status=jnp.int32(Status.BAD_EVENT_DELAY))
+        state = choose(choice.chosen[index], changed._replace(watch=watch), state)
+    assert state.watch is not None
+    status = jnp.where(choice.endless, Status.EVENT_LOOP.value, state.watch.status)
+    return state._replace(watch=state.watch._replace(status=status)), queue, choice.chosen
 
 
 def _assign(read: Reader, state: State, target: str, value: jax.Array) -> State:

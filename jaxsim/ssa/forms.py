@@ -59,7 +59,7 @@ def _cpu_lanes(capacity: int) -> int:
 def _formulas(program: Program) -> list[Expression]:
     formulas = [law.propensity for law in program.laws]
     for rule in program.events:
-        formulas += [rule.condition, *(value for _, value in rule.assignments)]
+        formulas += rule.formulas
     return formulas
 
 

@@ -21,7 +21,8 @@ from jaxsim.ssa.request import Request
 from jaxsim.ssa.tile import Own, Shared
 
 
-def whole_ensemble(plan: Plan, request: Request, slots: int) -> Chunk:
+def whole_ensemble(plan: Plan, request: Request, slots: int, room: int = 0) -> Chunk:
+    """`room` is for so many outputs, if that is more than there are."""
     times, t0, dtype = request.times, request.t0, plan.program.dtype
     if dtype == "float32" and not is_traced(times, t0) and times[-1] - t0 > 1e35:
         raise ModelError('the run is too long for single precision; pass precision="double"')
@@ -29,7 +30,9 @@ def whole_ensemble(plan: Plan, request: Request, slots: int) -> Chunk:
     for valid in filter(is_traced, (dose.valid for dose in request.doses)):
         own, batched = _failing_unless(valid, own, batched)
     outputs = clock.elapsed(times, t0, dtype, clock.AFTER_EVERYTHING)
-    shared = Shared(jax.random.key_data(request.key), outputs)
+    if room > len(times):
+        outputs = jax.tree.map(lambda part: np.pad(part, (0, room - len(times)), "edge"), outputs)
+    shared = Shared(jax.random.key_data(request.key), outputs, np.int32(len(times)))
     return Chunk(shared, own, np.int32(0), np.int32(request.values.size or 1), batched)
 
 
@@ -87,8 +90,8 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[Own, tuple[bool, .
     counts = initial_counts(request)
     if plan.table is not None:
         rates = [_real(value_of(rate), dtype, rate.source) for rate in plan.rates]
-        stock = _spread([*counts.values(), np.int32(1)])
-        numbers = numbers._replace(table=plan.table, rates=_spread(rates), stock=stock)
+        stock = spread([*counts.values(), np.int32(1)])
+        numbers = numbers._replace(table=plan.table, rates=spread(rates), stock=stock)
     own = Own(
         numbers,
         (*(counts[name] for name in program.species), *pending.counts),
@@ -113,7 +116,7 @@ def initial_counts(request: Request) -> dict[str, Any]:
     return {name: whole_count(by_name[name], name) for name in request.definition.species}
 
 
-def _spread(values: Sequence[Any]) -> Spread:
+def spread(values: Sequence[Any]) -> Spread:
     """The values that are traced or differ by replicate are kept apart from the many others."""
     own = {place: value for place, value in enumerate(values) if is_traced(value) or value.ndim}
     dtype, module = values[0].dtype, jnp if is_traced(own) else np

@@ -15,6 +15,11 @@ def reaction_names(definition: Definition) -> list[str]:
     ]
 
 
+def event_label(definition: Definition, number: int) -> str:
+    events = definition.triggers
+    return events[number].label if number < len(events) else f"dose {number - len(events)}"
+
+
 def kind_of(definition: Definition, action: int) -> str:
     if action < 0:
         return "event" if action == EVENTS else "none"

@@ -1,15 +1,15 @@
 """What to tell the user about a replicate that failed."""
 
 import math
-import re
 
 import jax
 
 from jaxsim.ensemble.clock import to_float
 from jaxsim.ensemble.status import Status
 from jaxsim.model.definition import Definition
+from jaxsim.model.timed_events import BAD_DELAY, ENDLESS
 from jaxsim.ssa.checks import Ending
-from jaxsim.ssa.events import MAX_CASCADE
+from jaxsim.ssa.labels import event_label
 from jaxsim.ssa.request import LARGEST_CAPACITY, Request
 
 
@@ -47,8 +47,8 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
         blameless = species and species not in channel.completion
         culprit = "a batch of completions" if blameless else f"the completion of {culprit}"
     if ending.event >= 0:
-        label = definition.triggers[ending.event].label
-        culprit = label if re.fullmatch(r"dose \d+", label) else f"event {label!r}"
+        label = event_label(definition, int(ending.event))
+        culprit = label if ending.event >= len(definition.triggers) else f"event {label!r}"
 
     if status == Status.NEGATIVE_COUNT:
         advice = ""
@@ -105,10 +105,8 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
             f"{culprit} sets {species!r} to a value that is not a whole number. "
             "Round it, for example with floor()."
         ),
-        Status.EVENT_LOOP: (
-            f"events triggered one another {MAX_CASCADE} times without time passing, "
-            f"the last being {culprit}."
-        ),
+        Status.EVENT_LOOP: f"{ENDLESS}, the last being {culprit}.",
+        Status.BAD_EVENT_DELAY: f"{culprit} {BAD_DELAY}.",
         Status.NEEDS_DOUBLE_PRECISION: (
             f"a formula needs the last digit of {species!r}, which is too large for single "
             'precision. Pass precision="double".'

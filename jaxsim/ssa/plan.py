@@ -1,5 +1,6 @@
 """From a network's definition to a program, and the formulas for the numbers lifted out of it."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import JUMPS, whole_exponent
 from jaxsim.model.expression import ZERO, Expression, apply
 from jaxsim.ssa import ranges
+from jaxsim.ssa.dosing import OPENING
 from jaxsim.ssa.functions import law_inputs
 from jaxsim.ssa.laws import LARGEST_ORDER, law_factors, whole_gains
-from jaxsim.ssa.program import Change, Completion, Law, Program, Rule, Table
+from jaxsim.ssa.program import Change, Completion, Law, Program, Table
 
 # On counts, these do not round.
 _EXACT = (JUMPS - {"quotient"}) | {
@@ -71,7 +73,7 @@ class Planner:
             if channel.delay is not None:
                 self.add_completion(index, channel, channel.delay)
         laws = tuple(self.law(*numbered) for numbered in enumerate(definition.channels))
-        events = tuple(self.rule(trigger) for trigger in definition.triggers)
+        events = tuple(self.event(trigger) for trigger in definition.triggers)
         parameters: tuple[str, ...] = ()
         if any("function" in law.propensity.operators for law in laws):
             parameters = definition.parameters
@@ -130,24 +132,32 @@ class Planner:
         pairs = whole_gains(gains, self.source).items()
         return tuple((self.index[species], gain) for species, gain in pairs)
 
-    def rule(self, trigger: Trigger) -> Rule:
+    def event(self, trigger: Trigger) -> Trigger:
         self.source = f"event {trigger.label!r}"
-        for formula in (trigger.condition, *(value for _, value in trigger.assignments)):
+        for formula in trigger.formulas:
             self.fragile |= formula.names
-        condition = self.lift(ex.rewrite(trigger.condition, self.time_comparison))
+        condition = self.lift(self.without_time(trigger.condition))
         if "time" in condition.operators:
             raise ModelError(
                 f"{self.source}: a trigger that is not linear in time is not supported; "
-                "compare the time with a number, a parameter or a formula of the state"
+                "compare the time, or its remainder after a period, with a number, a parameter "
+                "or a formula of the state"
             )
         assignments = tuple((target, self.lift(value)) for target, value in trigger.assignments)
-        return Rule(
-            condition,
-            assignments,
-            trigger.fires_at_start,
-            trigger.persistent,
-            trigger.values_from_trigger,
+        return dataclasses.replace(
+            trigger,
+            label=OPENING if trigger.label == OPENING else "",  # Names must not recompile.
+            condition=condition,
+            assignments=assignments,
+            priority=trigger.priority and self.lift(trigger.priority),
+            dose=trigger.dose and self.lift(trigger.dose),
         )
+
+    def without_time(self, node: Expression) -> Expression:
+        if "time" not in node.operators:
+            return node
+        node = Expression(node.operator, tuple(map(self.without_time, node.operands)), node.value)
+        return self.time_comparison(node) or node
 
     def time_comparison(self, node: Expression) -> Expression | None:
         """Restate a comparison with the time by the moment at which it flips."""
@@ -208,6 +218,8 @@ class Planner:
 
     def lift(self, node: Expression, as_written: bool = False) -> Expression:
         """Replace each part that is fixed for a replicate by the name of a constant."""
+        if node.operator == "amount_in":
+            return apply("amount_in", *map(self.lift, node.operands))
         if self.is_fixed(node):
             return self.constant(node)
         if node.operator == "reached":

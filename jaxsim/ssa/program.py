@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.ensemble.clock import Clock
+from jaxsim.model.definition import Trigger
 from jaxsim.model.expression import Expression
 from jaxsim.ssa.selection import overreach
 
@@ -41,17 +42,6 @@ class Completion:
     law: int
     change: Change
     queue: int
-
-
-@dataclass(frozen=True)
-class Rule:
-    """An event. Its condition reads the time only through `reached` nodes."""
-
-    condition: Expression
-    assignments: tuple[tuple[str, Expression], ...]
-    fires_at_start: bool
-    persistent: bool
-    values_from_trigger: bool
 
 
 @dataclass(frozen=True)
@@ -86,7 +76,7 @@ class Program:
     parameters: tuple[str, ...]  # those that propensity functions may read
     laws: tuple[Law, ...]
     completions: tuple[Completion, ...]
-    events: tuple[Rule, ...]
+    events: tuple[Trigger, ...]  # whose conditions read the time only through `reached` nodes
     deadlines: tuple[Expression, ...]
     fragile: tuple[int, ...]
     dtype: Any

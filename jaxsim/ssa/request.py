@@ -13,6 +13,7 @@ from jaxsim.model.definition import Definition, find_channel
 from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError
 from jaxsim.model.network import Network
+from jaxsim.model.timed_events import for_reactions
 from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
 from jaxsim.ssa.algorithms import ALGORITHMS, choose_algorithm
 from jaxsim.ssa.dosing import Bolus, dosed_definition, dosed_values, read_boluses
@@ -81,7 +82,8 @@ def read_request(
     completions, size = _read_pending(definition, pending, size)
     if capacity is not None:
         capacity = positive_count(capacity, "capacity", LARGEST_CAPACITY)
-    values = resolve(definition.start, overrides, t0, size)
+    timed = for_reactions(definition)
+    values = resolve(timed.start, overrides, t0, size)
     boluses = read_boluses(doses, definition, values, t0)
     has_rows = values.batched or any(each.ndim > 1 for each in completions.values())
     spelled = {
@@ -98,7 +100,7 @@ def read_request(
     }
     return Request(
         declared=definition,
-        definition=dosed_definition(definition, boluses),
+        definition=dosed_definition(timed, boluses),
         times=times,
         t0=t0,
         key=typed_key(key),
@@ -124,8 +126,7 @@ def refuse_deterministic(definition: Definition) -> None:
     formulas = [(f"the formula for {name!r}", value) for name, value in definition.start.items()]
     formulas += [(f"reaction {each.label!r}", each.law) for each in definition.channels]
     for trigger in definition.triggers:
-        read = (trigger.condition, *(value for _, value in trigger.assignments))
-        formulas += [(f"event {trigger.label!r}", formula) for formula in read]
+        formulas += [(f"event {trigger.label!r}", formula) for formula in trigger.formulas]
     for where, formula in formulas:
         if "delay" in getattr(formula, "operators", ()):
             raise ModelError(

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,13 @@ import numpy as np
 from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.devices import tracing
 from jaxsim.backend.kernels import on_host_if_asked, preferring_kernels
-from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, device_for, numbered_from
+from jaxsim.ensemble.arguments import (
+    LARGEST_COUNT,
+    arithmetic,
+    device_for,
+    numbered_from,
+    padded_outputs,
+)
 from jaxsim.ensemble.chunks import Chunk, Progress
 from jaxsim.ensemble.driver import run_job, shared_between_processes
 from jaxsim.ensemble.keeping import Keeping, read_keeping
@@ -25,7 +31,8 @@ from jaxsim.model.reaction import Reaction
 from jaxsim.model.values import is_traced
 from jaxsim.ssa.algorithms import plan_for
 from jaxsim.ssa.forms import lane_bytes, make_tile
-from jaxsim.ssa.inputs import initial_counts, whole_ensemble
+from jaxsim.ssa.idle import without_idle_species
+from jaxsim.ssa.inputs import initial_counts, spread, whole_ensemble
 from jaxsim.ssa.messages import describe_failure
 from jaxsim.ssa.pending import first_slots, more_slots
 from jaxsim.ssa.plan import Plan
@@ -43,13 +50,19 @@ def simulate_network(
     request: Request, keeping: Keeping, throw: bool, progress: Progress | None
 ) -> Trajectories:
     definition, values = request.declared, request.values
+    initial = initial_counts(request)
+    if request.algorithm == "unrolled":
+        request = dataclasses.replace(request, definition=without_idle_species(request.definition))
     plan = plan_for(request.definition, request.dtype, request.algorithm)
     batched = values.batched.intersection(definition.start)
     reader = reader_for(definition, keeping, batched)
+    busy = set(request.definition.species)
+    idle = {name: count for name, count in initial.items() if name not in busy}
+    reader = dataclasses.replace(reader, idle=tuple(idle))
     jumps = any(has_jumps(formula) for _, formula in reader.formulas)
     dtype = "float64" if jumps else plan.program.dtype
     with on_host_if_asked(), arithmetic(dtype):
-        run = functools.partial(_run, plan, request, keeping, reader, throw, progress)
+        run = functools.partial(_run, plan, request, keeping, reader, idle, throw, progress)
         kept = with_best_form(run, plan.program)
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
@@ -61,7 +74,7 @@ def simulate_network(
         key=request.key,
         t0=request.t0,
         params={name: values.by_name[name] for name in definition.parameters},
-        initial=initial_counts(request),
+        initial=initial,
         replicates=request.replicates,
         precision="double" if plan.program.dtype == "float64" else "single",
         algorithm=request.algorithm,
@@ -113,6 +126,7 @@ def _run(
     request: Request,
     keeping: Keeping,
     reader: NetworkReader,
+    idle: Mapping[str, Any],
     throw: bool,
     progress: Progress | None,
     compiler: Compiler | None,
@@ -120,17 +134,22 @@ def _run(
     """It starts again if the queues have to grow."""
     program, definition, replicates = plan.program, request.definition, request.replicates
     reals = np.dtype(program.dtype).itemsize * (len(program.variables) + len(reader.formulas))
-    row_bytes = 64 + len(request.times) * (4 * len(reader.counts) + reals)
+    traced, output_bytes = tracing() or request.traced, 4 * len(reader.counts) + reals
+    room = (
+        len(request.times)
+        if traced
+        else padded_outputs(request.times, output_bytes * len(replicates))
+    )
+    row_bytes = 64 + room * output_bytes
     require_room(keeping, len(replicates), len(request.times) * (4 * len(reader.kept) + reals))
-    slots, inputs = first_slots(program, request), _read_by(reader, request)
-    traced = tracing() or request.traced
+    slots, inputs = first_slots(program, request), _read_by(reader, request, idle)
     # Another process may remember another size.
     if request.capacity is None and not (traced or shared_between_processes(len(replicates))):
         slots = max(slots, _slots_needed.get(definition, 0))
     while True:
         with numbered_from(replicates.start):
             everything = dataclasses.replace(
-                whole_ensemble(plan, request, slots), first=inputs.first
+                whole_ensemble(plan, request, slots, room), first=inputs.first
             )
         larger = None if traced else more_slots(request, slots)
         fatal = list(Status)[1:] if throw else [Status.BUFFER_FULL] * (larger is not None)
@@ -149,14 +168,15 @@ def _run(
         return kept
 
 
-def _read_by(reader: NetworkReader, request: Request) -> Chunk:
+def _read_by(reader: NetworkReader, request: Request, idle: Mapping[str, Any]) -> Chunk:
     values, definition = request.values, request.declared
     read = frozenset().union(*(formula.names for _, formula in reader.formulas))
     names = sorted(read.intersection(definition.parameters).difference(definition.variables))
+    counts = spread(list(idle.values())) if idle else None
     return Chunk(
         None,
-        (request.times, {name: values.by_name[name] for name in names}),
+        (request.times, {name: values.by_name[name] for name in names}, counts),
         np.int32(request.replicates.start),
         np.int32(len(request.replicates)),
-        (False, *(name in values.batched for name in names)),
+        (False, *(name in values.batched for name in names), *(x.ndim > 1 for x in counts or ())),
     )

@@ -74,7 +74,6 @@ class Watch(NamedTuple):
     """What events need to remember."""
 
     was_true: tuple[jax.Array, ...]
-    cascade: jax.Array  # rounds of events since anything else happened
     last_event: jax.Array
     status: jax.Array  # of the assignments
     subject: jax.Array  # the species that one of them could not set
@@ -108,7 +107,7 @@ def start(
     # Read here, since a completion that is pending for `t0` can turn a trigger true.
     read = Reader(program, numbers, state)
     truths = [(read(rule.condition) != 0) & (not rule.fires_at_start) for rule in program.events]
-    return state._replace(watch=Watch(tuple(truths), zero, nothing, zero, zero) if truths else None)
+    return state._replace(watch=Watch(tuple(truths), nothing, zero, zero) if truths else None)
 
 
 class Reader:

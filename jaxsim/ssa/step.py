@@ -53,7 +53,10 @@ def step(
         stop = queues.earliest(stops)
         interrupted = clock.between(state.clock, stop.moment) <= wait
     if program.events:
-        triggered, after_events = events.fire(read)
+        allowed = (state.action > AT_HORIZON) & state_is_sound(program, state)
+        triggered, after_events = events.fire(
+            read, allowed & ~completing if program.completions else allowed
+        )
     seen = state
     if program.timed:
         limit = queues.earliest([stop, Stop(horizon, NOTHING)]).moment

@@ -169,9 +169,8 @@ class Stepper:
             self._lane = self._advanced(time)
 
     def _doses_given(self, lane: _Lane) -> float:
-        request = self._request
-        given = doses_given(request.definition, lane.state.variables, len(request.doses))
-        return sum(count.item() for count in given)
+        given = doses_given(self._request.definition, lane.state.variables)
+        return sum(count.item() for count in given.values())
 
     def _advanced(self, time: float) -> _Lane:
         time, t0, dtype = as_numbers(time, "time"), self._request.t0, self._program.dtype

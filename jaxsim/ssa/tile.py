@@ -33,6 +33,7 @@ class Own(NamedTuple):
 class Shared(NamedTuple):
     key: jax.Array
     outputs: Clock
+    wanted: Any  # how many of those; the last is repeated after them
 
 
 class Saved(NamedTuple):
@@ -136,7 +137,7 @@ class Tile:
         return jax.lax.cond((lanes.state.action == FAILED).any(), explain, fine)
 
     def finished(self, chunk: Chunk, lanes: Lanes) -> jax.Array:
-        return (lanes.output == len(chunk.shared.outputs.high)) | (lanes.state.action == FAILED)
+        return (lanes.output == chunk.shared.wanted) | (lanes.state.action == FAILED)
 
     def share_left(self, chunk: Chunk, lanes: Lanes) -> jax.Array:
         """Judged by the clock, since a run may have only one output."""

@@ -9,8 +9,8 @@ from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, positive_count
 from jaxsim.ensemble.clock import Clock, to_float
 from jaxsim.model.errors import ModelError
 from jaxsim.ssa.algorithms import plan_for
-from jaxsim.ssa.dosing import doses_given
-from jaxsim.ssa.labels import kind_of, reaction_names
+from jaxsim.ssa.dosing import OPENING, doses_between, doses_given, order_of_table
+from jaxsim.ssa.labels import event_label, kind_of, reaction_names
 from jaxsim.ssa.messages import describe_fault
 from jaxsim.ssa.program import Program
 from jaxsim.ssa.replay import Log, replay
@@ -32,7 +32,7 @@ def trace_network(request: Request, replicate: int, last: int | None) -> "pandas
     plan = plan_for(request.definition, request.dtype, request.algorithm)
     with arithmetic(plan.program.dtype):
         log, ending = replay(plan, request, replicate, last)
-    table = pandas.DataFrame(_columns(request, plan.program, log))
+    table = pandas.DataFrame(_columns(request, plan.program, log, replicate))
     # The first row is the start only if no step was left out.
     table = table.iloc[int(log.state.steps[0] > 0) : len(table) - (not ending.status)]
     table = table.reset_index(drop=True)
@@ -43,7 +43,7 @@ def trace_network(request: Request, replicate: int, last: int | None) -> "pandas
     return table
 
 
-def _columns(request: Request, program: Program, log: Log) -> dict[str, Any]:
+def _columns(request: Request, program: Program, log: Log, replicate: int) -> dict[str, Any]:
     definition, state = request.definition, log.state
     reactions = reaction_names(definition)
     delayed = [
@@ -54,18 +54,17 @@ def _columns(request: Request, program: Program, log: Log) -> dict[str, Any]:
     kinds[0], kinds[-1] = "start", "failure"
     subjects = np.array([*reactions, *delayed, ""], object)[np.maximum(log.action, -1)]
     if state.watch is not None:
-        events = np.array([trigger.label for trigger in definition.triggers], object)
-        subjects = np.where(state.action == EVENTS, events[state.watch.last_event], subjects)
-    if request.doses:
-        kinds[(kinds == "event") & (subjects == "")] = "none"
-        given = np.diff(
-            doses_given(definition, state.variables, len(request.doses)), prepend=np.nan
-        )
-        for row in np.flatnonzero((given[:, :-1] > 0).any(0)):
-            # Doses are the first events, and one of the model's may share their step.
-            assert state.watch is not None
-            fired = {*np.flatnonzero(given[:, row] > 0), state.watch.last_event[row]}
-            kinds[row], subjects[row] = "dose", ", ".join(events[sorted(fired)])
+        given = doses_given(definition, state.variables)
+        order = order_of_table(request.values, replicate)
+        for row in np.flatnonzero(state.action == EVENTS):
+            before, after = ({key: x[at] for key, x in given.items()} for at in (row - 1, row))
+            doses = [f"dose {number}" for number in doses_between(before, after, order)]
+            # One of the model's events may share the doses' step.
+            last = int(state.watch.last_event[row])
+            own = [event_label(definition, last)] * (not doses or last < len(definition.triggers))
+            subjects[row] = ", ".join([*doses, *own]).removesuffix(OPENING)
+            if kinds[row] == "event" and (doses or not subjects[row]):
+                kinds[row] = "dose" if doses else "none"
 
     def time(reading: Clock) -> np.ndarray:
         times = request.t0 + to_float(reading)

@@ -52,6 +52,7 @@ class NetworkReader:
     kept: tuple[int, ...]
     variables: tuple[str, ...]
     formulas: tuple[tuple[str, Expression], ...]
+    idle: tuple[str, ...] = ()  # species that the run left out
 
     @property
     def places(self) -> Places:
@@ -62,15 +63,18 @@ class NetworkReader:
         )
 
     def __call__(self, saved: Any, inputs: Any) -> tuple[dict[str, Any], Any]:
-        (times, params), counts = inputs, saved.counts
-        reals, shape = saved.variables[..., : len(self.variables)], counts.shape[:2]
+        times, params, idle = inputs
+        counts, variables = saved.counts[:, : len(times)], saved.variables[:, : len(times)]
+        reals, shape = variables[..., : len(self.variables)], counts.shape[:2]
+        if self.idle:
+            counts = self._with_idle(counts, idle.joined(), saved.ending.recorded)
 
         def read(name: str) -> Any:
             if name in params:
                 return jnp.reshape(params[name], (-1, 1))
             if name in self.variables:
-                return saved.variables[..., self.variables.index(name)]
-            return saved.counts[..., self.counts.index(name)]
+                return variables[..., self.variables.index(name)]
+            return counts[..., self.counts.index(name)]
 
         if self.formulas:
             found = [_evaluated(each, read, times, reals.dtype) for _, each in self.formulas]
@@ -82,6 +86,13 @@ class NetworkReader:
             counts = counts[..., np.array(self.kept, np.int32)]
         arrays = {"counts": counts, "reals": reals}
         return {key: each for key, each in arrays.items() if each.size}, saved.ending.reactions
+
+    def _with_idle(self, counts: Any, idle: jax.Array, recorded: Any) -> jax.Array:
+        reached = np.arange(counts.shape[1])[None, :, None] < recorded[:, None, None]
+        idle = jnp.where(reached, idle.reshape(-1, 1, len(self.idle)), -1)
+        left_out = np.isin(self.counts, self.idle)
+        order = np.argsort(np.argsort(left_out, kind="stable"))
+        return jnp.concatenate([counts, idle], -1)[..., order]
 
 
 def reader_for(definition: Definition, keeping: Keeping, batched: frozenset[str]) -> NetworkReader:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxsim.ensemble.names import FIRINGS
 from jaxsim.formats import host
 from jaxsim.formats.atomic import check_destination, replacing
+from jaxsim.formats.netcdf import write_dataset
 from jaxsim.formats.saving import WRITERS
 from jaxsim.formats.tables import as_text
 from jaxsim.sweeping.datasets import STATISTICS, as_grid, swept_titles
@@ -25,7 +26,7 @@ def save_sweep(data: "xarray.Dataset", sets: Sets, path: str | os.PathLike[str])
     suffix = check_destination(path, WRITERS)
     with replacing(path) as draft:
         if suffix == ".nc":
-            as_grid(data, sets).to_netcdf(draft, engine="h5netcdf")
+            write_dataset(as_grid(data, sets), draft)
         else:
             _write_csv(data, sets, draft)
 

@@ -92,7 +92,8 @@ def test_events_that_trigger_together():
         first = js.Event("time >= 1", {"X": 5})
         return path([first, js.Event("time >= 1 && X < 5", {"X": "X + 1"}, **options)], [1])
 
-    assert outcome() == [1]
+    # Its trigger is false after the first event, and rises again after its own.
+    assert outcome() == [2]
     assert outcome(values_from_trigger=False) == [6]
     assert outcome(persistent=False) == [5]
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from jaxsim.formats.archives import is_archive, sbml_in
 from jaxsim.formats.files import model_file
 from jaxsim.formats.sbml.document import MAX_FILE_BYTES, parse_document
 from jaxsim.formats.sbml.translation import translate
@@ -11,9 +12,12 @@ from jaxsim.model.network import Network
 def read_sbml(
     path: Path, *, discrete_mass_action: bool = False, to_molecules: bool = False
 ) -> Network:
-    """Read an SBML file. `to_molecules` converts its substance units to whole molecules."""
+    """Read SBML or a COMBINE archive. `to_molecules` converts substance units to molecules."""
     with model_file(path, MAX_FILE_BYTES) as content:
-        document = parse_document(content, path)
+        if is_archive(content):
+            document = parse_document(sbml_in(content, MAX_FILE_BYTES))
+        else:
+            document = parse_document(content, path)
         model = document.getModel()
         return translate(
             model,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from jaxsim.formats.sbml.bioscrape import holds_always
 from jaxsim.model.definition import refuse_repeats, require_known
 from jaxsim.model.errors import ModelError
 
@@ -18,13 +19,10 @@ def _unsupported(model: Any) -> Iterator[str]:
     for rule in model.getListOfRules():
         if rule.isAlgebraic() and has_math(rule):
             yield "an algebraic rule"
+        if not holds_always(rule):
+            yield f"bioscrape's rule for {rule.getVariable()!r}, which holds only at some times"
     if any(map(has_math, model.getListOfConstraints())):
         yield "a constraint"
-    for event in model.getListOfEvents():
-        if has_math(event.getDelay()):
-            yield f"an event delay (in {event_title(event)})"
-        if has_math(event.getPriority()):
-            yield f"an event priority (in {event_title(event)})"
     for reaction in model.getListOfReactions():
         if reaction.getFast():
             yield f"a fast reaction ({reaction.getId()!r})"

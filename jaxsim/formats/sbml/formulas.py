@@ -1,14 +1,16 @@
 """A model's MathML as expressions, with its function definitions written out."""
 
+import re
 from typing import Any
 
 from jaxsim.model.definition import refuse_repeats
 from jaxsim.model.errors import ModelError, describe_unknown
-from jaxsim.model.expression import Expression, substitute
+from jaxsim.model.expression import Expression, apply, name, substitute
 from jaxsim.model.parsing import from_libsbml
 
-# Tools mark a stand-in for a random draw or for rateOf this way. Its body is not its meaning.
-_STAND_IN = "sbml.org/annotations/"
+# Tools mark a stand-in for rateOf or for a random draw this way. Its body is not its meaning.
+_RATE_OF = re.compile(r"sbml\.org/annotations/symbols.*Derivative", re.DOTALL)
+_STAND_IN = re.compile(r"sbml\.org/annotations/(distribution|symbols)")
 
 
 class Formulas:
@@ -43,10 +45,12 @@ class Formulas:
         definition = self._definitions[function]
         if definition.getBody() is None:
             raise ModelError(f"the function {function!r} has no body")
-        if _STAND_IN in definition.getAnnotationString():
+        if _RATE_OF.search(definition.getAnnotationString()):
+            return ["x"], apply("rate_of", name("x"))
+        if _STAND_IN.search(definition.getAnnotationString()):
             raise ModelError(
-                f"the function {function!r} is a placeholder for a random draw or for rateOf, "
-                "which are not supported"
+                f"the function {function!r} is a placeholder for a random draw, "
+                "which is not supported"
             )
         names = [
             definition.getArgument(index).getName() for index in range(definition.getNumArguments())

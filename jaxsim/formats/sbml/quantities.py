@@ -1,5 +1,6 @@
 """What each SBML symbol starts at, and what it means in terms of amounts."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ from jaxsim.formats.sbml import units
 from jaxsim.formats.sbml.checks import check_identifiers, has_math, references
 from jaxsim.formats.sbml.formulas import Formulas
 from jaxsim.model.errors import ModelError, describe_unknown
-from jaxsim.model.expression import ONE, Expression, apply, name, number, substitute
+from jaxsim.model.expression import ONE, ZERO, Expression, apply, name, number, rewrite, substitute
 
 
 class Quantities:
@@ -22,7 +23,8 @@ class Quantities:
         self._symbols = self._taken - {
             each.getId() for each in model.getListOfFunctionDefinitions()
         }
-        self._formulas = Formulas(model)
+        self._formulas, self._model = Formulas(model), model
+        self.assumed: dict[str, dict[str, None]] = defaultdict(dict)  # the ids that lack each value
         self.to_molecules = to_molecules
         self.names_read: set[str] = set()
         self.species = {each.getId(): each for each in model.getListOfSpecies()}
@@ -48,6 +50,7 @@ class Quantities:
         self.parameters = [
             each.getId() for each in (*model.getListOfParameters(), *model.getListOfCompartments())
         ]
+        self.local: dict[str, dict[str, Expression]] = {}  # each reaction's parameters, renamed
         self.laws = {each.getId(): self._law(each) for each in model.getListOfReactions()}
         # What the file's symbol is multiplied by to give the amount that a network holds.
         self._scales = {
@@ -55,6 +58,7 @@ class Quantities:
             for identifier, each in self.species.items()
         }
         self._meanings = {key: name(key) / scale for key, scale in self._scales.items()}
+        self._assume_sizes()
 
     def read(
         self, element: Any, where: str, local: Mapping[str, Expression] | None = None
@@ -64,8 +68,57 @@ class Quantities:
         for identifier in sorted(formula.names - self._symbols - set(local or ())):
             raise ModelError(f"{where}: {describe_unknown('name', identifier, self._symbols)}")
         formula = substitute(formula, local) if local else formula
+        if "rate_of" in formula.operators:
+            formula = rewrite(formula, lambda node: self._rate_of(node, where))
         self.names_read |= formula.names
         return formula
+
+    def _rate_of(self, node: Expression, where: str) -> Expression | None:
+        """The derivative of a symbol, from its rate rule or its reactions."""
+        if node.operator != "rate_of":
+            return None
+        symbol = node.operands[0].value if node.operands[0].operator == "name" else None
+        rule: Any = symbol and self._model.getRule(symbol)
+        if (
+            symbol is None
+            or has_math(rule)
+            and not rule.isRate()
+            or self._model.getReaction(symbol)
+        ):
+            raise ModelError(f"{where}: rateOf needs a name that no assignment rule or law defines")
+        if has_math(rule):
+            return self.read(rule, f"the rule for {symbol!r}")
+        if symbol not in self.species:
+            return ZERO
+        species, rate = self.species[symbol], ZERO
+        for reaction in () if symbol in self.clamped else self._model.getListOfReactions():
+            for sign, side in (
+                (-1, reaction.getListOfReactants()),
+                (1, reaction.getListOfProducts()),
+            ):
+                for each in (each for each in side if each.getSpecies() == symbol):
+                    rate += number(sign) * self.stoichiometry(each, where) * name(reaction.getId())
+        if factor := species.getConversionFactor() or self._model.getConversionFactor():
+            rate *= name(factor)
+        compartment = self._model.getCompartment(species.getCompartment())
+        if not self._is_concentration(species, compartment):
+            return rate
+        size = name(compartment.getId())
+        growth = self._rate_of(apply("rate_of", size), where)
+        return (rate if growth == ZERO else rate - name(symbol) * growth) / size  # type: ignore[operator]
+
+    def stoichiometry(self, reference: Any, where: str) -> Expression:
+        identifier, level_3 = reference.getId(), reference.getLevel() > 2
+        if has_math(reference.getStoichiometryMath()):
+            return self.read(reference.getStoichiometryMath(), where)
+        model = self._model
+        set_elsewhere = identifier and (
+            model.getRule(identifier) or model.getInitialAssignment(identifier)
+        )
+        if level_3 and not (reference.isSetStoichiometry() or set_elsewhere):
+            self.assumed["a stoichiometry of 1"][reference.getSpecies()] = None
+            return name(identifier) if identifier else ONE
+        return name(identifier) if level_3 and identifier else number(reference.getStoichiometry())
 
     def new_name(self, wanted: str) -> str:
         while wanted in self._taken:
@@ -74,12 +127,17 @@ class Quantities:
         return wanted
 
     def has_value(self, identifier: str) -> bool:
-        if identifier in self.initial or identifier in self.rules or identifier in self.laws:
-            return True
-        species = self.species.get(identifier)
-        return species is not None and (
-            species.isSetInitialAmount() or species.isSetInitialConcentration()
+        return any(
+            identifier in each for each in (self.initial, self.rules, self.laws, self.species)
         )
+
+    def has_amount(self, identifier: str) -> bool:
+        species = self.species[identifier]
+        return species.isSetInitialAmount() or species.isSetInitialConcentration()
+
+    def assume_empty(self, identifier: str) -> Expression:
+        self.assumed["an initial amount of 0"][identifier] = None
+        return ZERO
 
     def compartment_dividing(self, identifier: str) -> str | None:
         """The compartment of a species that stands for a concentration."""
@@ -94,6 +152,16 @@ class Quantities:
         scale = self._complete(self._scales.get(target, ONE), where)
         return self.in_amounts(formula, where) * scale
 
+    def assigned(
+        self, target: str, formula: Expression, where: str, changing: set[str]
+    ) -> Expression:
+        """The same for an event. Another that goes first may change the compartment's size."""
+        amount = self.rounded(target, self.stored(target, formula, where))
+        compartment = self.compartment_dividing(target)
+        if compartment is None or compartment not in changing and compartment not in self.rules:
+            return amount
+        return apply("amount_in", amount / name(compartment), name(compartment))
+
     def start(self, identifier: str) -> Expression:
         where = f"the initial value of {identifier!r}"
         if identifier in self.initial:
@@ -101,6 +169,8 @@ class Quantities:
                 identifier, self.stored(identifier, self.initial[identifier], where)
             )
         species = self.species[identifier]
+        if not self.has_amount(identifier):
+            return self.assume_empty(identifier)
         if species.isSetInitialAmount():
             amount = number(species.getInitialAmount())
         else:
@@ -117,25 +187,46 @@ class Quantities:
     def _complete(self, formula: Expression, where: str) -> Expression:
         for identifier in sorted(formula.names):
             if not self.has_value(identifier):
-                lack = "initial amount" if identifier in self.species else "value or size"
-                raise ModelError(f"{where} needs {identifier!r}, which has no {lack}")
+                raise ModelError(f"{where} needs {identifier!r}, which has no value")
         return formula
 
     def _scale(self, species: Any, compartment: Any) -> Expression:
         molecules = number(self.molecules[species.getId()])
-        is_point = compartment.getSpatialDimensionsAsDouble() == 0 and (
-            compartment.getLevel() == 2 or not self.has_value(compartment.getId())
+        return (
+            molecules * name(compartment.getId())
+            if self._is_concentration(species, compartment)
+            else molecules
         )
-        if species.getHasOnlySubstanceUnits() or is_point:
-            return molecules
-        return molecules * name(compartment.getId())
+
+    def _is_concentration(self, species: Any, compartment: Any) -> bool:
+        identifier, model = compartment.getId(), self._model
+        defined = has_math(model.getRule(identifier)) or has_math(
+            model.getInitialAssignment(identifier)
+        )
+        is_point = compartment.getSpatialDimensionsAsDouble() == 0 and (
+            compartment.getLevel() == 2 or not (compartment.isSetSize() or defined)
+        )
+        return not (species.getHasOnlySubstanceUnits() or is_point)
+
+    def _assume_sizes(self) -> None:
+        """A compartment with no size has 1, if anything needs it."""
+        needed = self.names_read | self.rates.keys()
+        for each in self.species.values():
+            if each.isSetInitialConcentration() or self._scales[each.getId()].names:
+                needed.add(each.getCompartment())
+        for event in self._model.getListOfEvents():
+            needed |= {each.getVariable() for each in event.getListOfEventAssignments()}
+        for each in self._model.getListOfCompartments():
+            if each.getId() in needed and not self.has_value(each.getId()):
+                self.initial[each.getId()] = ONE
+                self.assumed["a size of 1"][each.getId()] = None
 
     def _law(self, reaction: Any) -> Expression:
         """Read a kinetic law, and make its local parameters global under new names."""
         identifier, law = reaction.getId(), reaction.getKineticLaw()
         if not has_math(law):
             raise ModelError(f"reaction {identifier!r} has no kinetic law")
-        local: dict[str, Expression] = {}
+        local = self.local[identifier] = {}
         listed = law.getListOfLocalParameters() if law.getLevel() > 2 else law.getListOfParameters()
         for parameter in listed:
             if parameter.getId() in local:
@@ -156,9 +247,9 @@ def _attribute_values(model: Any) -> dict[str, Expression]:
         each.getId(): each.getValue() for each in model.getListOfParameters() if each.isSetValue()
     }
     values |= {
-        each.getId(): each.getStoichiometry()
+        each.getId(): each.getStoichiometry() if each.isSetStoichiometry() else 1
         for reaction in model.getListOfReactions()
         for each in references(reaction)
-        if each.getLevel() > 2 and each.isSetId() and each.isSetStoichiometry()
+        if each.getLevel() > 2 and each.isSetId()
     }
     return {identifier: number(value) for identifier, value in values.items()}

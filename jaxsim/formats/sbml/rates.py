@@ -12,7 +12,7 @@ def read_rates(quantities: Quantities) -> dict[str, Expression]:
     rates = {}
     for target, formula in quantities.rates.items():
         where = f"the rate rule for {target!r}"
-        if not quantities.has_value(target) and target not in quantities.species:
+        if not quantities.has_value(target):
             raise ModelError(f"{target!r} has a rate rule, but no initial value")
         rates[target] = quantities.stored(target, formula, where)
         compartment = quantities.compartment_dividing(target)
@@ -57,10 +57,10 @@ def keep_concentrations(model: Any, quantities: Quantities) -> dict[str, str]:
 
 def _first_concentration(quantities: Quantities, target: str, compartment: str) -> Expression:
     species = quantities.species[target]
-    if not quantities.has_value(target):
-        raise ModelError(f"{target!r} has a rate rule, but no initial value")
     if target in quantities.initial:
         return quantities.initial.pop(target)
+    if not quantities.has_amount(target):
+        return quantities.assume_empty(target)
     if species.isSetInitialAmount():
         return number(species.getInitialAmount()) / name(compartment)
     return number(species.getInitialConcentration())

@@ -1,16 +1,20 @@
 """SBML reactions as channels: their stoichiometry, their units and their two directions."""
 
 import math
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxsim.formats.sbml import units
-from jaxsim.formats.sbml.checks import has_math, references
+from jaxsim.formats.sbml.bioscrape import delay_of
+from jaxsim.formats.sbml.checks import references
 from jaxsim.formats.sbml.quantities import Quantities
-from jaxsim.formats.sbml.reversible import split_law
+from jaxsim.formats.sbml.reversible import plain_reverse, split_law
+from jaxsim.model.definition import require_known
 from jaxsim.model.errors import ModelError
 from jaxsim.model.expression import Expression, name, number, substitute
-from jaxsim.model.parsing import check_size
+from jaxsim.model.parsing import check_size, parse
 from jaxsim.model.reaction import Reaction, Side
 
 # Gives the value of a formula that has to stay the same, and takes a description for errors.
@@ -20,37 +24,53 @@ Fix = Callable[[Expression, str], float]
 def read_reactions(
     model: Any, quantities: Quantities, fix: Fix, parameters: Mapping[str, float]
 ) -> Iterator[Reaction]:
-    formulas = quantities.rules | quantities.laws
+    formulas, net_laws = quantities.rules | quantities.laws, []
     for reaction in model.getListOfReactions():
         identifier = reaction.getId()
         where = f"reaction {identifier!r}"
-        written = [
+        left, right = written = [
             _side(listed, quantities, fix, where)
             for listed in (reaction.getListOfReactants(), reaction.getListOfProducts())
         ]
         extent = _extent(model, reaction, quantities)
-        reactants, products = (
-            {
+
+        def counted(side: Side, extent: float = extent) -> Side:
+            return {
                 species: _whole_if_close(
                     count * _per_firing(model, species, extent, quantities, fix)
                 )
                 for species, count in side.items()
                 if species not in quantities.clamped
             }
-            for side in written
-        )
-        law, halves = quantities.laws[identifier], None
-        if reaction.getReversible():
-            halves = split_law(
-                _written_out(law, formulas, written), written[0], written[1], parameters
-            )
+
+        reactants, products = map(counted, written)
+        law, halves, later = quantities.laws[identifier], None, dict[str, Any]()
+        if delay := delay_of(reaction):
+            require_known([*delay.reactants, *delay.products], quantities.species, "species", where)
+            known = {*quantities.initial, *quantities.rules, *quantities.local[identifier]}
+            length = parse(delay.length, known, f"the delay of {where}")
+            later = {
+                "delay": substitute(length, quantities.local[identifier]),
+                "then": tuple(counted(Counter(side)) for side in delay[1:]),
+            }
+        elif reaction.getReversible():
+            halves = split_law(_written_out(law, formulas, written), left, right, parameters)
+        elif halves := plain_reverse(law, left, right, parameters, quantities.species):
+            net_laws.append(identifier)
         channels = [(identifier, (reactants, products), halves[0] if halves else law)]
         if halves:
             reverse = quantities.new_name(f"{identifier}_reverse")
             channels.append((reverse, (products, reactants), halves[1]))
         for title, equation, flux in channels:
             propensity = number(extent) * quantities.in_amounts(flux, f"the law of {where}")
-            yield Reaction(equation, propensity=propensity, name=title)
+            yield Reaction(equation, propensity=propensity, name=title, **later)
+    if net_laws:
+        more = f" and of {len(net_laws) - 1} more" * (len(net_laws) > 1)
+        warnings.warn(
+            f"the law of {net_laws[0]!r}{more} has a reverse flux, although marked irreversible; "
+            "it is read as two reactions",
+            stacklevel=2,
+        )
 
 
 def _side(listed: Any, quantities: Quantities, fix: Fix, where: str) -> dict[str, float]:
@@ -58,14 +78,10 @@ def _side(listed: Any, quantities: Quantities, fix: Fix, where: str) -> dict[str
     for reference in listed:
         species = reference.getSpecies()
         what = f"the stoichiometry of {species!r} in {where}"
-        if has_math(reference.getStoichiometryMath()):
-            count = fix(quantities.read(reference.getStoichiometryMath(), what), what)
-        elif reference.getLevel() > 2 and reference.isSetId():
-            count = fix(name(reference.getId()), what)
-        else:
-            count = reference.getStoichiometry()
+        formula = quantities.stoichiometry(reference, what)
+        count = formula.value if formula.operator == "number" else fix(formula, what)
         if not math.isfinite(count):
-            raise ModelError(f"{what} is missing or not finite")
+            raise ModelError(f"{what} is not finite")
         side[species] = side.get(species, 0) + count
     return {species: count for species, count in side.items() if count}
 

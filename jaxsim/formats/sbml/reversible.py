@@ -29,6 +29,30 @@ def split_law(
     return halves and (cancel(halves[0]), cancel(halves[1]))
 
 
+def plain_reverse(
+    law: Expression,
+    reactants: Side,
+    products: Side,
+    parameters: Mapping[str, float],
+    species: Collection[str],
+) -> Halves | None:
+    """The two fluxes of a reaction marked irreversible, if its law is plainly kf*A - kr*B.
+
+    That needs a reverse constant of its own, other than zero. `k*(N - X)` and `r*X*(1 - X/K)` are
+    limits on a forward flux, which their authors may well have meant to keep whole.
+    """
+    halves = split_law(law, reactants, products, parameters)
+    if halves is None or not _vanishes(halves[1], products):
+        return None
+    forward, reverse = (half.names.difference(species) for half in halves)
+    switched_off = any(
+        parameters.get(each) == 0 and _vanishes(halves[1], [each]) for each in reverse
+    )
+    distinct = reverse - forward and (reactants or forward - reverse)
+    crossed = _vanishes(halves[0], products) or _vanishes(halves[1], reactants)
+    return halves if distinct and not (crossed or switched_off) else None
+
+
 class _Splitter:
     """Each method splits `sign * formula`."""
 

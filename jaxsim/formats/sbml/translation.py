@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ from jaxsim.formats.sbml.rates import keep_concentrations, read_rates
 from jaxsim.formats.sbml.reactions import read_reactions
 from jaxsim.model.errors import ModelError
 from jaxsim.model.event import Event
-from jaxsim.model.expression import ZERO, Expression
+from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction, sides
 from jaxsim.model.values import compute, resolve, without_delays
@@ -25,17 +26,21 @@ def translate(
     name: str,
     discrete_mass_action: bool,
     to_molecules: bool,
-    unread_species_start_empty: bool = False,
 ) -> Network:
     refuse_unsupported(model)
     quantities = Quantities(model, to_molecules)
     stand_ins = keep_concentrations(model, quantities)
     rate_rules = read_rates(quantities)
     events = list(_read_events(model, quantities, stand_ins))
-    state = _State(quantities, events, unread_species_start_empty)
+    state = _State(quantities, events)
     channels = read_reactions(model, quantities, state.fix, state.parameter_values())
     reactions = state.keep_levels_as_parameters(list(channels))
     declared = state.species | state.params | state.rules
+    for value, identifiers in quantities.assumed.items():
+        listed = ", ".join(map(repr, list(identifiers)[:5])) + ", ..." * (len(identifiers) > 5)
+        warnings.warn(
+            f"model {name!r} leaves out a value; taking {value} for {listed}", stacklevel=2
+        )
     return Network(
         species=_plain(state.species),
         reactions=reactions,
@@ -56,33 +61,46 @@ def translate(
 def _read_events(
     model: Any, quantities: Quantities, stand_ins: Mapping[str, str]
 ) -> Iterator[Event]:
-    for event in model.getListOfEvents():
+    events = model.getListOfEvents()
+    changing = {
+        each.getVariable() for event in events for each in event.getListOfEventAssignments()
+    }
+
+    def read(element: Any, where: str) -> Any:
+        return (
+            quantities.in_amounts(quantities.read(element, where), where)
+            if has_math(element)
+            else None
+        )
+
+    for event in events:
         where, trigger = event_title(event), event.getTrigger()
         if not has_math(trigger):
             continue
         assign = {}
         for assignment in filter(has_math, event.getListOfEventAssignments()):
             target = stand_ins.get(assignment.getVariable(), assignment.getVariable())
-            if not quantities.has_value(target) and target not in quantities.species:
+            if not quantities.has_value(target):
                 raise ModelError(f"{where} assigns to {target!r}, which has no initial value")
-            # A concentration refers to the size before the event, even if the event changes it.
-            amount = quantities.stored(target, quantities.read(assignment, where), where)
-            assign[target] = quantities.rounded(target, amount)
+            formula = quantities.read(assignment, where)
+            assign[target] = quantities.assigned(target, formula, where, changing)
         level_2 = model.getLevel() == 2
         yield Event(
-            quantities.in_amounts(quantities.read(trigger, where), where),
+            read(trigger, where),
             assign,
             name=event.getId() or event.getName() or None,
             fires_at_start=not (level_2 or trigger.getInitialValue()),
             persistent=level_2 or trigger.getPersistent(),
             values_from_trigger=event.getUseValuesFromTriggerTime(),
+            delay=read(event.getDelay(), where),
+            priority=read(event.getPriority(), where),
         )
 
 
 class _State:
     """Sorts a model's symbols into a network's species, parameters and rules."""
 
-    def __init__(self, quantities: Quantities, events: list[Event], start_empty: bool) -> None:
+    def __init__(self, quantities: Quantities, events: list[Event]) -> None:
         self._quantities = quantities
         self._events = events
         self._assigned = {target for event in events for target in event.assign}
@@ -91,16 +109,9 @@ class _State:
             key: quantities.stored(key, formula, f"the formula for {key!r}")
             for key, formula in (quantities.rules | rates).items()
         }
-        self.species: dict[str, Expression] = {}
-        for identifier in quantities.species:
-            if identifier in self.rules:
-                continue
-            if quantities.has_value(identifier):
-                self.species[identifier] = quantities.start(identifier)
-            elif start_empty:
-                self.species[identifier] = ZERO
-            else:
-                raise ModelError(f"species {identifier!r} has no initial amount or concentration")
+        self.species = {
+            each: quantities.start(each) for each in quantities.species if each not in self.rules
+        }
         # `initial` also has the stoichiometries that have ids.
         self.params = {
             identifier: quantities.start(identifier)
@@ -148,9 +159,10 @@ class _State:
     def keep_levels_as_parameters(self, reactions: list[Reaction]) -> list[Reaction]:
         """Move each species that is a set level, and cannot be a count, to the parameters."""
         equations = [sides(reaction.equation) for reaction in reactions]
+        later = [sides(reaction.then) for reaction in reactions if reaction.then]
         changed = (self._assigned - self._quantities.clamped) | {
             species
-            for reactants, products in equations
+            for reactants, products in equations + later
             for species in reactants | products
             if reactants.get(species) != products.get(species)
         }

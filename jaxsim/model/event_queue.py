@@ -1,0 +1,117 @@
+"""Which event happens next, of those that are due at one time. Both engines use it.
+
+As in SBML Level 3 (Hucka et al. 2019, section 4.12.7), every trigger is tested again after each
+event. Of the events that have triggered, the one of highest priority goes first; among equals,
+the one that triggered first; and then the one listed first.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.model.definition import Trigger
+
+MAX_CASCADE = 1000  # executions at one time, for each event of the model
+_MOST_UPDATES = 10**6  # the same, for doses and counters
+
+
+class Waiting(NamedTuple):
+    """The executions of one event that have triggered and are still to come."""
+
+    was_true: jax.Array
+    count: jax.Array  # type: ignore[assignment]
+    round: jax.Array  # one more than that of the event that triggered the first
+    values: tuple[Any, ...]  # with `values_from_trigger`, those of the first and of the second
+
+
+class EventQueue(NamedTuple):
+    events: tuple[Waiting, ...]
+    round: jax.Array  # of the latest execution
+    executed: jax.Array  # of the model's own events
+    updates: jax.Array
+
+
+class Choice(NamedTuple):
+    """For each event, whether it is the one to execute, and the values that it would assign."""
+
+    chosen: list[jax.Array]
+    values: list[Sequence[Any]]
+    found: jax.Array
+    endless: jax.Array
+
+
+def empty_queue(triggers: Sequence[Trigger], was_true: Sequence[Any], dtype: Any) -> EventQueue:
+    zero = jnp.int32(0)
+
+    def room(trigger: Trigger) -> tuple[Any, ...]:
+        kept = [jnp.zeros((), dtype)] * len(trigger.assignments)
+        return (kept, kept) if trigger.values_from_trigger else ()
+
+    events = (Waiting(t, zero, zero, room(e)) for e, t in zip(triggers, was_true, strict=True))
+    return EventQueue(tuple(events), zero, zero, zero)
+
+
+def next_event(
+    triggers: Sequence[Trigger],
+    queue: EventQueue,
+    truths: Sequence[jax.Array],
+    priorities: Sequence[Any],
+    values: Sequence[Sequence[Any]],
+) -> tuple[EventQueue, Choice]:
+    """The last three arguments are each event's formulas, evaluated in the present state."""
+    events, assigned = list(queue.events), list(values)
+    best, updating, overflow = jnp.int32(-1), jnp.bool_(False), jnp.bool_(False)
+    for index, trigger in enumerate(triggers):
+        if trigger.is_update:
+            best = jnp.where(truths[index] & ~updating, index, best)
+            updating |= truths[index]
+
+    top, earliest = -jnp.inf, queue.round
+    for index, trigger in enumerate(triggers):
+        if not trigger.is_update:
+            truth = jnp.where(updating, events[index].was_true, truths[index])
+            events[index] = own = _tested(trigger, events[index], truth, queue.round, values[index])
+            overflow |= (own.count > 2) & bool(own.values)
+            level = priorities[index]
+            ahead = (best < 0) | (level > top) | (level == top) & (own.round < earliest)
+            wins = ahead & (own.count > 0) & ~updating
+            best, top = jnp.where(wins, index, best), jnp.where(wins, level, top)  # type: ignore[assignment]
+            earliest = jnp.where(wins, own.round, earliest)
+
+    chosen, found = [best == index for index in range(len(triggers))], best >= 0
+    for index, trigger in enumerate(triggers):
+        if not trigger.is_update:
+            assigned[index] = events[index].values[0] if events[index].values else values[index]
+            events[index] = _after(trigger, events[index], chosen[index])
+    counts = (earliest, queue.executed + ~updating, queue.updates + updating)
+    queue = EventQueue(tuple(events), *(jnp.where(found, count, 0) for count in counts))
+    endless = (queue.executed > MAX_CASCADE * len(triggers)) | (queue.updates > _MOST_UPDATES)
+    return queue, Choice(chosen, assigned, found, endless | overflow)
+
+
+def any_of(conditions: Sequence[Any]) -> jax.Array:
+    return functools.reduce(operator.or_, conditions, jnp.bool_(False))
+
+
+def _tested(
+    trigger: Trigger, event: Waiting, truth: jax.Array, now: jax.Array, values: Sequence[Any]
+) -> Waiting:
+    count = event.count if trigger.persistent else jnp.where(truth, event.count, 0)
+    rises = truth & ~event.was_true
+    kept = tuple(
+        [jnp.where(rises & (count == place), *pair) for pair in zip(values, old, strict=True)]
+        for place, old in enumerate(event.values)
+    )
+    return Waiting(truth, count + rises, jnp.where(count == 0, now + 1, event.round), kept)
+
+
+def _after(trigger: Trigger, event: Waiting, executed: jax.Array) -> Waiting:
+    kept = event.values
+    if kept:
+        kept = [jnp.where(executed, b, a) for a, b in zip(*kept, strict=True)], kept[1]
+    was_true = event.was_true & ~executed if trigger.repeats else event.was_true
+    return Waiting(was_true, event.count - executed, event.round + executed, kept)
