@@ -42,7 +42,7 @@ def fit(
     progress: Progress | bool | None = None,
     method: str = "explicit",
     rtol: float = 1e-7,
-    atol: float | None = None,
+    atol: float | Mapping[str, float] | None = None,
     max_step: float | None = None,
     max_steps: int = 50_000,
 ) -> Fit:

@@ -115,7 +115,13 @@ class Fit:
         combined = {
             k: v for k, v in self.error_sizes.items() if f"balance.{k[3:]}" in self._box.names
         }
-        return self._objective.loss({**self.params, **combined, **params})
+        objective = self._objective
+        if jax.numpy.result_type(float) == np.float32:
+            # The fit's own tolerance is for double precision.
+            objective = objective.with_solver(
+                rtol=max(dict(objective.design.solver)["rtol"] or 0, 1e-5)
+            )
+        return objective.loss({**self.params, **combined, **params})
 
     def profile(self, name: str, level: float = 0.95) -> "pandas.DataFrame":
         """How much the loss rises with a parameter held at each value and the others refitted."""

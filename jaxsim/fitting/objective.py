@@ -12,6 +12,7 @@ import numpy as np
 from jaxsim import api
 from jaxsim.dde.solving import system_for
 from jaxsim.dde.systems import problem_for
+from jaxsim.ensemble.clock import AFTER_EVERYTHING
 from jaxsim.fitting import noise
 from jaxsim.fitting.observations import Observations
 from jaxsim.fitting.subjects import Group, Regimen, pack
@@ -59,14 +60,19 @@ class Objective:
             if design.dose_lag is None
             else given.get(design.dose_lag, system.declared[design.dose_lag])
         )
+        solver = dict[str, Any](design.solver, throw=False) | options
+        if isinstance(solver["atol"], tuple):
+            solver["atol"] = dict(solver["atol"])
+        times = member.times + member.late_times * _moment(member.times, design.t0)
+        lags = lag + member.late_doses * _moment(member.doses[:, 0], design.t0)
         return api.solve(
             design.model,
-            member.times,
+            jax.lax.cummax(times),
             params=given,
             initial=initial,
             t0=design.t0,
-            doses=regimen.build(member.doses, lag),
-            **dict[str, Any](design.solver, throw=False) | options,
+            doses=regimen.build(member.doses, lags),
+            **solver,
         )
 
     def curves(self, values: Mapping[str, Any]) -> tuple[jax.Array, jax.Array]:
@@ -111,6 +117,12 @@ class Objective:
         return dataclasses.replace(self, design=dataclasses.replace(self.design, solver=solver))
 
 
+def _moment(time: Any, t0: float) -> jax.Array:
+    """Just long enough for the solver to tell two times apart, in the present precision."""
+    tie = max(float(jnp.finfo(jnp.result_type(float)).eps), AFTER_EVERYTHING)
+    return 16 * tie * (jnp.abs(jnp.nan_to_num(time)) + 2 * abs(t0)) + 1e-20
+
+
 @jax.jit
 def _loss(objective: Objective, values: dict[str, Any]) -> jax.Array:
     found, _ = objective.residuals(values)
@@ -138,7 +150,7 @@ def prepare(
     t0: float = 0,
     method: str = "explicit",
     rtol: float | None = None,
-    atol: float | None = None,
+    atol: float | Mapping[str, float] | None = None,
     max_step: float | None = None,
     max_steps: int = 50_000,
 ) -> tuple[Objective, Observations, tuple[str, ...]]:
@@ -170,7 +182,7 @@ def prepare(
     solver = {
         "method": method,
         "rtol": rtol,
-        "atol": atol,
+        "atol": tuple(atol.items()) if isinstance(atol, Mapping) else atol,
         "max_step": max_step,
         "max_steps": max_steps,
     }

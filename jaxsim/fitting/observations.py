@@ -1,6 +1,6 @@
 """Measurements and doses, as a table's reader hands them over."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,6 +11,8 @@ class TableDose:
     time: float
     amount: float
     duration: float
+    # Its place in the table; past the end for one of ADDL's, which follows all at its time.
+    row: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +24,7 @@ class Observations:
         sigma: Positive, or NaN where the table gives none.
         subject: As text; empty if the table has no subjects.
         where: For messages, such as "row 12", counted as a spreadsheet counts.
+        trough: Whether it was taken just before a dose at the same time.
         notes: A sentence for each kind of row that was left out, with how many were.
     """
 
@@ -31,5 +34,6 @@ class Observations:
     sigma: np.ndarray
     subject: np.ndarray
     where: np.ndarray
+    trough: np.ndarray
     doses: tuple[TableDose, ...] = ()
     notes: tuple[str, ...] = ()

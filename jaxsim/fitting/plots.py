@@ -26,7 +26,10 @@ def plot_fit(fit: "Fit", profiles: Sequence[str]) -> "Figure":
 
     design, table = fit._objective.design, fit.residuals
     groups = tuple(
-        group._replace(times=np.linspace(design.t0, group.times[:, -1], _CURVE_POINTS, axis=1))
+        group._replace(
+            times=np.linspace(design.t0, group.times[:, -1], _CURVE_POINTS, axis=1),
+            late_times=np.zeros((len(group.times), _CURVE_POINTS), bool),
+        )
         for group in fit._objective.groups
     )
     with arithmetic("float64"):

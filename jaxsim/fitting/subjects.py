@@ -22,6 +22,7 @@ class Regimen:
     from_table: int  # how many of them, at the end
 
     def build(self, numbers: Any, lag: Any) -> list[Dose]:
+        """`lag` has an entry for each dose."""
         built = []
         for index, (species, formulas) in enumerate(self.doses):
             own = {
@@ -29,17 +30,23 @@ class Regimen:
                 for column, (field, formula) in enumerate(zip(FIELDS, formulas, strict=True))
             }
             if index >= len(self.doses) - self.from_table:
-                own["time"] = own["time"] + lag
+                own["time"] = own["time"] + lag[index]
             built.append(Dose(species=species, **own))
         return built
 
 
 class Group(NamedTuple):
-    """Arrays with a row for each subject. Short rows of times repeat their last."""
+    """Arrays with a row for each subject. Short rows of times repeat their last.
+
+    A dose that follows a trough is `late`: it is given a moment after its time. So are the
+    measurements that follow it at that time.
+    """
 
     times: Any
     doses: Any
     fixed: dict[str, Any]
+    late_times: Any
+    late_doses: Any
 
 
 class Packed(NamedTuple):
@@ -79,8 +86,13 @@ def pack(
     tabled = {subject: [d for d in data.doses if d.subject == subject] for subject in subjects}
     most = max(map(len, tabled.values()))
     members: dict[Regimen, list[tuple[str, Group]]] = {}
+    places = {}
     for subject in subjects:
-        times = np.unique(data.time[data.subject == subject])
+        rows = data.subject == subject
+        troughs = data.time[rows & data.trough]
+        late = np.isin(data.time[rows], troughs) & ~data.trough[rows]
+        moments, places[subject] = np.unique([data.time[rows], late], axis=1, return_inverse=True)
+        times = moments[0]
         listed = [Dose(d.time, dosed or "", d.amount, duration=d.duration) for d in tabled[subject]]
         listed += [Dose(times[-1], dosed or "", 0, count=0) for _ in range(most - len(listed))]
         own = for_subject(doses, subject, subjects, "doses")
@@ -93,18 +105,20 @@ def pack(
             for name, value in fixed.items()
         }
         regimen = Regimen(tuple(zip((name for name, _ in read), formulas, strict=True)), most)
-        member = Group(times, np.reshape(numbers, (-1, len(FIELDS))), values)
+        table = np.reshape(numbers, (-1, len(FIELDS)))
+        late_doses = np.isclose(table[:, :1], troughs, 1e-12, 0).any(1)
+        member = Group(times, table, values, moments[1] > 0, late_doses)
         members.setdefault(regimen, []).append((subject, member))
 
     groups, place, first = [], np.zeros(len(data.time), np.int32), 0
     for alike in members.values():
         width, padded = max(len(member.times) for _, member in alike), []
         for subject, member in alike:
-            rows = data.subject == subject
-            place[rows] = first + np.searchsorted(member.times, data.time[rows])
-            padded.append(
-                member._replace(times=np.pad(member.times, (0, width - len(member.times)), "edge"))
+            place[data.subject == subject] = first + places[subject].ravel()
+            times, late = (
+                np.pad(x, (0, width - len(x)), "edge") for x in (member.times, member.late_times)
             )
+            padded.append(member._replace(times=times, late_times=late))
             first += width
         groups.append(jax.tree.map(lambda *parts: np.stack(parts), *padded))
     order = tuple(subject for alike in members.values() for subject, _ in alike)

@@ -55,7 +55,8 @@ def read_observations(
     records.check_measurements(sheet, roles, measured)
     time = sheet.numbers(roles["time"], measured | dosed)
     sheet.refuse((measured | dosed) & np.isnan(time), roles["time"], "is no time")
-    subject = _subjects(sheet, roles.get("subject"), measured | dosed)
+    labels = _subjects(sheet, roles.get("subject"), measured | dosed)
+    subject = records.individuals(labels, time, measured, dosed)
     given_doses = dosed & np.isin(subject, subject[measured])
 
     read = {*roles.values(), *(title for each in series for title in (each.title, each.sigma))}
@@ -65,7 +66,8 @@ def read_observations(
     kinds = np.concatenate([output[used], np.full(given_doses.sum(), "")])
     keys = list(zip(subject[entries], time[entries], kinds, strict=True))
     _refuse_hidden_groups(sheet, unread, known, entries, keys)
-    first_dose = {(subject[i], time[i]): i for i in np.flatnonzero(given_doses)[::-1]}
+    doses = records.read_doses(sheet, roles, given_doses, subject, time)
+    trough = records.before_doses(doses, subject[row], time[row], row)
     counts = {
         "Rows left out by the row filter": (~kept & ~dosed).sum(),
         "Doses kept although outside the row filter": (~kept & given_doses).sum(),
@@ -75,10 +77,12 @@ def read_observations(
         "Zeros left out for being in the row of a dose": (kept & ~flagged & ~measuring).sum(),
         "Doses left out because their subject has no measurement": (dosed & ~given_doses).sum(),
         "Rows read as both a dose and a measurement": (measured & dosed).sum(),
-        "Measurements listed before a dose at the same time, but fitted as just after it": sum(
-            i < first_dose.get((subject[i], time[i]), -1) for i in row
+        "Measurements listed before a dose at the same time, fitted as troughs": trough.sum(),
+        "IDs that return with their own doses, read as new subjects": len(
+            {*subject[subject != labels]}
         ),
-        "Measurements that repeat a time, taken as replicates": len(row) - len({*keys[: len(row)]}),
+        "Measurements that repeat a time, taken as replicates": len(row)
+        - len({*zip(keys, trough, strict=False)}),
     }
     notes = [*sheet.notes, *(f"{what}: {count}." for what, count in counts.items() if count)]
     if ignored := [title for title in unread if title not in filtered]:
@@ -90,7 +94,8 @@ def read_observations(
         sigma[used],
         subject[row],
         np.array([f"row {sheet.row_numbers[index]}" for index in row]),
-        records.read_doses(sheet, roles, given_doses, subject, time),
+        trough,
+        doses,
         tuple(notes),
     )
 

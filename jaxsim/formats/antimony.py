@@ -39,6 +39,7 @@ def read_antimony(
             name=path.stem if model.getId() == _TOP_LEVEL else model.getId(),
             discrete_mass_action=discrete_mass_action,
             to_molecules=to_molecules,
+            antimony=True,
         )
 
 

@@ -58,7 +58,8 @@ class Sheet:
             raise ModelError(f"{self.place(index, title)}: {shown} {cause}")
 
     def find(self, title: Any, argument: str) -> str:
-        found = cells.alike(cells.label(title), self.columns)
+        label = cells.label(title)
+        found = cells.alike(label, self.columns) or cells.alike(_titles([label])[0], self.columns)
         if not found:
             raise ModelError(f"{argument}: {describe_unknown('column', title, self.columns)}")
         if len(found) > 1:
@@ -183,6 +184,8 @@ def _split(text: str, separator: str, most: int | None) -> tuple[Grid, str]:
     tidy = functools.cache(cells.tidy)
     try:
         for row in itertools.islice(rows, most):
+            if separator == " " and row[:1] == ["#"] and row[1:]:  # as numpy.savetxt begins a line
+                row = [f"# {row[1]}", *row[2:]]
             grid.append(list(map(tidy, row)))
     except csv.Error as error:
         return grid, f"row {len(grid) + 1} has a misplaced quotation mark ({error})"
@@ -209,7 +212,7 @@ def _header(grid: Grid, landmark: Landmark) -> tuple[int, int]:
             continue
         if header is not None and column < len(row) and cells.readings(row[column]):
             return 3, header
-        titles = list(map(cells.label, row))
+        titles = _titles(row)
         if keys := landmark.find(titles):
             header, column = index, titles.index(keys[0])
         if guess is None and any(map(cells.readings, row)):
@@ -223,10 +226,34 @@ def _header(grid: Grid, landmark: Landmark) -> tuple[int, int]:
 
 
 def _retitled(grid: Grid, header: int, landmark: Landmark) -> Grid:
-    titles = list(map(cells.label, grid[header]))
+    titles = _titles(grid[header])
     if landmark.retitle and (keys := landmark.find(titles)):
         grid[header][titles.index(keys[0])] = landmark.retitle
     return grid
+
+
+def _titles(row: Sequence[Cell]) -> list[str]:
+    """Without the mark that makes a header a comment, for NumPy and for NONMEM."""
+    titles = list(map(cells.label, row))
+    return [re.sub(r"^#+ ?(?=.)", "", title) for title in titles[:1]] + titles[1:]
+
+
+def _comments(body: dict[int, list[Cell]], titles: list[str]) -> list[int]:
+    """The rows that begin with #, or with C as in NONMEM, where the others begin with a number."""
+    folded = {title.casefold() for title in titles}
+    nonmem = titles[0].casefold() == "c" or not folded.isdisjoint({"evid", "mdv"})
+    mark = re.compile(r"#(?!N/A$|ERROR$)" + r"|[Cc@]" * nonmem, re.IGNORECASE)
+    marked = [n for n, row in body.items() if isinstance(row[0], str) and mark.match(row[0])]
+    others = {body[n][0] for n in body.keys() - marked} if marked else ()
+    if others and all(cells.readings(cell) or cells.is_missing(cell) for cell in others):
+        return marked
+    # Among names, `#1` may be one. A remark has a space after its mark, or too few cells.
+    return [
+        n
+        for n in marked
+        if str(body[n][0]).startswith("#")
+        and (" " in str(body[n][0]) or len(body[n]) < _width(titles))  # type: ignore[arg-type]
+    ]
 
 
 def _width(row: list[Cell]) -> int:
@@ -237,8 +264,12 @@ def _width(row: list[Cell]) -> int:
 
 
 def _below_header(grid: Grid, header: int, separator: str, notes: list[str]) -> Sheet:
-    titles, width = list(map(cells.label, grid[header])), _width(grid[header])
+    titles, width = _titles(grid[header]), _width(grid[header])
     body = {n: row for n, row in enumerate(grid[header + 1 :], header + 2) if _width(row)}
+    for number in (comments := _comments(body, titles)):
+        del body[number]
+    if comments:
+        notes = [*notes, f"Rows left out for being comments: {len(comments)}."]
     if not body:
         raise ModelError(
             f"the table has no rows below its header, row {header + 1}; names go across the top, "
@@ -265,6 +296,8 @@ def _below_header(grid: Grid, header: int, separator: str, notes: list[str]) -> 
                 f"as columns {titles.index(title) + 1} and {index + 1}"
             )
         column = [row[index] for row in body.values()]
+        if not index and title.casefold() == "c" and all(map(cells.is_missing, column)):
+            continue  # NONMEM's column of comment marks
         if title or _width(column):
             columns[title or f"untitled {index + 1}"] = column
     if above := sum(bool(_width(row)) for row in grid[:header]):

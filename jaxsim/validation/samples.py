@@ -50,6 +50,9 @@ def read_data(source: Any, times: Any, known: Sequence[str] = ()) -> Samples | d
     if isinstance(source, xarray.DataArray):
         source = source.to_dataset(name=source.name or UNNAMED)
     if isinstance(source, xarray.Dataset):
+        source = source.rename(
+            dict.fromkeys(cells.alike("time", map(str, source.coords))[:1], "time")
+        )
         if "time" not in source.coords:
             raise ModelError("the dataset needs a coordinate named 'time'")
         paths = [each for each in source.values() if each.ndim == 2 and "time" in each.dims]
@@ -61,6 +64,8 @@ def read_data(source: Any, times: Any, known: Sequence[str] = ()) -> Samples | d
 
 def _from_trajectories(paths: Sequence[Mapping[str, Any]], times: Any) -> Samples:
     """As GillesPy2 gives them, or a loop over rebop."""
+    for title in cells.alike("time", map(str, paths[0]))[:1]:
+        paths = [{"time" if key == title else key: path[key] for key in path} for path in paths]
     if "time" in paths[0]:
         times = np.asarray(paths[0]["time"])
     for row, path in enumerate(paths):
@@ -108,7 +113,7 @@ def _from_arrays(arrays: Mapping[Any, Any], times: Any) -> Samples:
 
 def _moments_in(sheet: Sheet, time: str) -> dict[str, Reference]:
     titles, times = moment_titles(list(sheet.columns)), column(sheet, time)
-    if any(f"{name}.min" in sheet.columns for name in titles):
+    if any(cells.alike(f"{name}.min", sheet.columns) for name in titles):
         raise ModelError("these are an ensemble's moments, not true ones; save its paths")
     if titles and len(np.unique(times)) < len(times):
         raise ModelError("a table of means and SDs must have each time once")
@@ -120,11 +125,12 @@ def _moments_in(sheet: Sheet, time: str) -> dict[str, Reference]:
 
 def _from_table(sheet: Sheet, time: str, known: Sequence[str]) -> Samples:
     titles = [title for title in sheet.columns if title != time]
-    free = [title for title in titles if title not in known]
+    quantities_named = {title for name in known for title in cells.alike(name, titles)}
+    free = [title for title in titles if title not in quantities_named]
     labels = [title for title in free if _REPLICATE.fullmatch(title)]
-    if "status" in free:
-        sheet.refuse(column(sheet, "status") != 0, "status", "marks a failed replicate")
-        titles.remove("status")
+    for status in cells.alike("status", free):
+        sheet.refuse(column(sheet, status) != 0, status, "marks a failed replicate")
+        titles.remove(status)
     times = column(sheet, time)
     names, values = ([t for t in free if t.casefold() in words] for words in (_NAME, _VALUE))
     if len(names) == len(values) == 1:
@@ -150,7 +156,8 @@ def _from_table(sheet: Sheet, time: str, known: Sequence[str]) -> Samples:
         arrays[name] = (
             numbers[rows][np.argsort(times[rows], kind="stable")].reshape(len(grid), -1).T
         )
-    kept = {name: each for name, each in arrays.items() if name in known or not _numbers_rows(each)}
+    named = {title for name in known for title in cells.alike(name, arrays)}
+    kept = {name: each for name, each in arrays.items() if name in named or not _numbers_rows(each)}
     return Samples(grid, kept)
 
 

@@ -194,3 +194,11 @@ def test_a_fractional_power_of_a_drug_that_starts_and_ends_at_zero():
     check(final, [3], -1 / 0.8 / 9)
     with jax.enable_x64(False):
         assert_allclose(final([3]), 1 / 2.4, rtol=1e-3)
+
+
+def test_a_hill_law_that_divides_by_zero_at_the_start():
+    """A = t, so X(T) = T - K atan(T / K)."""
+    reactions = [js.Reaction("-> A", rate=1), js.Reaction("-> X", propensity="1 / (1 + (K/A)^n)")]
+    model = js.Network({"A": 0, "X": 0}, reactions, {"K": 1, "n": 2})
+    slope = jax.grad(lambda K: js.solve(model, [2], params={"K": K})["X"][0])(1.0)
+    assert slope == pytest.approx(2 / 5 - np.arctan(2), 1e-6)

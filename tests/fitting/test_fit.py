@@ -181,3 +181,22 @@ def test_wide_bounds_a_kink_and_zeros():
         fit(data.clip(lower=0), error="proportional")
     with pytest.raises(js.ModelError, match="for a batch, use jax.vmap"):
         usual.loss({"k": np.ones(2)})
+
+
+def test_a_measurement_listed_before_a_dose_is_a_trough():
+    """Doses of 100 at 0, 24 and, by ADDL, 48, with a half-life of 24."""
+    model = js.Network({"A": 0}, [js.Reaction("A ->", rate="k")], {"k": 0.1})
+    rows = [(0, 100, 0, None), (24, 0, 0, 50), (24, 100, 1, None), (24, 0, 0, 150), (48, 0, 0, 75)]
+    data = pd.DataFrame(rows, columns=["time", "amt", "addl", "dv"]).assign(ii=24, sd=1)
+    fit = js.fit(
+        model,
+        data,
+        free={"k": (0.001, 1)},
+        key=jax.random.key(0),
+        starts=1,
+        dosed="A",
+        outputs=["A"],
+    )
+    assert fit.params["k"] == pytest.approx(np.log(2) / 24, 1e-6) and fit.chi2 < 1e-6
+    with jax.enable_x64(False):
+        assert fit.loss({}) < 1e-3

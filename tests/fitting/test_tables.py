@@ -232,3 +232,35 @@ def test_unreadable_files_are_refused(read, tmp_path, name, message):
         (tmp_path / written).write_bytes("time,drug (µg)\n1,2\n".encode("latin-1"))
     with pytest.raises(ModelError, match=message):
         read(tmp_path / name)
+
+
+def test_the_header_that_numpy_writes(read):
+    for separator in " ,\t":
+        text = io.StringIO()
+        np.savetxt(text, [[1, 2], [3, 4]], delimiter=separator, header=f"time{separator}drug")
+        assert read(text.getvalue()).value.tolist() == [2, 4]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "C,ID,TIME,AMT,DV,EVID\n.,1,0,9,.,1\nC,1,1,5,.,1\n.,1,2,0,4,0\nC,1,3,0,99,0\n",
+        "ID,TIME,AMT,DV,EVID\n1,0,9,.,1\n#1,1,5,.,1\n1,2,0,4,0\nC1,3,0,99,0\n",
+    ],
+)
+def test_rows_that_are_commented_out(read, text):
+    seen = read(text, outputs=["drug"])
+    assert (seen.value.tolist(), seen.doses) == ([4], (TableDose("1", 0, 9, 0),))
+    assert "Rows left out for being comments: 2." in seen.notes
+
+
+def test_an_id_that_returns_is_a_new_subject_only_if_it_starts_again(read):
+    first = "id,time,amt,dv\n1,0,9,.\n1,2,.,4\n2,0,9,.\n2,2,.,5\n"
+    again = read(first + "1,0,7,.\n1,3,.,6\n", outputs=["drug"])
+    assert again.subject.tolist() == [d.subject for d in again.doses] == ["1", "2", "1 (2)"]
+    assert read(first + "1,3,.,6\n", outputs=["drug"]).subject.tolist() == ["1", "2", "1"]
+
+
+def test_a_steady_infusion_is_refused_and_not_dropped(read):
+    with pytest.raises(ModelError, match="row 2, column 'SS'.*steady state"):
+        read("TIME,EVID,AMT,RATE,SS,DV\n0,1,0,10,1,.\n1,0,0,0,0,5\n", outputs=["drug"])

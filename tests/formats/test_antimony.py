@@ -1,5 +1,7 @@
 """Antimony files, and how imported models run."""
 
+import functools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -51,7 +53,10 @@ def test_ways_to_write_one_model(load, text, capfd):
     assert capfd.readouterr() == ("", "")
 
 
-def test_submodels_are_imported_from_beside_the_file(load, tmp_path):
+def test_submodels_are_imported_from_beside_the_file(load, tmp_path, monkeypatch):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "part.ant").write_text("model part()\nspecies wrong = 1\nend\n")
+    monkeypatch.chdir(elsewhere)
     (tmp_path / "part.ant").write_text(f"model part()\n{DECAY}\nend\n")
     assert list(load('import "part.ant"\nfirst: part()').species) == ["first_A", "first_B"]
 
@@ -68,15 +73,13 @@ REFUSED = {
     "line 2": "A = 1\nA -> -> B",
     "'time' is a reserved word": DECAY + "; time = 3",
     "'k' is used outside": f"model m\n{DECAY}\nend\nk = 2",
-    "needs 'A'": "A -> B; 2*A",
     "needs 'k'": "A -> B; k*A; A = 1",
     "no kinetic law": "A -> B; ; A = 1",
     "rate rule, but no initial value": "x' = 2",
     "concentration of 'S'.*reads 'a', which an event sets": (
         "compartment C := a + time; species S in C = 1; S' = 1; a = 1; at time > 1: a = 2"
     ),
-    "'rateOf'": "y = 1; x := rateOf(y)",
-    "'distrib'": "x = normal(0, 1)",
+    "'normal'": "x = normal(0, 1)",
     "model is empty": "# nothing",
     "levels of brackets": "x = " + "(" * 5000 + "1" + ")" * 5000,
     "operators": "x = " + "1^" * 5000 + "1",
@@ -203,3 +206,38 @@ def test_events_on_time_and_state(load):
 def test_an_event_may_set_a_boundary_species_to_a_fraction(load):
     network = load("$L -> X; 100*L; L = 0; X = 0; at time >= 1: L = 0.5")
     assert_moments(final(network, "X", 2.0), 50, 50)
+
+
+def test_a_species_with_no_value_starts_at_zero(load):
+    with pytest.warns(UserWarning, match="initial amount of 0 for 'S'"):
+        network = load("=> S; 1; S => ; S / 2")
+    assert js.solve(network, [10])["S"][0] == pytest.approx(2 * (1 - np.exp(-5)))
+
+
+def test_a_net_law_that_is_marked_irreversible(load):
+    with pytest.warns(UserWarning, match="read as two reactions"):
+        network = load("A => B; kf*A - kr*B; A = 10; B = 0; kf = 1; kr = 2")
+    assert_moments(final(network, "B", 20.0), 10 / 3, 20 / 9)
+
+
+def test_rate_of(load):
+    network = load(
+        "compartment V = 2; species S in V = 3; S => ; V*S; y = 1; y' = 5\n"
+        "a := rateOf(S); b := rateOf(y); c := rateOf(V)"
+    )
+    solution = js.solve(network, [1])
+    np.testing.assert_allclose([solution[x][0] for x in "abc"], [-3 / np.e, 5, 0], 1e-6)
+
+
+@pytest.mark.parametrize("engine", [functools.partial(js.simulate, key=KEY), js.solve])
+def test_each_event_sees_the_compartment_that_the_one_before_left(load, engine):
+    network = load(
+        "compartment V = 1; species Z in V = 1; at time >= 1: V = 2; at time >= 1: Z = 5"
+    )
+    assert engine(network, [2])["Z"].item() == 10
+
+
+def test_the_package_may_be_missing(load, monkeypatch):
+    monkeypatch.setitem(sys.modules, "antimony", None)
+    with pytest.raises(js.ModelError, match="antimony.*SBML"):
+        load(DECAY)

@@ -1,7 +1,10 @@
 import errno
+import resource
 
+import jax
 import pytest
 
+import jaxsim as js
 from jaxsim import ModelError
 from jaxsim.formats.atomic import check_destination, replacing
 
@@ -50,3 +53,18 @@ def test_a_bad_destination_is_refused(tmp_path, name, message):
 def test_a_check_ignores_letter_case_and_leaves_nothing(tmp_path):
     assert check_destination(tmp_path / "RUN.CSV", [".csv"]) == ".csv"
     assert not list(tmp_path.iterdir())
+
+
+def test_netcdf_on_a_full_disk_is_an_error_and_the_result_is_still_in_hand(tmp_path):
+    model = js.Network({"X": 0}, [js.Reaction("-> X", rate=1)])
+    run = js.simulate(model, [0, 1], key=jax.random.key(0), replicates=2000)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    run.save(tmp_path / "run.nc")
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+    try:
+        with pytest.raises(ModelError, match="run.nc.*too large"):
+            run.save(tmp_path / "run.nc")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (js.load_result(tmp_path / "run.nc")["X"] == run["X"]).all()
+    assert [path.name for path in tmp_path.iterdir()] == ["run.nc"]

@@ -1,7 +1,9 @@
 """What SBML constructs become, and what is refused."""
 
 import pickle
+import zipfile
 
+import antimony
 import jax
 import libsbml
 import numpy as np
@@ -235,20 +237,20 @@ REFUSED = {
         Reactions=decay(reactant=USES_X.replace("species=", 'id="n" species=')),
         Rules=element("rateRule", 'variable="n"', "1"),
     ),
-    "event delay": document(Events=event(element("delay", "", "1"), X="1")),
-    "event priority": document(Events=event(element("priority", "", "1"), X="1")),
     "fast reaction": document(Reactions=decay(fast="true")),
     "constraint": document(Constraints=element("constraint", "", "X > 0")),
-    "package 'comp'": document(package("comp", "true")),
-    "package 'fbc'": document(package("fbc", "false")),
+    "package 'qual'": document(package("qual", "true")).replace(
+        "</model>",
+        '<qual:listOfTransitions><qual:transition qual:id="t"/></qual:listOfTransitions></model>',
+    ),
+    "package 'fbc'": document(package("fbc", "false")).replace(
+        'id="decay"', 'id="decay" fbc:upperFluxBound="k"'
+    ),
     "Level 1": '<sbml xmlns="http://www.sbml.org/sbml/level1" level="1" version="2"/>',
     "variable stoichiometry": document(
         Reactions=decay(reactant=USES_X.replace("species=", 'id="n" species=')),
         Rules=rule("n", "k"),
         Events=event(k="2"),
-    ),
-    "stoichiometry of 'X'.*missing": document(
-        Reactions=decay(reactant=USES_X.replace('stoichiometry="1"', ""))
     ),
     "'k' is used twice": document(Parameters=K + K),
     "rule or initial assignment 'k'": document(Rules=rule("k", "1") + rule("k", "2")),
@@ -258,8 +260,6 @@ REFUSED = {
     "unknown species 'Z'": document(Reactions=decay(reactant=USES_X.replace('"X"', '"Z"'))),
     "unknown compartment": document(Species=X.replace("cell", "cel")),
     "'k', which has no value": document(Parameters=K.replace('value="0.1"', "")),
-    "'cell', which has no value or size": document(Compartments=CELL.replace('size="2"', "")),
-    "'X' has no initial amount": document(Species=X.replace('initialConcentration="50"', "")),
     "no kinetic law": document(Reactions='<reaction id="r" reversible="false" fast="false"/>'),
     "recursive": document(FunctionDefinitions=function("f", "f(x)"), Reactions=decay("f(X)")),
     "not an argument": document(FunctionDefinitions=function("f", "k"), Reactions=decay("f(X)")),
@@ -288,6 +288,123 @@ REFUSED = {
 def test_refusals_name_the_file_and_the_cause(load, message):
     with pytest.raises(js.ModelError, match=f"model.xml: .*{message}"):
         load(REFUSED[message])
+
+
+ASSUMED = {
+    "a stoichiometry of 1 for 'X'": (
+        document(Reactions=decay(reactant=USES_X.replace('stoichiometry="1"', ""))),
+        100,
+    ),
+    "a size of 1 for 'cell'": (document(Compartments=CELL.replace('size="2"', "")), 50),
+    "an initial amount of 0 for 'X'": (
+        document(Species=X.replace('initialConcentration="50"', "")),
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize("message", ASSUMED)
+def test_a_missing_value_is_libroadrunner_s_with_a_warning(load, message):
+    text, amount = ASSUMED[message]
+    with pytest.warns(UserWarning, match=message):
+        network = load(text)
+    assert start(network)["X"] == amount
+    assert network._definition.channels[0].change == {"X": -1}
+
+
+@pytest.mark.parametrize("name", ["comp", "fbc", "qual", "distrib", "spatial"])
+def test_a_package_that_is_declared_and_not_used(load, name):
+    assert start(load(document(package(name, "true"))))["decay"] == 5
+
+
+def test_event_delays_and_priorities(load):
+    extra = element("delay", "", "2*k") + element("priority", "", "X")
+    (found,) = load(document(Events=event(extra, X="1")))._definition.triggers
+    assert (str(found.delay), found.priority.names) == ("2*k", {"X", "cell"})
+    (found,) = load(document(Events=event(element("delay", "", "0"), X="1")))._definition.triggers
+    assert found.delay is None
+
+
+def test_a_layout_in_a_level_2_annotation(load):
+    layout = (
+        '<annotation><listOfLayouts xmlns="http://projects.eml.org/bcb/sbml/level2">'
+        '<layout id="a"><dimensions width="1" height="1"/><listOfTextGlyphs><textGlyph/>'
+        "</listOfTextGlyphs></layout></listOfLayouts></annotation>"
+    )
+    network = load(
+        '<sbml xmlns="http://www.sbml.org/sbml/level2/version4" level="2" version="4"><model>'
+        f'{layout}<listOfParameters><parameter id="k" value="7"/></listOfParameters></model></sbml>'
+    )
+    assert network.params == {"k": 7}
+
+
+def test_a_delay_in_bioscrape_s_annotation(load):
+    def annotated(kind):
+        note = (
+            "<annotation><BioscrapeAnnotation><DelayType>"
+            f" type={kind} reactants= products=Y,Y delay=k"
+            "</DelayType></BioscrapeAnnotation></annotation>"
+        )
+        reaction = decay().replace("<listOfReactants>", note + "<listOfReactants>")
+        return document(Species=X + X.replace('"X"', '"Y"'), Reactions=reaction)
+
+    (channel,) = load(annotated("fixed"))._definition.channels
+    assert (channel.change, str(channel.delay), channel.completion) == ({"X": -1}, "k", {"Y": 2})
+    with pytest.raises(js.ModelError, match="bioscrape's gamma delay"):
+        load(annotated("gamma"))
+
+
+def archive(path, models, masters=()):
+    entries = "".join(
+        f'<content location="./{name}" master="{str(name in masters).lower()}" '
+        'format="http://identifiers.org/combine.specifications/sbml"/>'
+        for name in models
+    )
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as file:
+        file.writestr("manifest.xml", f"<omexManifest>{entries}</omexManifest>")
+        for name, text in models.items():
+            file.writestr(name, text)
+    return path
+
+
+def test_a_combine_archive(tmp_path, monkeypatch):
+    path, other = tmp_path / "study.omex", document(Reactions=decay("2*k*X"))
+    models = {"a.xml": document(), "models/b.xml": other}
+    assert start(js.load(archive(path, {"a.xml": document()})))["decay"] == 5
+    assert start(js.load(archive(path, models, ["models/b.xml"])))["decay"] == 10
+    with pytest.raises(js.ModelError, match="2 SBML models"):
+        js.load(archive(path, models))
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(js.ModelError, match="archive cannot be read"):
+        js.load(path)
+    monkeypatch.setattr(sbml, "MAX_FILE_BYTES", 10_000)
+    with pytest.raises(js.ModelError, match="a.xml is larger than the limit"):
+        js.load(archive(path, {"a.xml": document() + " " * 10**6}))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("begin parameters\n 1 k 2\nend parameters\n", "BioNetGen.*writeSBML"),
+        ("format_version: 1\nproblems:\n- sbml_files:\n  - m.xml\n", "PEtab.*Load the SBML"),
+    ],
+)
+def test_other_formats_are_named(tmp_path, text, message):
+    (tmp_path / "model.txt").write_text(text)
+    with pytest.raises(js.ModelError, match=message):
+        js.load(tmp_path / "model.txt")
+
+
+@pytest.mark.parametrize("required", ["true", "false"])
+def test_submodels_are_flattened(load, required):
+    antimony.clearPreviousLoads()
+    antimony.loadAntimonyString(
+        "model s\n make: => X; 5\n X = 0\nend\nmodel *m\n A: s()\n species Z = 3; A.X is Z\nend"
+    )
+    text = antimony.getCompSBMLString("m").replace('required="true"', f'required="{required}"')
+    network = load(text)
+    assert (start(network)["Z"], start(network)["A__make"]) == (3, 5)
+    assert network._definition.channels[0].change == {"Z": 1}
 
 
 def test_the_file_size_limit(load, monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 import xarray
 
 import jaxsim as js
+from jaxsim.backend import jaxprs
 from jaxsim.ensemble import chunks
 
 KEY = jax.random.key(0)
@@ -157,3 +158,16 @@ REFUSED = {
 def test_refused(message):
     with pytest.raises(js.ModelError, match=message):
         counts([REFUSED[message]], [1])
+
+
+def test_many_doses_are_numbers_and_not_code():
+    def program(count):
+        doses = [js.Dose(time, "X", 1) for time in np.arange(count) ** 0.5]
+        return jax.make_jaxpr(lambda key: js.simulate(DECAY, [9], key=key, doses=doses)["X"])(KEY)
+
+    few, many = (len(list(jaxprs.nested(program(count).eqns))) for count in (5, 1000))
+    assert many < 1.1 * few
+    moments = np.random.default_rng(0).integers(0, 300, 1000) / 10
+    times = np.arange(31)
+    found = counts([js.Dose(time, "X", 2) for time in moments], times)
+    np.testing.assert_array_equal(found[0], 2 * (moments[None] <= times[:, None]).sum(1))

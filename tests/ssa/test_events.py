@@ -138,3 +138,15 @@ def test_an_event_cannot_hide_a_negative_count():
 def test_a_trigger_that_is_not_linear_in_time_is_refused():
     with pytest.raises(js.ModelError, match="not linear in time"):
         path([js.Event("sin(time) > 0.5", {"X": 1})], [1])
+
+
+def test_an_output_sees_an_event_when_the_start_is_traced():
+    """XLA would simplify (x + C) - C, and so lose the clock's second float."""
+    model = js.Network({"X": 0}, events=[js.Event("time >= 25", {"X": 1})])
+
+    @jax.jit
+    def seen(times):
+        return js.simulate(model, times[1:], key=KEY, t0=times[0])["X"][0, 1]
+
+    starts = np.random.default_rng(0).uniform(0, 0.5, 200)
+    assert all(seen(jnp.array([t0, 10, 25, 50])) == 1 for t0 in starts)

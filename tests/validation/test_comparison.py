@@ -173,3 +173,14 @@ def test_the_command(tmp_path, monkeypatch):
         result = CliRunner().invoke(app, ["compare", "ours.csv", *arguments.split()])
         assert result.exit_code == status, result.output
     assert (tmp_path / "report.json").exists()
+
+
+def test_titles_are_matched_in_any_letter_case(tmp_path):
+    model, times = js.Network({"X": 0}, [js.Reaction("-> X", rate=40)]), [1, 2]
+    counts = np.random.default_rng(0).poisson(40, (300, 2)).cumsum(1)
+    rows = [
+        f"{n},{t},{x},0" for n, row in enumerate(counts) for t, x in zip(times, row, strict=True)
+    ]
+    (tmp_path / "theirs.csv").write_text("\n".join(["REPLICATE,Time,x,STATUS", *rows]))
+    found = js.validation.compare(tmp_path / "theirs.csv", model).to_dataframe()
+    assert found.equals(js.validation.compare({"X": counts}, model, times=times).to_dataframe())

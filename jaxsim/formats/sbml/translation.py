@@ -26,7 +26,9 @@ def translate(
     name: str,
     discrete_mass_action: bool,
     to_molecules: bool,
+    antimony: bool = False,
 ) -> Network:
+    """It is usual in `antimony` to leave out the amount of a species that no formula reads."""
     refuse_unsupported(model)
     quantities = Quantities(model, to_molecules)
     stand_ins = keep_concentrations(model, quantities)
@@ -36,8 +38,11 @@ def translate(
     channels = read_reactions(model, quantities, state.fix, state.parameter_values())
     reactions = state.keep_levels_as_parameters(list(channels))
     declared = state.species | state.params | state.rules
-    for value, identifiers in quantities.assumed.items():
-        listed = ", ".join(map(repr, list(identifiers)[:5])) + ", ..." * (len(identifiers) > 5)
+    usual = quantities.species.keys() - quantities.names_read if antimony else set()
+    for value, assumed in quantities.assumed.items():
+        if not (identifiers := [each for each in assumed if each not in usual]):
+            continue
+        listed = ", ".join(map(repr, identifiers[:5])) + ", ..." * (len(identifiers) > 5)
         warnings.warn(
             f"model {name!r} leaves out a value; taking {value} for {listed}", stacklevel=2
         )

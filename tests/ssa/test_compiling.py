@@ -1,0 +1,36 @@
+"""What does not make a run compile again, or compile for longer."""
+
+import jax
+import numpy as np
+
+import jaxsim as js
+from jaxsim.backend import jaxprs
+from jaxsim.ensemble import chunks
+
+KEY = jax.random.key(0)
+
+
+def with_idle_species(count):
+    idle = {f"S{index}": index for index in range(count)}
+    return js.Network({**idle, "X": 0}, [js.Reaction("-> X", rate=9), js.Reaction("X ->", rate=1)])
+
+
+def test_idle_species_are_reported_and_cost_no_code():
+    def equations(count):
+        model = with_idle_species(count)
+        program = jax.make_jaxpr(lambda key: js.simulate(model, [1], key=key)["X"])(KEY)
+        return len(list(jaxprs.nested(program.eqns)))
+
+    assert equations(1000) < 1.2 * equations(0)
+    plain, wide = (
+        js.simulate(with_idle_species(count), [0, 1], key=KEY, replicates=3) for count in (0, 1000)
+    )
+    np.testing.assert_array_equal(wide["X"], plain["X"])
+    assert (wide["S417"] == 417).all() and wide.species[0] == "S0"
+
+
+def test_a_new_number_of_outputs_seldom_compiles():
+    model, misses = with_idle_species(0), chunks._compiled.cache_info().misses
+    for count in range(70, 120, 7):
+        assert js.simulate(model, np.arange(count), key=KEY)["X"].shape == (1, count)
+    assert chunks._compiled.cache_info().misses <= misses + 1
