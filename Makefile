@@ -20,7 +20,7 @@ test-slow: $(VENV)/.installed-dev
 # The engines' contracts, through the kernels that a GPU would be given.
 test-kernels: $(VENV)/.installed-dev
 	JAXSIM_KERNELS=host $(BIN)/python -m pytest -n 2 --dist worksteal \
-	    $(or $(TESTS),tests/ssa tests/dde tests/ensemble/test_keeping.py)
+	    $(or $(TESTS),tests/ssa tests/dde tests/ensemble/test_saving.py)
 
 test-exhaustive: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m exhaustive $(TESTS)

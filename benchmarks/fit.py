@@ -13,7 +13,7 @@ import pandas as pd
 from processes import Benchmark, best_of, timed
 
 import jaxsim as js
-from jaxsim.fitting.box import make_box, starting_points
+from jaxsim.fitting.bounds import make_box, starting_points
 from jaxsim.fitting.objective import prepare
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "jakstat.py"))

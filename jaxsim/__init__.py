@@ -2,23 +2,20 @@
 
 from jaxsim import lattice, validation
 from jaxsim.api import load, simulate, solve, trace
-from jaxsim.ensemble.histograms import Histogram
-from jaxsim.ensemble.status import Status
-from jaxsim.fitting.entry import fit, loss_function
-from jaxsim.fitting.estimates import Fit
-from jaxsim.lattice_result import LatticeResult
-from jaxsim.model.dde import DDE
-from jaxsim.model.dose import Dose
+from jaxsim.fitting.api import fit, loss_function
+from jaxsim.fitting.result import Fit
+from jaxsim.model.dde import DDE, History
 from jaxsim.model.errors import ModelError, SimulationError
-from jaxsim.model.event import Event
-from jaxsim.model.history import History
+from jaxsim.model.events import Dose, Event
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
-from jaxsim.result import Result
-from jaxsim.saved import load_result, merge
-from jaxsim.solution import Solution
+from jaxsim.results.histograms import Histogram
+from jaxsim.results.loading import load_result
+from jaxsim.results.merging import merge
+from jaxsim.results.result import LatticeResult, Result, Solution
+from jaxsim.results.status import Status
 from jaxsim.ssa.stepper import Stepper
-from jaxsim.sweeping.entry import sweep
+from jaxsim.sweeps.running import sweep
 from jaxsim.version import __version__
 
 __all__ = [

@@ -2,32 +2,27 @@
 
 import functools
 import os
-import re
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from jaxsim.dde.solving import MAX_STEPS, solve_model
-from jaxsim.ensemble.arguments import positive_count
-from jaxsim.ensemble.chunks import Progress
-from jaxsim.ensemble.keeping import read_keeping
-from jaxsim.formats.bundled import bundled_models
-from jaxsim.formats.python_file import read_python
+from jaxsim.ensemble.progress import Progress
+from jaxsim.ensemble.saving import read_keeping
 from jaxsim.lattice import request as lattice_request
-from jaxsim.lattice.model import Model
 from jaxsim.lattice.simulation import simulate_lattice
 from jaxsim.lattice.stepper import trace_lattice
-from jaxsim.lattice_result import LatticeResult
+from jaxsim.model.arguments import positive_count
 from jaxsim.model.dde import DDE
-from jaxsim.model.dose import Dose
-from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.errors import ModelError
+from jaxsim.model.events import Dose
+from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network, replace
-from jaxsim.result import Result
-from jaxsim.solution import Solution
-from jaxsim.ssa.request import MAX_EVENTS, read_request
+from jaxsim.network.request import MAX_EVENTS, read_request
+from jaxsim.readers.files import find_model, is_sbml, read_python
+from jaxsim.results.result import LatticeResult, Result, Solution
 from jaxsim.ssa.simulation import simulate_network
 from jaxsim.ssa.trace import trace_network
 
@@ -57,7 +52,7 @@ def read_source(
     source: str | os.PathLike[str], discrete_mass_action: bool, to_molecules: bool
 ) -> dict[str, Any]:
     """`model`, and what else a Python file defines, such as `until` and `doses`."""
-    path = _find(source)
+    path = find_model(source)
     if path.suffix.lower() == ".py":
         names = read_python(path)
         if to_molecules:
@@ -67,10 +62,10 @@ def read_source(
         if discrete_mass_action:
             names["model"] = replace(stochastic(names["model"]), discrete_mass_action=True)
         return names
-    if _is_sbml(path):
-        from jaxsim.formats.sbml import read_sbml as read
+    if is_sbml(path):
+        from jaxsim.readers.sbml import read_sbml as read
     else:
-        from jaxsim.formats.antimony import read_antimony as read
+        from jaxsim.readers.antimony import read_antimony as read
     model = read(path, discrete_mass_action=discrete_mass_action, to_molecules=to_molecules)
     return {"model": model}
 
@@ -92,46 +87,6 @@ def stochastic(model: Network | DDE | Model) -> Network:
             f"{model.name!r} is a DDE, which has no reactions and so no stochastic form. Use solve"
         )
     return model
-
-
-def _find(source: str | os.PathLike[str]) -> Path:
-    if not isinstance(source, str | os.PathLike):
-        raise ModelError(f"load takes a path or a bundled model's name, not {source!r}")
-    path, bundled = Path(os.path.expanduser(source)), bundled_models()
-    if os.path.isfile(path):
-        return path
-    if str(source) in bundled:
-        return bundled[str(source)]
-    if os.path.isdir(path):
-        raise ModelError(f"{path} is a folder, not a model file")
-    if "\n" in str(source):
-        raise ModelError("load takes the path of a file, not its text")
-    if path.suffix or len(path.parts) > 1:
-        raise ModelError(f"no such file: {path}")
-    raise ModelError(f"no such file, and {describe_unknown('bundled model', source, bundled)}")
-
-
-def _is_sbml(path: Path) -> bool:
-    """Or a COMBINE archive. Any other file is Antimony, unless it is of a format named here."""
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            start = file.read(4096)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    suffix = path.suffix.lower()
-    if suffix in (".xml", ".sbml", ".omex") or start.lstrip().startswith(("<", "PK\x03\x04")):
-        return True
-    if suffix == ".bngl" or re.search(r"(?m)^\s*begin (parameters|species|model)\s*$", start):
-        raise ModelError(
-            f"{path} is a BioNetGen file, which cannot be read. Export SBML with its writeSBML(), "
-            "and load that with discrete_mass_action=True"
-        )
-    if re.search(r"(?m)^[\s-]*(sbml_files|model_files):", start):
-        raise ModelError(
-            f"{path} is a PEtab problem, which cannot be read whole. Load the SBML file that it "
-            "lists, and give its table of measurements to fit"
-        )
-    return False
 
 
 def simulate(

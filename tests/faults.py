@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.control import choose
-from jaxsim.dde import reading
-from jaxsim.ensemble import clock
-from jaxsim.lattice import program as lattice_program
+from jaxsim.dde import evaluation
+from jaxsim.ensemble import clock, keys
 from jaxsim.model import expression as ex
-from jaxsim.ssa import blocks, plan, tile
+from jaxsim.model.lattice import definition as lattice_program
+from jaxsim.network import planning
+from jaxsim.ssa import blocks, loop
 from jaxsim.ssa.state import AT_HORIZON, Reader
 from jaxsim.ssa.step import step
 
@@ -26,13 +27,13 @@ def a_rate_off_by_one_percent(patch):
 
 
 def a_square_for_a_falling_factorial(patch):
-    right = plan.law_factors
+    right = planning.law_factors
 
     def law_factors(*arguments):
         above, below, falling = right(*arguments)
         return above, below, [ex.name(*term.names) for term in falling]
 
-    patch(plan, "law_factors", law_factors)
+    patch(planning, "law_factors", law_factors)
 
 
 def recording_after_the_next_event(patch):
@@ -46,8 +47,8 @@ def recording_after_the_next_event(patch):
 
 def replicates_that_share_a_key(patch):
     """Only in pairs, which no mean or variance would show."""
-    right = tile.replicate_key
-    patch(tile, "replicate_key", lambda key, replicate: right(key, replicate // 2))
+    right = keys.replicate_key
+    patch(loop, "replicate_key", lambda key, replicate: right(key, replicate // 2))
 
 
 def _completed(program, state, action, times):
@@ -90,7 +91,7 @@ def a_delay_rounded_to_the_grid(patch):
 
 
 def a_history_read_one_step_late(patch):
-    right = reading._Held.past
+    right = evaluation._Held.past
 
     def past(self, lag, reads):
         late = copy.copy(self)
@@ -99,7 +100,7 @@ def a_history_read_one_step_late(patch):
         self.flags = late.flags
         return found
 
-    patch(reading._Held, "past", past)
+    patch(evaluation._Held, "past", past)
 
 
 def simultaneous_in_place_of_shuffle(patch):

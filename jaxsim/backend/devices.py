@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -114,3 +114,26 @@ def most_at_once(each_bytes: int, *devices: Any) -> int:
     """
     free = min(free_bytes(device) or 2**33 for device in devices)
     return 1 << max(int(free * _SHARE_FOR_A_CHUNK) // each_bytes, 1).bit_length() - 1
+
+
+def device_for(dtype: Any) -> Setting:
+    """The device for a run in this precision: the default one, unless a TPU would need double."""
+    double = "double precision, which doses and rates that read the time also need,"
+    return away_from_tpu(double if dtype == "float64" else None)
+
+
+@contextlib.contextmanager
+def arithmetic(dtype: str) -> Iterator[None]:
+    """Allows double precision if a run has it, whatever the caller's setting."""
+    with device_for(dtype), jax.enable_x64(dtype == "float64" or jax.config.read("jax_enable_x64")):
+        yield
+
+
+def require_memory(output_bytes: int, advice: str) -> None:
+    """Chunks and the joined result exist together, so the output must fit twice."""
+    available = None if output_bytes < 2**24 or tracing() else free_bytes(default_device())
+    if available is not None and 2 * output_bytes > available:
+        raise ModelError(
+            f"the output is too large for memory: it takes {output_bytes / 1e9:,.1f} GB, twice "
+            f"over while it is built, and there is {available / 1e9:,.1f} GB; {advice}"
+        )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jaxsim.model.functions import full_precision
+from jaxsim.model.values import full_precision
 
 # The functions of JAX that engines treat whole, and the shapes of arguments that they accept.
 _KNOWN: dict[str, list[tuple[int, ...]]] = {

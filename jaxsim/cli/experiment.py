@@ -1,17 +1,160 @@
-"""The options that say what to run, which `run`, `trace` and `solve` share."""
+"""`--delay`, `--hold` and `--no-hold`."""
 
+import contextlib
 import dataclasses
+import enum
 import functools
 import inspect
+import re
 import shlex
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Self
 
-from jaxsim.api import continuous, read_source
-from jaxsim.cli import delays, doses, options
-from jaxsim.lattice.model import Model
+import jax
+import typer
+
+from jaxsim.api import continuous, read_source, stochastic
+from jaxsim.cli import options
+from jaxsim.cli.options import Precision
 from jaxsim.model.dde import DDE
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.events import FIELDS, Dose
+from jaxsim.model.lattice.model import Model
+from jaxsim.model.network import Network, find_reaction
+from jaxsim.model.parsing import Formula
+from jaxsim.network.request import LARGEST_CAPACITY, MAX_EVENTS
+
+Delays = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--delay",
+        metavar="REACTION=VALUE",
+        help="Have a reaction's products appear after a delay: a number or a parameter's name. "
+        "Repeatable.",
+    ),
+]
+Held = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--hold",
+        metavar="REACTION",
+        help="A species on both sides of it, such as a gene, is away for the --delay.",
+    ),
+]
+NotHeld = Annotated[
+    list[str] | None,
+    typer.Option("--no-hold", metavar="REACTION", help="Such a species stays available instead."),
+]
+
+Doses = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--dose",
+        metavar="SPECIES=AMOUNT,...",
+        help="Give a dose, as in drug=100,time=8,duration=1,every=24,count=5. Only the first part "
+        "is required, and a value may be a parameter. Repeatable. It replaces the model file's "
+        "`doses`; `--dose none` gives none.",
+    ),
+]
+
+_SETTINGS = [field for field in FIELDS if field != "amount"]
+# A comma that is not before a setting belongs to a formula, as in max(a, b).
+_SEPARATOR = re.compile(r",(?=\s*\w+\s*=(?!=))")
+
+
+def _with_delays(
+    model: Network,
+    given: Sequence[str],
+    held: Sequence[str],
+    not_held: Sequence[str],
+    settings: Mapping[str, float],
+) -> Network:
+    """A delay may name a parameter that the model lacks, if `--set` gives it a value."""
+    delays = _read_delays(given)
+    holds = {name.strip(): True for name in held}
+    for name in map(str.strip, not_held):
+        if holds.setdefault(name, False):
+            raise ModelError(f"{name!r} has both --hold and --no-hold; give one")
+    for name in (*delays, *holds):
+        find_reaction(model.reactions, model._definition, name)
+        if name not in delays:
+            raise ModelError(f"--hold and --no-hold need --delay {shlex.quote(f'{name}=VALUE')}")
+    for name, text in delays.items():
+        delay: Formula = text
+        new = {}
+        if text in settings and text not in model._definition.start:
+            new[text] = settings[text]
+        elif text not in model._definition.start:
+            with contextlib.suppress(ValueError):
+                delay = float(text)
+        try:
+            model = model.with_delay(name, delay, hold=holds.get(name), params=new)
+        except ModelError as error:
+            # Not for every message: in a Python model's own errors, hold= is what to write.
+            message = str(error).replace("hold=True", f"--hold {shlex.quote(name)}")
+            message = message.replace("hold=False", f"--no-hold {shlex.quote(name)}")
+            raise ModelError(message) from None
+    return model
+
+
+def _read_delays(given: Sequence[str]) -> dict[str, str]:
+    delays: dict[str, str] = {}
+    for option in given:
+        name, _, text = (part.strip() for part in option.rpartition("="))
+        if not (name and text):
+            raise ModelError(f"--delay needs REACTION=VALUE, as in --delay R1=2.5, not {option!r}")
+        if name in delays:
+            raise ModelError(f"--delay is given twice for {name!r}")
+        delays[name] = text
+    return delays
+
+
+def read_regimen(given: Sequence[str], defined: Mapping[str, Any], start: float) -> list[Dose]:
+    """The doses of the options or, if there are none, those that the model file has `defined`."""
+    if given:
+        return [] if list(given) == ["none"] else [_read_dose(option, start) for option in given]
+    doses = defined.get("doses", [])
+    doses = [doses] if isinstance(doses, Dose) else doses
+    if not (isinstance(doses, list | tuple) and all(isinstance(dose, Dose) for dose in doses)):
+        raise ModelError(
+            "`doses` in the model file is no list of Dose objects; rename it, or pass --dose none"
+        )
+    return list(doses)
+
+
+def _read_dose(option: str, start: float) -> Dose:
+    parts = [map(str.strip, part.partition("=")) for part in _SEPARATOR.split(option)]
+    (species, _, amount), *others = parts
+    if not (species and amount):
+        raise ModelError(
+            f"--dose needs SPECIES=AMOUNT first, as in --dose drug=100,every=24, not {option!r}"
+        )
+    settings: dict[str, Any] = {}
+    for name, _, text in others:
+        if name not in _SETTINGS:
+            raise ModelError(f"--dose {option!r}: {describe_unknown('setting', name, _SETTINGS)}")
+        if name in settings or not text:
+            raise ModelError(f"--dose {option!r} must give {name} one value")
+        settings[name] = _value(text)
+    return Dose(settings.pop("time", start), species, _value(amount), **settings)
+
+
+def _value(text: str) -> float | str:
+    """A parameter may be called `inf`, so words are left to the formula parser."""
+    if not text.isidentifier():
+        with contextlib.suppress(ValueError):
+            return float(text)
+    return text
+
+
+def spell_dose(dose: Dose) -> str:
+    """As `--dose` takes it."""
+    given = {name: getattr(dose, name) for name in _SETTINGS}
+    settings = [(k, v) for k, v in given.items() if v is not None and (k, v) != ("duration", 0)]
+    return ",".join(
+        f"{name}={str(value).removesuffix('.0')}"
+        for name, value in [(dose.species, dose.amount), *settings]
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +166,10 @@ class Experiment:
     start: options.Start = 0.0
     points: options.Points = None
     settings: options.Settings = None
-    dose: doses.Doses = None
-    delay: delays.Delays = None
-    hold: delays.Held = None
-    no_hold: delays.NotHeld = None
+    dose: Doses = None
+    delay: Delays = None
+    hold: Held = None
+    no_hold: NotHeld = None
     to_molecules: options.ToMolecules = False
 
     def _read(self) -> Mapping[str, Any]:
@@ -42,7 +185,7 @@ class Experiment:
             given = dict(zip(("--delay", "--hold", "--no-hold"), delaying, strict=True))
             options.refuse(given | {"--dose": self.dose}, "a network", model.name)
         elif not isinstance(model, DDE):
-            model = delays.attach(model, *delaying, settings)
+            model = _with_delays(model, *delaying, settings)
         elif any(delaying):
             raise ModelError(
                 f"--delay, --hold and --no-hold are for reactions, and {model.name!r} is a DDE; "
@@ -54,7 +197,7 @@ class Experiment:
             "times": options.output_times(defined, self.start, self.until, self.points),
             "params": params,
             "initial": initial,
-            "doses": doses.read_regimen(self.dose or [], defined, self.start),
+            "doses": read_regimen(self.dose or [], defined, self.start),
             "t0": self.start,
         }
 
@@ -94,3 +237,59 @@ def gathering(command: Callable[..., None]) -> Callable[..., None]:
     gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gathered.__annotations__ = {each.name: each.annotation for each in parameters}
     return gathered
+
+
+class Algorithm(enum.StrEnum):
+    auto = "auto"
+    unrolled = "unrolled"
+    table = "table"
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation(Experiment):
+    """With a replicate's number, these settle its path."""
+
+    seed: options.Seed = 0
+    precision: Annotated[
+        Precision, typer.Option(help="The arithmetic of propensities and times.")
+    ] = Precision.single
+    algorithm: Annotated[
+        Algorithm,
+        typer.Option(help="Compile every reaction, or keep a large network in a table."),
+    ] = Algorithm.auto
+    discrete_mass_action: options.DiscreteMassAction = False
+    max_events: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=MAX_EVENTS, help="Fail a replicate that needs more reactions."
+        ),
+    ] = None
+    capacity: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=LARGEST_CAPACITY,
+            help="Fail a replicate in which a reaction has more completions pending, "
+            "or a lattice more agents. By default, room is made as needed.",
+        ),
+    ] = None
+
+    def _read(self) -> Mapping[str, Any]:
+        defined = read_source(self.source, self.discrete_mass_action, self.to_molecules)
+        if isinstance(model := defined["model"], Model):
+            given = {"--max-events": self.max_events, "--algorithm": self.algorithm != "auto"}
+            options.refuse(given, "a network", model.name)
+        else:
+            stochastic(model)
+        return defined
+
+    def arguments(self) -> dict[str, Any]:
+        """What both `jaxsim.simulate` and `jaxsim.trace` take."""
+        return super().arguments() | {
+            "key": jax.random.key(self.seed),
+            "precision": self.precision.value,
+            "algorithm": self.algorithm.value,
+            "max_events": self.max_events or MAX_EVENTS,
+            "capacity": self.capacity,
+        }

@@ -1,5 +1,9 @@
 """`jaxsim fit`."""
 
+import importlib.metadata
+import json
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,16 +11,21 @@ import jax
 import typer
 
 from jaxsim.api import continuous, read_source
-from jaxsim.cli import doses, fit_options, fit_output, options, output
+from jaxsim.cli import experiment, options, output
 from jaxsim.cli.errors import with_flags
 from jaxsim.cli.solve import Method
-from jaxsim.ensemble.arguments import LARGEST_COUNT
 from jaxsim.ensemble.progress import progress_bar
-from jaxsim.fitting import entry
-from jaxsim.fitting.estimates import Fit
-from jaxsim.formats.atomic import check_destination
-from jaxsim.formats.plots import save_figure
+from jaxsim.fitting import api
+from jaxsim.fitting.result import Fit
+from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.results.atomic import check_destination, replacing
+from jaxsim.results.csv import write_table
+from jaxsim.results.plots import save_figure
+from jaxsim.version import __version__
+
+SUFFIXES = (".csv", ".json")
+_FORMAT_VERSION = 1
 
 
 def _repeated(flag: str, form: str, meaning: str) -> Any:
@@ -56,7 +65,7 @@ def fit(
             "By default known where the table has SDs, and otherwise additive.",
         ),
     ] = None,
-    dose: doses.Doses = None,
+    dose: experiment.Doses = None,
     dosed: Annotated[
         str | None, typer.Option(metavar="SPECIES", help="Where the table's doses go.")
     ] = None,
@@ -85,28 +94,28 @@ def fit(
     """Estimate a model's parameters from a table of measurements."""
     options.check_destinations(None, plot, None)
     if out is not None:
-        check_destination(out, fit_output.SUFFIXES)
+        check_destination(out, SUFFIXES)
         target, table = out.expanduser(), data.expanduser()
         if target.exists() and table.exists() and target.samefile(table):
             raise ModelError(f"--out {out} would overwrite the data")
-    bounds = fit_options.read_free(free)
+    bounds = read_free(free)
     # The model file is read inside too, or the JAX arrays that it makes would be rounded.
     with jax.enable_x64(True):
         defined = read_source(source, False, False)
         model = continuous(defined["model"])
         params, initial = options.sort_settings(model, options.read_settings(settings))
         # The table's doses replace the model file's, which would otherwise be given as well.
-        regimen = doses.read_regimen(dose or [], {} if dosed else defined, start)
-        found = entry.fit(
+        regimen = experiment.read_regimen(dose or [], {} if dosed else defined, start)
+        found = api.fit(
             model,
             data,
             free=bounds,
             key=jax.random.key(seed),
             starts=starts,
-            columns=fit_options.read_columns(columns or []),
-            outputs=fit_options.read_outputs(outputs or []),
-            rows=fit_options.read_rows(rows or []),
-            error=fit_options.read_errors(error or []),
+            columns=read_columns(columns or []),
+            outputs=read_outputs(outputs or []),
+            rows=read_rows(rows or []),
+            error=read_errors(error or []),
             params=params,
             initial=initial,
             doses=regimen,
@@ -127,7 +136,7 @@ def fit(
     # Files first: a closed pipe on standard output must not lose the fit.
     if out is not None:
         about = {"model": model.name, "data": str(data), "seed": seed, "bounds": bounds}
-        fit_output.save_fit(found, intervals, about, out)
+        save_fit(found, intervals, about, out)
     if plot is not None:
         import matplotlib.pyplot as plt
 
@@ -152,3 +161,120 @@ def _intervals(found: Fit) -> dict[str, tuple[float, float]]:
             show(len(intervals) / len(found.params))
             intervals[name] = found.interval(name)
     return intervals
+
+
+def _pairs(given: Sequence[str], flag: str, form: str) -> list[tuple[str, str]]:
+    pairs = []
+    for option in given:
+        name, equals, text = (part.strip() for part in option.partition("="))
+        if not (name and equals):
+            raise ModelError(f"{flag} needs {form}, not {option!r}")
+        pairs.append((name, text))
+    return pairs
+
+
+def _once(pairs: Sequence[tuple[str, Any]], flag: str) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ModelError(f"{flag} is given twice for {name!r}")
+        found[name] = value
+    return found
+
+
+def _range(text: str) -> tuple[float, float] | None:
+    try:
+        low, high = map(float, text.split(":"))
+    except ValueError:
+        return None
+    return low, high
+
+
+def read_free(given: Sequence[str]) -> dict[str, tuple[float, float]]:
+    form, free = "NAME=LOW:HIGH, as in --free tau=1:20", []
+    for name, text in _pairs(given, "--free", form):
+        if (bounds := _range(text)) is None:
+            raise ModelError(f"--free needs {form}, not {f'{name}={text}'!r}")
+        free.append((name, bounds))
+    return _once(free, "--free")
+
+
+def read_columns(given: Sequence[str]) -> dict[str, Any]:
+    pairs = _pairs(given, "--column", "ROLE=TITLE, as in --column time=day")
+    return _once([(role, title or None) for role, title in pairs], "--column")
+
+
+def read_outputs(given: Sequence[str]) -> dict[str, str] | None:
+    pairs = []
+    for option in given:
+        name, equals, output = (part.strip() for part in option.rpartition("="))
+        if not output or (equals and not name):
+            raise ModelError(f"--output needs NAME or DATA=NAME, not {option!r}")
+        pairs.append((name or output, output))
+    return _once(pairs, "--output") or None
+
+
+def read_rows(given: Sequence[str]) -> dict[str, Any]:
+    rows: dict[str, Any] = {}
+    for title, text in _pairs(given, "--rows", "COLUMN=VALUE or COLUMN=LOW:HIGH"):
+        bounds = _range(text)
+        if title in rows and (bounds or isinstance(rows[title], tuple)):
+            raise ModelError(f"--rows takes one range, or any number of values, for {title!r}")
+        rows[title] = bounds or [*rows.get(title, []), text]
+    return rows
+
+
+def read_errors(given: Sequence[str]) -> str | dict[str, str] | None:
+    if len(given) == 1 and "=" not in given[0]:
+        return given[0].strip()
+    form = "one KIND for all, or NAME=KIND for each output"
+    return _once(_pairs(given, "--error", form), "--error") or None
+
+
+def save_fit(
+    fit: Fit, intervals: Mapping[str, tuple[float, float]], about: Mapping[str, Any], path: Path
+) -> None:
+    """`about` says how the fit was made."""
+    import pandas
+
+    estimates = {
+        name: {
+            "estimate": value,
+            "stderr": fit.stderr[name],
+            **dict(zip(("low", "high"), intervals.get(name, ()), strict=False)),
+            "at_bound": name in fit.at_bound,
+            "unidentified": name in fit.unidentified,
+        }
+        for name, value in fit.params.items()
+    }
+    with replacing(path) as draft:
+        if path.suffix.lower() == ".csv":
+            rows = estimates | {name: {"estimate": size} for name, size in fit.error_sizes.items()}
+            table = pandas.DataFrame([{"name": name, **row} for name, row in rows.items()])
+            write_table(table.assign(converged=fit.converged), draft)
+            return
+        packages = {name: importlib.metadata.version(name) for name in ("jax", "optax")}
+        record = {
+            "format_version": _FORMAT_VERSION,
+            "versions": {"jaxsim": __version__, **packages},
+            **about,
+            "converged": fit.converged,
+            "points": len(fit.residuals),
+            "chi2": fit.chi2,
+            "deviance": fit.deviance,
+            "parameters": estimates,
+            "error_sizes": fit.error_sizes,
+            "correlation": fit.correlation.to_dict(),
+            "minima": fit.minima.to_dict("records"),
+            "notes": fit.notes,
+        }
+        draft.write_text(json.dumps(_finite(record), indent=2) + "\n", encoding="utf-8")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity or NaN."""
+    if isinstance(value, Mapping):
+        return {name: _finite(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_finite, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

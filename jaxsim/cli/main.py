@@ -1,4 +1,4 @@
-"""The `jaxsim` command and its subcommands."""
+"""`jaxsim models`."""
 
 from typing import Annotated
 
@@ -9,14 +9,23 @@ from jaxsim.cli.benchmark import benchmark
 from jaxsim.cli.cache import keeping_compiled_code
 from jaxsim.cli.errors import reporting_errors
 from jaxsim.cli.fit import fit
-from jaxsim.cli.merge import merge
-from jaxsim.cli.models import models
-from jaxsim.cli.run import run
+from jaxsim.cli.run import merge, run
 from jaxsim.cli.solve import solve
 from jaxsim.cli.trace import trace
 from jaxsim.cli.validate import compare, validate
+from jaxsim.readers.files import bundled_models, run_python
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
+
+
+def models() -> None:
+    """List the bundled models."""
+    files = bundled_models()
+    width = max(map(len, files))
+    for name, path in files.items():
+        typer.echo(f"{name:<{width}}  {run_python(path)['__doc__'].splitlines()[0]}")
+
+
 for command in (run, merge, trace, solve, fit, validate, compare, benchmark, models):
     app.command()(reporting_errors(command))
 

@@ -14,12 +14,12 @@ import typer
 from jaxsim import lattice
 from jaxsim.dde.solving import system_for
 from jaxsim.dde.systems import System
-from jaxsim.formats.atomic import check_destination
-from jaxsim.formats.plots import PLOT_SUFFIXES
-from jaxsim.formats.saving import WRITERS
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.network import Network
+from jaxsim.results.atomic import check_destination
+from jaxsim.results.plots import PLOT_SUFFIXES
+from jaxsim.results.saving import WRITERS
 
 DEFAULT_DURATION = 100
 DEFAULT_POINTS = 201

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import typer
 
-from jaxsim.cli.doses import spell_dose
-from jaxsim.formats import host
-from jaxsim.formats.plots import save_figure
-from jaxsim.model.dose import Dose
+from jaxsim.cli.experiment import spell_dose
+from jaxsim.model.events import Dose
+from jaxsim.results import host
+from jaxsim.results.plots import save_figure
 
 _MOST_PENDING_SHOWN = 6
 _MOST_ELEMENTS_SHOWN = 6

@@ -1,6 +1,8 @@
-"""`jaxsim run`."""
+"""The options of `run` that say which replicates to simulate, and what to keep of them."""
 
 import dataclasses
+import enum
+import re
 import time
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,23 +15,141 @@ import jaxsim
 from jaxsim.api import simulate
 from jaxsim.backend.devices import default_device
 from jaxsim.cli import options, output
-from jaxsim.cli.batches import Work, run_resumably
-from jaxsim.cli.checkpoints import Checkpoints, fingerprint
-from jaxsim.cli.distributed import Distributed, join_processes
-from jaxsim.cli.experiment import gathering
+from jaxsim.cli.experiment import Simulation, gathering
 from jaxsim.cli.options import Precision
-from jaxsim.cli.sampling import Sampling
-from jaxsim.cli.simulation import Simulation
+from jaxsim.cli.resuming import Checkpoints, Work, fingerprint, run_resumably
 from jaxsim.cli.sweeps import Sweeping, Swept, work_of
 from jaxsim.cli.trace import suggest_trace
 from jaxsim.ensemble.progress import progress_bar
-from jaxsim.formats.atomic import check_destination
-from jaxsim.formats.grid_plots import ANIMATION_SUFFIXES
-from jaxsim.formats.plots import check_plotted
-from jaxsim.lattice.model import Model
+from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.errors import ModelError, SimulationError
-from jaxsim.sweeping.running import Sweep
-from jaxsim.sweeping.sets import Settable
+from jaxsim.model.lattice.model import Model
+from jaxsim.results.atomic import check_destination
+from jaxsim.results.grid_plots import ANIMATION_SUFFIXES
+from jaxsim.results.host import model_of
+from jaxsim.results.plots import check_plotted
+from jaxsim.results.result import Solution
+from jaxsim.sweeps.running import Sweep
+from jaxsim.sweeps.sets import Settable
+
+Distributed = Annotated[
+    str | None,
+    typer.Option(
+        metavar="auto|HOST:PORT,I/N",
+        help="Share the run with other processes that are given the same options: as SLURM or "
+        "Open MPI started them, or as number I, from 0, of N that meet at the address of number 0.",
+    ),
+]
+
+
+class Save(enum.StrEnum):
+    paths = "paths"
+    moments = "moments"
+    grids = "grids"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    replicates: Annotated[
+        str,
+        typer.Option(
+            metavar="N|A:B",
+            help="Independent runs; or those numbered from A up to, but not including, B.",
+        ),
+    ] = "1000"
+    save: Annotated[
+        Save | None,
+        typer.Option(
+            help="What to keep: by default every path. Moments are the mean, standard deviation "
+            "and range at each time, and need little memory.",
+        ),
+    ] = None
+    species: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="Keep only these species or rules. Repeatable."),
+    ] = None
+    histogram: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=BINS",
+            help="With --save moments, also keep a histogram. BINS is N for the counts 0 to N - 1, "
+            "LOW:HIGH:N for equal bins, or a list of edges. Repeatable.",
+        ),
+    ] = None
+    histogram_time: Annotated[
+        list[float] | None,
+        typer.Option(metavar="T", help="Keep histograms only at this output time. Repeatable."),
+    ] = None
+    grids: Annotated[
+        bool,
+        typer.Option("--grids", help="Save a lattice's sites and fields too, in --out FILE.nc."),
+    ] = False
+    audit: Annotated[
+        bool, typer.Option("--audit", help="Check a lattice's invariants at every step.")
+    ] = False
+
+    def numbers(self) -> range:
+        found = re.fullmatch(
+            r"(?:(\d{1,10}):)?(\d{1,10})", self.replicates.strip().replace("_", "")
+        )
+        numbers = range(int(found[1] or 0), int(found[2])) if found else range(0)
+        if not numbers or numbers.stop > LARGEST_COUNT:
+            raise ModelError(
+                f"--replicates needs a number from 1 to {LARGEST_COUNT:,}, or a range such as "
+                f"1000:2000, not {self.replicates!r}"
+            )
+        return numbers
+
+    def arguments(self, model: Any, out: Path | None) -> dict[str, Any]:
+        """Those of `simulate`, but for `replicates`."""
+        save = self.save or (Save.grids if self.grids else Save.paths)
+        flag = "--grids" if self.grids else "--save grids"
+        if self.grids and save is not Save.grids:
+            raise ModelError(f"--grids and --save {save} contradict each other; give one")
+        if not isinstance(model, Model):
+            given = {flag: save is Save.grids, "--audit": self.audit}
+            options.refuse(given, "a lattice model", model.name)
+        if self.histogram and save is not Save.moments:
+            raise ModelError("--histogram needs --save moments")
+        if self.histogram_time and not self.histogram:
+            raise ModelError("--histogram-time needs --histogram NAME=BINS")
+        for option, used in ((flag, save is Save.grids), ("--histogram", self.histogram)):
+            if used and (out is None or out.suffix.lower() != ".nc"):
+                raise ModelError(f"{option} chooses what to save, so it needs --out FILE.nc")
+        species = [name.strip() for names in self.species or () for name in names.split(",")]
+        bins = options.read_named("--histogram", self.histogram, _read_bins, _BINS)
+        return {
+            "save": save.value,
+            "audit": self.audit,
+            "species": species or None,
+            "histograms": bins or None,
+            "histogram_times": sorted(set(self.histogram_time or ())) or None,
+        }
+
+
+_BINS = "X=50, X=0:100:20 or X=0,10,100"
+
+
+def _read_bins(text: str) -> int | np.ndarray:
+    return options.read_series(text, extra=1) if {",", ":"} & set(text) else int(text)
+
+
+def join_processes(given: str) -> None:
+    """It must come before anything else that uses JAX."""
+    found = re.fullmatch(r"(.+:\d+),(\d+)/(\d+)", given)
+    if found and int(found[2]) < int(found[3]):
+        jax.distributed.initialize(found[1], int(found[3]), int(found[2]))
+    elif given != "auto":
+        raise ModelError(
+            f"--distributed needs auto, or HOST:PORT,I/N with I from 0 to N - 1, not {given!r}"
+        )
+    else:
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise ModelError(
+                f"--distributed auto found no cluster ({error}); give HOST:PORT,I/N"
+            ) from None
 
 
 @gathering
@@ -150,3 +270,27 @@ def _check_pictures(
         if sweep:
             raise ModelError("--animate draws one replicate; choose its values with --set")
         check_destination(animate, ANIMATION_SUFFIXES)
+
+
+def merge(
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILES", help="The .nc files of runs with --replicates A:B."),
+    ],
+    out: options.Out = None,
+    plot: options.Plot = None,
+    show: options.Show = None,
+) -> None:
+    """Join runs of different replicates into what one run of them all would give."""
+    options.check_destinations(out, plot, show)
+    parts = [jaxsim.load_result(file) for file in files]
+    for file, part in zip(files, parts, strict=True):
+        if isinstance(part, Solution):
+            raise ModelError(f"{file} is from jaxsim solve, and has no replicates to merge")
+    result = jaxsim.merge(parts)
+    headline = (
+        f"{model_of(result).name}: {output.replicates_in_words(result.replicates)}, "
+        f"from {output.counted(len(files), 'file')}"
+    )
+    with jax.enable_x64(result.precision == "double"):
+        output.deliver(result, [headline, *output.ensemble_summary(result)], out, plot, show)

@@ -15,10 +15,10 @@ from jaxsim.cli.experiment import Experiment, gathering
 from jaxsim.cli.options import Precision
 from jaxsim.dde.solving import MAX_STEPS, system_for
 from jaxsim.dde.systems import problem_for
-from jaxsim.ensemble.arguments import LARGEST_COUNT
-from jaxsim.formats.plots import check_shown
+from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.dde import DDE
 from jaxsim.model.network import Network
+from jaxsim.results.plots import check_shown
 
 
 class Method(enum.StrEnum):

@@ -9,18 +9,18 @@ import numpy as np
 import typer
 
 from jaxsim.cli import options, output
-from jaxsim.cli.batches import Work
-from jaxsim.cli.simulation import Simulation
-from jaxsim.formats.host import MOST_QUANTITIES_SHOWN
-from jaxsim.formats.netcdf import write_dataset
-from jaxsim.formats.plots import spread
-from jaxsim.lattice.program import TALLIES
+from jaxsim.cli.experiment import Simulation
+from jaxsim.cli.resuming import Work
 from jaxsim.model.errors import ModelError
-from jaxsim.sweeping import datasets
-from jaxsim.sweeping.files import save_sweep
-from jaxsim.sweeping.plots import plot_sweep
-from jaxsim.sweeping.running import Sweep, plan_sweep
-from jaxsim.sweeping.sets import Settable, read_sets
+from jaxsim.model.lattice.definition import TALLIES
+from jaxsim.results.host import MOST_QUANTITIES_SHOWN
+from jaxsim.results.netcdf import write_dataset
+from jaxsim.results.plots import spread
+from jaxsim.sweeps import datasets
+from jaxsim.sweeps.datasets import save_sweep
+from jaxsim.sweeps.plots import plot_sweep
+from jaxsim.sweeps.running import Sweep, plan_sweep
+from jaxsim.sweeps.sets import Settable, read_sets
 
 if TYPE_CHECKING:
     import xarray

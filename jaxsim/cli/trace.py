@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 
 from jaxsim import api
-from jaxsim.cli.experiment import gathering
-from jaxsim.cli.simulation import Simulation
-from jaxsim.formats.atomic import check_destination, replacing
-from jaxsim.formats.tables import write_table
+from jaxsim.cli.experiment import Simulation, gathering
 from jaxsim.model.errors import SimulationError
-from jaxsim.sweeping.running import Sweep
+from jaxsim.results.atomic import check_destination, replacing
+from jaxsim.results.csv import write_table
+from jaxsim.sweeps.running import Sweep
 
 _STEPS_PRINTED = 20
 

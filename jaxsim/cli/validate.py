@@ -13,15 +13,15 @@ from tqdm import tqdm
 from jaxsim.api import stochastic
 from jaxsim.cli import options
 from jaxsim.cli.errors import with_flags
+from jaxsim.cli.experiment import Simulation
 from jaxsim.cli.options import Precision
-from jaxsim.cli.simulation import Simulation
 from jaxsim.ensemble.progress import progress_bar
-from jaxsim.formats.atomic import check_destination
 from jaxsim.model.errors import ModelError
+from jaxsim.results.atomic import check_destination
 from jaxsim.validation import comparison
-from jaxsim.validation.own import model_case
+from jaxsim.validation.case import model_case
 from jaxsim.validation.references.master import MAX_STATES
-from jaxsim.validation.reporting.report import REPORT_SUFFIXES, Report
+from jaxsim.validation.report import REPORT_SUFFIXES, Report
 from jaxsim.validation.sampling import Options
 from jaxsim.validation.suite import find_cases, run_cases
 

@@ -1,8 +1,9 @@
-"""Chooses where a batch of solves runs, and runs its members in turn on each core of a CPU."""
+"""Members on an accelerator: as the threads of one kernel, or side by side in XLA's loops."""
 
 import concurrent.futures
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -12,22 +13,116 @@ from jax import lax
 
 from jaxsim.backend import jaxprs
 from jaxsim.backend.compilers import Compiler
-from jaxsim.backend.devices import cores, default_device, on_cpu_if, tracing, with_callers_settings
+from jaxsim.backend.devices import (
+    cores,
+    default_device,
+    most_at_once,
+    on_cpu_if,
+    tracing,
+    with_callers_settings,
+)
 from jaxsim.backend.hints import fits_one_kernel, hinted_if_accepted, jit_for_cpu
-from jaxsim.backend.kernels import on_host_if_asked, preferring_kernels
-from jaxsim.dde import accelerators
-from jaxsim.dde.accelerators import side_by_side
+from jaxsim.backend.kernels import as_threads, on_host_if_asked, preferring_kernels
+from jaxsim.backend.writer import LONGEST_UNROLLED
 from jaxsim.dde.derivatives import Wanted, count_directions, differentiable, with_jacobian
 from jaxsim.dde.loop import Solved
+from jaxsim.dde.past import TERMS
 from jaxsim.dde.problem import Inputs, Rows, Task, axes_of, count_members, map_rows
 from jaxsim.dde.stiff import LARGEST_IN_ONE_KERNEL
-from jaxsim.dde.store import TERMS
 from jaxsim.model.dde import DDE
 from jaxsim.model.values import is_traced
+
+# Beyond this many states and sensitivities, a thread would work in memory and not in registers.
+_MOST_FOR_A_THREAD = 256
 
 _CHUNK = 64
 # A card's thread is far slower than a core, and XLA's form makes dozens of launches a step.
 FEWEST_FOR_A_CARD, _FEWEST_FOR_XLA_ON_A_CARD = 256, 4096
+
+
+def _directions(rows: Rows, wanted: Wanted, inputs: Inputs) -> int:
+    return count_directions(
+        wanted, map_rows(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows, inputs)
+    )
+
+
+def suits_a_thread(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> bool:
+    size = task.problem.states.size
+    fits = (
+        size <= LONGEST_UNROLLED and size * _directions(rows, wanted, inputs) <= _MOST_FOR_A_THREAD
+    )
+    return fits and not task.stiff
+
+
+def chunk_size(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> int:
+    """Equal chunks, each of which fits in the device's free memory."""
+    problem, size = task.problem, task.problem.states.size
+    past = task.capacity * (TERMS * size + 5)
+    outputs = (inputs.outputs.shape[-1] + 1) * (size + problem.observed.size)
+    stages = size * (64 + 8 * size * task.stiff)
+    each = (
+        2 * (past + outputs + stages) * _directions(rows, wanted, inputs) * problem.dtype.itemsize
+    )
+    members, most = count_members(rows, inputs), most_at_once(each, default_device())
+    return math.ceil(members / math.ceil(members / most))
+
+
+def all_at_once(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
+    return (as_kernel if task.compiler else side_by_side)(task, rows, wanted, inputs)
+
+
+def in_chunks(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
+    """The same in traced code, with only one chunk's steps held at a time."""
+    members, size = count_members(rows, inputs), chunk_size(task, rows, wanted, inputs)
+    if size == members:
+        return all_at_once(task, rows, wanted, inputs)
+
+    def chunk(first: jax.Array) -> Any:
+        taken = first + jnp.arange(size, dtype=jnp.int32)
+        own = map_rows(lambda leaf: jnp.take(leaf, taken, 0, mode="clip"), rows, inputs)
+        return all_at_once(task, rows, wanted, own)
+
+    chunks = lax.map(chunk, np.arange(0, members, size, dtype=np.int32))
+    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:members], chunks)
+
+
+def side_by_side(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
+    member = functools.partial(with_jacobian, dataclasses.replace(task, lockstep=True), wanted)
+    return (jax.vmap(member, (axes_of(inputs, rows),)) if any(rows) else member)(inputs)
+
+
+def as_kernel(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
+    """One launch for all the solves. Each thread chooses its own steps."""
+    members = count_members(rows, inputs)
+
+    @jax.custom_batching.custom_vmap
+    def launch(inputs: Inputs) -> Any:
+        assert task.compiler is not None
+        kernel = as_threads(
+            task.compiler,
+            lambda nothing, own: (nothing, with_jacobian(task, wanted, own)),
+            (0, axes_of(inputs, rows)),
+            members,
+            "solve",
+        )
+        return kernel((), inputs)[1]
+
+    @launch.def_vmap
+    def as_more_members(size: int, mapped: Any, inputs: Inputs) -> tuple[Any, Any]:
+        def folded(leaf: Any, has_rows: bool, is_mapped: bool) -> Any:
+            if not (has_rows or is_mapped):
+                return leaf
+            leaf = jnp.expand_dims(leaf, [0] * (not is_mapped) + [1] * (not has_rows))
+            return lax.collapse(jnp.broadcast_to(leaf, (size, members, *leaf.shape[2:])), 0, 2)
+
+        (leaves, structure), axes = jax.tree.flatten(inputs), jax.tree.leaves(mapped)
+        more = jax.tree.unflatten(structure, map(folded, leaves, rows, axes))
+        found = in_chunks(task, tuple(map(max, rows, axes)), wanted, more)
+        found = jax.tree.map(lambda leaf: leaf.reshape(size, members, *leaf.shape[1:]), found)
+        return found, jax.tree.map(lambda _: True, found)
+
+    found = launch(inputs)
+    return found if any(rows) else jax.tree.map(lambda leaf: leaf[0], found)
 
 
 def solve_batch(task: Task, inputs: Inputs, rows: Rows) -> Solved:
@@ -48,14 +143,17 @@ def _run(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
             return _at_once(chosen, rows, wanted, inputs)
 
     with on_host_if_asked(), on_cpu_if(not traced and members < FEWEST_FOR_A_CARD):
-        if not accelerators.suits_a_thread(task, rows, wanted, inputs):
+        if not suits_a_thread(task, rows, wanted, inputs):
             return run(None)
         return preferring_kernels(run, (task, wanted), _self_test)
 
 
 def _self_test() -> np.ndarray:
     """A delayed decay, with a lag for each member and more of those than fill whole blocks."""
-    from jaxsim.dde.solving import MAX_STEPS, solve_model  # which imports this module
+    from jaxsim.dde.solving import (
+        MAX_STEPS,
+        solve_model,  # which imports this module
+    )
 
     unset = dict.fromkeys(["initial", "rtol", "atol", "doses", "max_step", "capacity"])
     curves = solve_model(
@@ -83,7 +181,7 @@ def _at_once(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
         if in_turn:
             return _on_cpu(task, rows, wanted, inputs, np.int32(1))
         return _on_accelerator(task, rows, wanted, inputs)
-    size = _CHUNK if on_cpu else accelerators.chunk_size(task, rows, wanted, inputs)
+    size = _CHUNK if on_cpu else chunk_size(task, rows, wanted, inputs)
     inputs = map_rows(jax.device_put, tuple(not has for has in rows), inputs)
     inputs = map_rows(np.asarray, rows, inputs)
 
@@ -142,7 +240,7 @@ def _on_cpu(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs, count: Any) 
     return _in_turn(member, rows, inputs, count) if any(rows) else member(inputs)
 
 
-_on_accelerator = jax.jit(accelerators.all_at_once, static_argnums=(0, 1, 2))
+_on_accelerator = jax.jit(all_at_once, static_argnums=(0, 1, 2))
 
 
 @jax.jit(static_argnums=(0, 1, 2))
@@ -155,7 +253,7 @@ def _traced(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
 
         return _in_turn(member, rows, inputs) if any(rows) else member(inputs)
 
-    at_once = functools.partial(accelerators.in_chunks, task, rows, wanted)
+    at_once = functools.partial(in_chunks, task, rows, wanted)
     if task.compiler is Compiler.NVRTC:
         # The caller's `jit` may yet be run on the CPU, which could not launch the kernel.
         plain = dataclasses.replace(task, compiler=None)

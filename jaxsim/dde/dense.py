@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.dde.evaluation import Moment
+from jaxsim.dde.past import Store, tie
 from jaxsim.dde.problem import Inputs, Rows, Task, axes_of
-from jaxsim.dde.reading import Moment
 from jaxsim.dde.recording import Reads
-from jaxsim.dde.store import Store, tie
-from jaxsim.ensemble.arguments import positive_count
+from jaxsim.model.arguments import positive_count
 from jaxsim.model.errors import ModelError
 from jaxsim.model.values import is_traced
 

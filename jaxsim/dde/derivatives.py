@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jaxsim.dde.error_control import DIRECTIONS
 from jaxsim.dde.loop import Solved, solve_member
 from jaxsim.dde.problem import Inputs, Task
-from jaxsim.dde.tolerances import DIRECTIONS
 from jaxsim.model.errors import ModelError
 
 Wanted = tuple[bool, ...]  # for each leaf of the inputs

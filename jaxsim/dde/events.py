@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.dde.reading import Moment
-from jaxsim.ensemble.status import Status
+from jaxsim.dde.evaluation import Moment
 from jaxsim.model import expression as ex
 from jaxsim.model.definition import Definition, Trigger
 from jaxsim.model.errors import ModelError
-from jaxsim.model.event_queue import EventQueue, any_of, next_event
 from jaxsim.model.expression import ZERO, Expression, apply
+from jaxsim.network.event_queue import EventQueue, any_of, next_event
+from jaxsim.results.status import Status
 
 START, ROUNDING = "the start time", "a few roundings"  # No model's name has a space.
 

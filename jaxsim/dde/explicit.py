@@ -9,9 +9,8 @@ from jax import lax
 
 from jaxsim.backend import jaxprs
 from jaxsim.backend.control import choose
-from jaxsim.dde.control import Attempt, Sweep, combine, converge
-from jaxsim.dde.reading import Dynamics, Notes
-from jaxsim.dde.tolerances import ROUNDINGS, Tolerance
+from jaxsim.dde.error_control import ROUNDINGS, Attempt, Sweep, Tolerance, converge, weighted_sum
+from jaxsim.dde.evaluation import Dynamics, Notes
 
 _NODES = np.array([0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1])
 _STAGES = np.array([
@@ -61,7 +60,7 @@ def attempt(
                 lax.dynamic_index_in_dim(t, index, 0, False, allow_negative_indices=False)
                 for t in (nodes, stages)
             )
-            offset, there = node * size, state + size * combine(row, slopes)
+            offset, there = node * size, state + size * weighted_sum(row, slopes)
             if count > 7:
                 offset = jnp.where(index == 7, offset - rounding * dynamics.time, offset)
                 there = jnp.where(index == 7, there + there * nudges.astype(dtype), there)
@@ -88,9 +87,9 @@ def attempt(
             slopes, notes = lax.fori_loop(first, end, stage, start)
         noise = lax.stop_gradient(size * jnp.abs(slopes[-1] - slopes[6]))
         noise, slopes = jnp.where(retried & (noise < jnp.inf), noise, 0), slopes[:7]
-        terms = size * combine(_TERMS.astype(dtype), slopes)
+        terms = size * weighted_sum(_TERMS.astype(dtype), slopes)
         terms = jnp.where(np.arange(len(terms))[:, None] == 0, state[None], terms)
-        error = size * combine(np.array(_ERROR, dtype), slopes)
+        error = size * weighted_sum(np.array(_ERROR, dtype), slopes)
         return Sweep(old.segment._replace(terms=terms), error, slopes[6], notes, noise)
 
     return converge(sweep, guess, limits, implicit=False, may_overlap=bool(dynamics.problem.lags))

@@ -11,15 +11,15 @@ from jax import lax
 from jaxsim.backend.control import anywhere, choose
 from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.dde import step
+from jaxsim.dde.discontinuities import Schedule
+from jaxsim.dde.evaluation import Dynamics, Moment, Notes
+from jaxsim.dde.past import Mark, Store, empty_store, line, tie
 from jaxsim.dde.problem import Inputs, Task
-from jaxsim.dde.reading import Dynamics, Moment, Notes
-from jaxsim.dde.schedule import Schedule
 from jaxsim.dde.step import Position
-from jaxsim.dde.store import Mark, Store, empty_store, line, tie
-from jaxsim.ensemble.arguments import in_order
 from jaxsim.ensemble.clock import AFTER_EVERYTHING
-from jaxsim.ensemble.status import Status
-from jaxsim.model.event_queue import empty_queue
+from jaxsim.model.arguments import in_order
+from jaxsim.network.event_queue import empty_queue
+from jaxsim.results.status import Status
 
 _FIRST_STEP = 1e-4  # of the whole span
 _OUTPUTS_AT_ONCE = 16  # on an accelerator, where each turn of a loop is a trip to the host

@@ -8,23 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.dde.events import ROUNDING, START, findable_condition
-from jaxsim.dde.problem import Layout
 from jaxsim.dde.systems import System
 from jaxsim.model import expression as ex
+from jaxsim.model.dde import Layout
 from jaxsim.model.definition import Channel, Definition, value_and_size
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
-from jaxsim.model.functions import guarded
-from jaxsim.model.timed_events import for_equations
-from jaxsim.model.values import Named, before_start
+from jaxsim.model.values import Named, before_start, guarded
+from jaxsim.network.timed_events import for_equations
+from jaxsim.results.names import pending_state
 
 # One from `t0` on and zero before, when nothing was initiated. No model's name has a space.
 _STARTED = "has started"
-
-
-def pending_state(index: int) -> str:
-    return f"pending {index}"
 
 
 class _View:
@@ -93,7 +89,7 @@ def _refuse_what_has_no_mean_field(definition: Definition) -> None:
             )
 
 
-def system_of(definition: Definition, overridden: frozenset[str]) -> System:
+def system_of_network(definition: Definition, overridden: frozenset[str]) -> System:
     _refuse_what_has_no_mean_field(definition)
     definition = for_equations(definition)
     conditions = [findable_condition(trigger, definition) for trigger in definition.triggers]

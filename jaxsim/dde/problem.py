@@ -1,50 +1,18 @@
 """A system of equations as the solver reads it: structure apart from numbers."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.compilers import Compiler
 from jaxsim.dde.recording import Reads
+from jaxsim.model.dde import Layout
 from jaxsim.model.definition import Trigger
 from jaxsim.model.expression import Expression
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where each named array lies in a flat vector."""
-
-    shapes: tuple[tuple[str, tuple[int, ...]], ...]
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(name for name, _ in self.shapes)
-
-    @property
-    def size(self) -> int:
-        return sum(math.prod(shape) for _, shape in self.shapes)
-
-    def span(self, name: str) -> slice:
-        index = self.names.index(name)
-        first = Layout(self.shapes[:index]).size
-        return slice(first, first + math.prod(self.shapes[index][1]))
-
-    def part(self, flat: Any, name: str) -> Any:
-        span, shape = self.span(name), dict(self.shapes)[name]
-        part = jax.lax.slice_in_dim(flat, span.start, span.stop, axis=flat.ndim - 1)
-        return part.reshape(flat.shape[:-1] + shape)
-
-    def split(self, flat: Any) -> dict[str, jax.Array]:
-        return {name: self.part(flat, name) for name in self.names}
-
-    def join(self, values: Mapping[str, Any], dtype: Any) -> jax.Array:
-        parts = [jnp.broadcast_to(jnp.asarray(values[n], dtype), s).ravel() for n, s in self.shapes]
-        return jnp.concatenate(parts) if parts else jnp.zeros(0, dtype)
 
 
 class Closed(NamedTuple):

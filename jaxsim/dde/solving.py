@@ -11,30 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.backend.devices import away_from_tpu, tracing
-from jaxsim.dde import equations, mean_field
+from jaxsim.backend.devices import away_from_tpu, require_memory, tracing
+from jaxsim.dde import mean_field, systems
 from jaxsim.dde.batches import solve_batch
-from jaxsim.dde.curves import Curves
-from jaxsim.dde.loop import Solved, smallest_rtol
-from jaxsim.dde.messages import describe_failure
+from jaxsim.dde.loop import Ending, Solved, smallest_rtol
+from jaxsim.dde.past import TERMS
 from jaxsim.dde.problem import Inputs, Problem, Task
-from jaxsim.dde.store import TERMS
 from jaxsim.dde.systems import System, problem_for
-from jaxsim.ensemble.arguments import (
-    one_of,
-    output_times,
-    padded_outputs,
-    positive_count,
-    require_memory,
-)
-from jaxsim.ensemble.status import Status
 from jaxsim.model import expression as ex
+from jaxsim.model.arguments import one_of, output_times, padded_outputs, positive_count
 from jaxsim.model.dde import DDE
-from jaxsim.model.definition import require_known
-from jaxsim.model.dose import FIELDS, check_dose, read_doses
-from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.errors import ModelError, SimulationError, require_known
+from jaxsim.model.events import FIELDS, check_dose, read_doses
 from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, compute, is_traced, read_overrides, resolve
+from jaxsim.network.timed_events import BAD_DELAY, ENDLESS
+from jaxsim.results.arrays import Curves
+from jaxsim.results.status import Status
 
 MAX_STEPS = 1_000_000
 _FIRST_CAPACITY, _TRACED_CAPACITY, _LARGEST_CAPACITY, _GROWTH = 512, 4096, 2**24, 8
@@ -54,9 +47,9 @@ def system_for(model: Any, overridden: Iterable[str] = ()) -> System:
     if fixed not in known:
         # From a copy, since a value that held its key would never be let go.
         known[fixed] = (
-            mean_field.system_of(model._definition, fixed)
+            mean_field.system_of_network(model._definition, fixed)
             if isinstance(model, Network)
-            else equations.system_of(dataclasses.replace(model))
+            else systems.system_of_dde(dataclasses.replace(model))
         )
     return known[fixed]
 
@@ -284,3 +277,41 @@ def _until_it_fits(
         if status is None or Status.BUFFER_FULL not in status or task.capacity >= _LARGEST_CAPACITY:
             return task, solved
         task = dataclasses.replace(task, capacity=min(task.capacity * _GROWTH, _LARGEST_CAPACITY))
+
+
+def describe_failure(task: Task, ending: Ending, t0: Any, max_steps: int) -> str:
+    statuses, times, start = map(
+        np.atleast_1d, jax.lax.stop_gradient((ending.status, ending.time, t0))
+    )
+    member = np.flatnonzero(statuses)[0]
+    double = task.problem.dtype == np.float64
+    stiff = "" if task.stiff else ' If the problem is stiff, pass method="stiff".'
+    chatter = " A condition that flips back and forth can cause this." * bool(task.problem.switches)
+    causes = {
+        Status.NEGATIVE_LAG: "a lag is negative or NaN, and the future cannot be read.",
+        Status.BLOW_UP: (
+            "the solution blows up, or it or its derivatives are not finite. Look for a root or "
+            "logarithm of a negative number, check the equations "
+            "and parameters, and that the history reaches as far back as the longest lag."
+        ),
+        Status.STEP_LIMIT: (
+            f"it needs too many steps, more than max_steps={max_steps}.{stiff}{chatter} "
+            "Otherwise loosen rtol, or raise max_steps."
+        ),
+        Status.TOLERANCE_NOT_MET: (
+            f"the tolerance cannot be met in {'double' if double else 'single'} precision. "
+            f"Loosen rtol or atol{'' if double else ', or set jax_enable_x64'}.{stiff}"
+        ),
+        Status.BUFFER_FULL: (
+            f"it needs more of the past than the {task.capacity} steps that are stored. Pass a "
+            f"larger capacity, such as capacity={8 * task.capacity}, or none to have it chosen."
+        ),
+        Status.EVENT_LOOP: f"{ENDLESS}.",
+        Status.BAD_EVENT_DELAY: f"an event {BAD_DELAY}.",
+        Status.BAD_ARGUMENT: "the times, a dose or max_step is not valid.",
+    }
+    return (
+        f"member {member} failed at t = {start[0] + times[member]:.7g}: "
+        f"{causes[Status(statuses[member])]} "
+        "With throw=False the other members are kept, and `status` marks the failed ones."
+    )

@@ -9,16 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsim.backend.control import choose
-from jaxsim.dde import crossings, events, explicit, stiff, tolerances
-from jaxsim.dde.control import MOST_SWEEPS, Attempt, Sweep
-from jaxsim.dde.crossings import Cut, Flip
+from jaxsim.dde import discontinuities, error_control, events, explicit, stiff
+from jaxsim.dde.discontinuities import SMOOTH, Cut, Flip, Schedule
+from jaxsim.dde.error_control import MOST_SWEEPS, Attempt, Sweep
+from jaxsim.dde.evaluation import Dynamics, Moment, Notes
+from jaxsim.dde.past import Mark, Segment, Store, line, tie
 from jaxsim.dde.problem import Inputs, Task
-from jaxsim.dde.reading import Dynamics, Moment, Notes
 from jaxsim.dde.recording import Reads
-from jaxsim.dde.schedule import SMOOTH, Schedule
-from jaxsim.dde.store import Mark, Segment, Store, line, tie
-from jaxsim.ensemble.status import Status
-from jaxsim.model.event_queue import EventQueue
+from jaxsim.network.event_queue import EventQueue
+from jaxsim.results.status import Status
 
 
 class Position(NamedTuple):
@@ -63,7 +62,9 @@ def first_fault(faults: Mapping[Status, Any]) -> jax.Array:
 def with_tolerance(inputs: Inputs, largest: jax.Array) -> Inputs:
     """The inputs with the loosest `atol`: the user's, or one that suits the largest state."""
     rtol, atol, longest = lax.stop_gradient(inputs.settings)
-    atol = jnp.where(jnp.isnan(atol), tolerances.chosen_absolute(rtol, largest.max()), atol + 1e-30)
+    atol = jnp.where(
+        jnp.isnan(atol), error_control.chosen_absolute(rtol, largest.max()), atol + 1e-30
+    )
     return inputs._replace(settings=[rtol, atol, longest])
 
 
@@ -104,7 +105,7 @@ def take(
     shortest = size < 100 * tie(time, 0) + 1e-30
     steps_like_it = lax.stop_gradient(schedule.end / jnp.where(shortest, 1, size))
     scales = jnp.where(shortest, jnp.inf, largest)
-    limits = tolerances.for_step(rtol, atol, inputs.settings[1], scales, steps_like_it)
+    limits = error_control.for_step(rtol, atol, inputs.settings[1], scales, steps_like_it)
     limits = limits._replace(absolute=limits.absolute + old.noise)
     dynamics = dataclasses.replace(held, loose=old.loose) if problem.switches else held
     attempt = (stiff if task.stiff else explicit).attempt(
@@ -120,7 +121,7 @@ def take(
         state = old.state + (segment.terms[1] + lost)
         lost = lax.stop_gradient((segment.terms[1] + lost) - (state - old.state))
     if problem.has_crossings:
-        cut = crossings.first_crossing(held, segment, end, notes, accepted & (size > 0))
+        cut = discontinuities.first_crossing(held, segment, end, notes, accepted & (size > 0))
         short = cut.found & (cut.time < end)
         offset = lax.stop_gradient(cut.time - time)
         end = jnp.where(short, time + offset, end)
@@ -202,13 +203,13 @@ def _next_size(
 def _survey(dynamics: Dynamics, old: Position, notes: Notes, stop_is_due: jax.Array) -> _Survey:
     problem, inputs = dynamics.problem, dynamics.inputs
     quiet = _Survey(
-        crossings.no_flip(dynamics), jnp.bool_(False), old.state, old.queue, jnp.int32(0)
+        discontinuities.no_flip(dynamics), jnp.bool_(False), old.state, old.queue, jnp.int32(0)
     )
     if not (problem.has_crossings or problem.events):
         return quiet
 
     def look() -> _Survey:
-        flip, truths = crossings.next_flip(dynamics, old.state, notes)
+        flip, truths = discontinuities.next_flip(dynamics, old.state, notes)
         flip = flip._replace(size=jnp.where(flip.due, flip.size, 0))
         if old.queue is None:
             return quiet._replace(flip=flip)

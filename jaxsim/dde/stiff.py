@@ -12,10 +12,9 @@ import numpy as np
 from jax import lax
 from numpy.polynomial import Legendre, Polynomial
 
-from jaxsim.dde.control import Attempt, Sweep, combine, converge
-from jaxsim.dde.reading import Dynamics, Notes
-from jaxsim.dde.store import basis, line
-from jaxsim.dde.tolerances import ROUNDINGS, Tolerance
+from jaxsim.dde.error_control import ROUNDINGS, Attempt, Sweep, Tolerance, converge, weighted_sum
+from jaxsim.dde.evaluation import Dynamics, Notes
+from jaxsim.dde.past import basis, line
 
 _NODES = np.sort((np.real(Legendre([0, 0, 0, -1, 1]).roots()).astype(float) + 1) / 2)
 _NODES[-1] = 1
@@ -55,15 +54,15 @@ def attempt(
         segment = old.segment
 
         def evaluate(notes: Notes, point: jax.Array) -> tuple[Notes, jax.Array]:
-            there = combine(jnp.stack(basis(point)), segment.terms)
+            there = weighted_sum(jnp.stack(basis(point)), segment.terms)
             found = dynamics(point * size, there, segment, notes)
             return found.notes, found.rates
 
         notes, rates = lax.scan(evaluate, guess.notes, jnp.asarray(_POINTS, dtype))
-        defects = size * rates - combine(_SLOPES.astype(dtype), segment.terms)
+        defects = size * rates - weighted_sum(_SLOPES.astype(dtype), segment.terms)
         probed, missed = jnp.split(defects.astype(paired), [len(_PROBES)])
-        solved = (inverses * combine(_SPLIT.astype(paired), missed)[:, None, :]).sum(-1)
-        terms = segment.terms + combine(_GATHER.astype(paired), solved).real
+        solved = (inverses * weighted_sum(_SPLIT.astype(paired), missed)[:, None, :]).sum(-1)
+        terms = segment.terms + weighted_sum(_GATHER.astype(paired), solved).real
         # The filter turns a defect into an error, for stiff components and for others alike.
         errors = (_ERROR_WEIGHT * inverses[:1] * probed[:, None, :]).sum(-1)
         error = jnp.concatenate([errors.real, errors.imag])

@@ -11,9 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.ensemble.schedule import Piece, Schedule
-from jaxsim.ensemble.team import Team
-
-Progress = Callable[[float], object]
+from jaxsim.ensemble.sharding import Team
 
 # An idle core waits for the end of another's slice to be given some of its rows.
 _CPU_SLICE_SECONDS, _ACCELERATOR_SLICE_SECONDS = 0.05, 0.2

@@ -3,9 +3,14 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxsim.model.errors import ModelError
+
+if TYPE_CHECKING:
+    pass
+
+Progress = Callable[[float], object]
 
 
 @contextlib.contextmanager
@@ -43,3 +48,8 @@ def shown_progress(progress: object, title: str) -> contextlib.AbstractContextMa
     if not (isinstance(progress, bool) or callable(progress)):
         raise ModelError(f"progress must be True, False or a function, not {progress!r}")
     return progress_bar(title) if progress is True else contextlib.nullcontext(progress or None)
+
+
+def part_of(progress: Progress | None, start: int, count: int, total: int) -> Progress | None:
+    """Reports on `count` of `total` equal parts, from number `start`."""
+    return progress and (lambda fraction: progress((start + fraction * count) / total))

@@ -11,10 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.arguments import one_of
-from jaxsim.fitting.observations import Observations
-from jaxsim.model.definition import require_known
-from jaxsim.model.errors import ModelError
+from jaxsim.model.arguments import one_of
+from jaxsim.model.errors import ModelError, require_known
+from jaxsim.readers.measurements import Observations
 
 SIZES = {
     "known": (),

@@ -19,12 +19,12 @@ from jaxsim.backend.devices import (
     with_callers_settings,
 )
 from jaxsim.dde.batches import FEWEST_FOR_A_CARD
-from jaxsim.ensemble.chunks import Progress
-from jaxsim.ensemble.status import Status
+from jaxsim.ensemble.progress import Progress
 from jaxsim.fitting import marquardt, noise
-from jaxsim.fitting.box import Box
+from jaxsim.fitting.bounds import Box
 from jaxsim.fitting.marquardt import Base
 from jaxsim.fitting.objective import Objective
+from jaxsim.results.status import Status
 
 _ROUND = 10  # iterations between looks at progress and at Ctrl-C
 _NOTHING_TO_GAIN, _LITTLE_TO_GAIN = 1e-5, 0.01  # of the loss, on which 1 is a standard error

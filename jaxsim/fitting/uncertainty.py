@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxsim.fitting.box import Box
+from jaxsim.fitting.bounds import Box
 
 _SINGULAR = 1e-11
 _PROFILE_RISE = 0.45  # of the root of the loss, between neighbouring points

@@ -1,9 +1,20 @@
 """Agents on a lattice, one to a site, under explicit rules and schedules."""
 
-from jaxsim.lattice.grid import Grid
-from jaxsim.lattice.model import Field, Hook, Model, Phase
-from jaxsim.lattice.rules import Change, Die, Divide, Influx, Interact, Move, probability
 from jaxsim.lattice.stepper import Stepper
+from jaxsim.model.lattice.grid import Grid
+from jaxsim.model.lattice.model import Model
+from jaxsim.model.lattice.rules import (
+    Change,
+    Die,
+    Divide,
+    Field,
+    Hook,
+    Influx,
+    Interact,
+    Move,
+    Phase,
+    probability,
+)
 
 __all__ = [
     "Change",

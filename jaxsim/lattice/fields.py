@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.lattice.grid import BEYOND
-from jaxsim.lattice.tables import get
-from jaxsim.lattice.world import Context, World
+from jaxsim.lattice.state import Context, World, get
+from jaxsim.model.lattice.grid import BEYOND
 
 _ROUNDINGS = 2
 

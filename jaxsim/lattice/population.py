@@ -7,13 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.control import repeat
-from jaxsim.ensemble.status import Status
-from jaxsim.lattice.chances import choose_rule
-from jaxsim.lattice.draws import INFLUX, ORDER, Draws, below
-from jaxsim.lattice.program import TALLIES, Stage
-from jaxsim.lattice.tables import DROPPING, Patch, Tables, get, in_turn, only, put
+from jaxsim.lattice.choices import INFLUX, ORDER, Draws, below, choose_rule
+from jaxsim.lattice.state import (
+    DROPPING,
+    Context,
+    Numbers,
+    Patch,
+    Site,
+    Tables,
+    World,
+    fail,
+    get,
+    in_turn,
+    only,
+    put,
+)
 from jaxsim.lattice.turn import Outcome
-from jaxsim.lattice.world import Context, Numbers, Site, World, fail
+from jaxsim.model.lattice.definition import TALLIES, Stage
+from jaxsim.results.status import Status
 
 
 def populate(context: Context, numbers: Numbers, draws: Draws) -> tuple[Tables, jax.Array]:

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.arguments import (
+from jaxsim.ensemble.keys import typed_key
+from jaxsim.lattice.state import Numbers
+from jaxsim.model.arguments import (
     DTYPES,
     LARGEST_COUNT,
     in_order,
@@ -17,13 +19,11 @@ from jaxsim.ensemble.arguments import (
     positive_count,
     read_replicates,
 )
-from jaxsim.ensemble.keys import typed_key
-from jaxsim.lattice.grid import MOST_SITES
-from jaxsim.lattice.model import Model
-from jaxsim.lattice.placement import Layout, lay_out, read_starts, replicates_in
-from jaxsim.lattice.program import Program
-from jaxsim.lattice.world import Numbers
 from jaxsim.model.errors import ModelError
+from jaxsim.model.lattice.definition import Program
+from jaxsim.model.lattice.grid import MOST_SITES
+from jaxsim.model.lattice.model import Model
+from jaxsim.model.lattice.placement import Layout, lay_out, read_starts, replicates_in
 from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
 
 _FEWEST_SLOTS, GROWTH = 256, 8

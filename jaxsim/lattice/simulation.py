@@ -1,29 +1,99 @@
-"""One run of a lattice model, from checked arguments to arrays."""
+"""What a run of a lattice model keeps, and how that is read by name."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxsim.backend.devices import tracing
-from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic
-from jaxsim.ensemble.chunks import Chunk, Progress
+from jaxsim.backend.devices import arithmetic, tracing
+from jaxsim.ensemble.chunks import Chunk
 from jaxsim.ensemble.driver import run_job
-from jaxsim.ensemble.keeping import Keeping
-from jaxsim.ensemble.reduction import Kept, first_of, require_room, result_fields, run_and_keep
-from jaxsim.ensemble.status import Status
-from jaxsim.lattice import rules as lr
-from jaxsim.lattice.audit import INVARIANTS
-from jaxsim.lattice.census import Census, LatticeReader, reader_for
-from jaxsim.lattice.grid import site_count
-from jaxsim.lattice.job import Ending, Replicates, Shared
-from jaxsim.lattice.model import Model
-from jaxsim.lattice.program import Program, Stage
+from jaxsim.ensemble.progress import Progress
+from jaxsim.ensemble.saving import (
+    Keeping,
+    Kept,
+    first_of,
+    require_room,
+    result_fields,
+    run_and_keep,
+)
+from jaxsim.lattice.loop import Ending, Replicates, Shared
 from jaxsim.lattice.request import GROWTH, Request
-from jaxsim.lattice.step import Engine, takes_turns_at_once
-from jaxsim.lattice.tables import Form
+from jaxsim.lattice.state import Form
+from jaxsim.lattice.step import INVARIANTS, Engine, takes_turns_at_once
+from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.errors import SimulationError
+from jaxsim.model.lattice import rules as lr
+from jaxsim.model.lattice.definition import TALLIES, Program, Stage
+from jaxsim.model.lattice.grid import site_count
+from jaxsim.model.lattice.model import Model
+from jaxsim.model.lattice.rules import label
 from jaxsim.model.values import is_traced
+from jaxsim.results.arrays import GRIDS, Census
+from jaxsim.results.base import Places
+from jaxsim.results.names import firing_names
+from jaxsim.results.status import Status
+from jaxsim.results.sums import module_of
+
+_COUNTS, _TALLIES = "lattice.counts", "lattice.tallies"
+
+
+@dataclass(frozen=True)
+class LatticeReader:
+    kinds: tuple[str, ...]
+    kept: tuple[int, ...]
+    reals: tuple[str, ...]
+    rules: tuple[str, ...]  # the label of each
+    grids: bool
+
+    @property
+    def places(self) -> Places:
+        tallies = (*TALLIES, *firing_names(self.rules).values())
+        return (
+            *((self.kinds[column], (_COUNTS, place)) for place, column in enumerate(self.kept)),
+            *((name, (name, None)) for name in (*self.reals, *[GRIDS] * self.grids)),
+            *((name, (_TALLIES, place)) for place, name in enumerate(tallies)),
+        )
+
+    def __call__(self, saved: Any, inputs: None) -> tuple[dict[str, Any], Any]:
+        outputs, xp = saved.outputs, module_of(saved)
+        counts, tallies = outputs["counts"], outputs["tallies"]
+        events = _total(tallies[:, -1], range(len(self.rules)))
+        if len(labels := firing_names(self.rules)) < len(self.rules):
+            groups = [[i for i, each in enumerate(self.rules) if each == one] for one in labels]
+            totals = xp.stack([_total(tallies, group) for group in groups], -1)
+            tallies = xp.concatenate([tallies[..., : len(TALLIES)], totals], -1)
+        arrays = {_TALLIES: tallies, **outputs["reals"]}
+        if self.kept:
+            whole = len(self.kept) == len(self.kinds)
+            arrays[_COUNTS] = counts if whole else counts[..., np.array(self.kept, np.int32)]
+        return arrays | ({GRIDS: outputs["grids"]} if self.grids else {}), events
+
+
+def _total(tallies: Any, rules: Sequence[int]) -> Any:
+    """It stops at the largest count, and is -1 from a failure on."""
+    xp = module_of(tallies)
+    total = xp.zeros_like(tallies[..., 0])
+    for index in rules:
+        total += xp.minimum(
+            tallies[..., len(TALLIES) + index], LARGEST_COUNT - xp.maximum(total, 0)
+        )
+    return xp.where(tallies[..., 0] < 0, -1, total)
+
+
+def reader_for(program: Program, keeping: Keeping) -> LatticeReader:
+    chosen = {*keeping.chosen(program.kinds), *keeping.wanted}
+    grids = keeping.save == "grids" or keeping.measure is not None and GRIDS in keeping.wanted
+    return LatticeReader(
+        program.kinds,
+        tuple(column for column, kind in enumerate(program.kinds) if kind in chosen),
+        (*program.state, *(program.fields if grids else ())),
+        tuple(map(label, program.rules)),
+        grids,
+    )
 
 
 def make_job(

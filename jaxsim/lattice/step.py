@@ -8,25 +8,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxsim.ensemble.arguments import LARGEST_COUNT
-from jaxsim.ensemble.status import Status
-from jaxsim.lattice import rules as lr
-from jaxsim.lattice.audit import audited, counts_of
-from jaxsim.lattice.draws import Draws
+from jaxsim.lattice.choices import Draws
 from jaxsim.lattice.fields import spread
-from jaxsim.lattice.grid import BEYOND, site_count
-from jaxsim.lattice.model import Hook
 from jaxsim.lattice.population import admit, close_up, populate
-from jaxsim.lattice.program import TALLIES, Program, Stage
-from jaxsim.lattice.roster import draw_up
-from jaxsim.lattice.schedules import UNCLAIMED, Turns
-from jaxsim.lattice.tables import Form, Tables
+from jaxsim.lattice.schedules import UNCLAIMED, Turns, draw_up
+from jaxsim.lattice.state import Context, Form, Numbers, Tables, World, fail, get
 from jaxsim.lattice.turn import removes
-from jaxsim.lattice.world import Context, Numbers, World, fail
-from jaxsim.model.definition import require_known
-from jaxsim.model.errors import ModelError
-from jaxsim.model.functions import guarded
-from jaxsim.model.values import Named
+from jaxsim.model.arguments import LARGEST_COUNT
+from jaxsim.model.errors import ModelError, require_known
+from jaxsim.model.lattice import rules as lr
+from jaxsim.model.lattice.definition import TALLIES, Program, Stage
+from jaxsim.model.lattice.grid import BEYOND, site_count
+from jaxsim.model.lattice.rules import Hook
+from jaxsim.model.values import Named, guarded
+from jaxsim.results.status import Status
+
+INVARIANTS = (
+    "the population changed by other than births + entries - deaths - exits",
+    "the kinds do not sum to the total",
+    "an agent is out of bounds",
+    "the grid and the table of agents disagree",
+    "an obstacle or an edge was overwritten",
+    "ids are not unique",
+)
 
 
 @dataclass(frozen=True)
@@ -159,3 +163,29 @@ def _hooked(context: Context, hook: Hook, world: World) -> dict[str, jax.Array]:
         if jnp.shape(value) != world.state[name].shape:
             raise ModelError(f"a hook changes the shape of {name!r} to {jnp.shape(value)}")
     return world.state | {name: jnp.asarray(value, context.dtype) for name, value in new.items()}
+
+
+def counts_of(program: Program, world: World) -> jax.Array:
+    kinds = world.tables["kind"][:-1]
+    return jnp.stack(
+        [jnp.sum(kinds == program.code(kind), dtype=jnp.int32) for kind in program.kinds]
+    )
+
+
+def audited(program: Program, numbers: Numbers, before: World, world: World) -> World:
+    tables = {name: table[:-1] for name, table in world.tables.items()}
+    slots, ids = jnp.arange(len(tables["kind"]), dtype=jnp.int32), tables["id"]
+    unused, site = slots >= world.size, tables["site"]
+    births, deaths, entries, exits = (world.tallies - before.tallies)[:4]
+    holds = (
+        world.size == before.size + births + entries - deaths - exits,
+        (counts_of(program, world).sum() == world.size) & jnp.all(unused | (tables["kind"] > 0)),
+        jnp.all(unused | (site >= 0) & (site < site_count(program.grid))),
+        jnp.all(unused | (get(tables["cells"], site) == slots + 1))
+        & (jnp.sum(tables["cells"] > 0) == world.size),
+        jnp.all(jnp.minimum(tables["cells"], 0) == jnp.minimum(numbers.layout.cells[:-1], 0)),
+        jnp.all(unused[1:] | (ids[1:] > ids[:-1])) & jnp.all(unused | (ids < world.next_id)),
+    )
+    for index, held in enumerate(holds):
+        world = fail(world, ~held, Status.AUDIT_FAILED, index)
+    return world

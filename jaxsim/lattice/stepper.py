@@ -8,24 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.backend.devices import default_device, tracing
-from jaxsim.ensemble.arguments import LARGEST_COUNT, arithmetic, positive_count
+from jaxsim.backend.devices import arithmetic, default_device, tracing
 from jaxsim.ensemble.chunks import Chunk
 from jaxsim.ensemble.keys import replicate_key
-from jaxsim.lattice.audit import counts_of
-from jaxsim.lattice.draws import ANY, Draws, Forced
+from jaxsim.lattice.choices import ANY, Draws, Forced
 from jaxsim.lattice.fields import kinds_at_sites
-from jaxsim.lattice.grid import sites_of
-from jaxsim.lattice.job import Ending
-from jaxsim.lattice.logbook import MOST_ROWS, agents_table, turns_table
-from jaxsim.lattice.model import Model
-from jaxsim.lattice.program import TALLIES, Stage
+from jaxsim.lattice.loop import Ending
 from jaxsim.lattice.request import Request, read_request
 from jaxsim.lattice.simulation import describe_fault
-from jaxsim.lattice.step import Engine, start, step
-from jaxsim.lattice.tables import Form
-from jaxsim.lattice.world import World
+from jaxsim.lattice.state import Form, World
+from jaxsim.lattice.step import Engine, counts_of, start, step
+from jaxsim.lattice.turn import Outcome
+from jaxsim.model.arguments import LARGEST_COUNT, positive_count
 from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.lattice.definition import TALLIES, Program, Stage
+from jaxsim.model.lattice.grid import site_count, sites_of
+from jaxsim.model.lattice.model import Model
+from jaxsim.model.lattice.rules import label
 from jaxsim.model.values import as_numbers, is_traced
 
 if TYPE_CHECKING:
@@ -33,6 +32,21 @@ if TYPE_CHECKING:
 
 _start, _step = jax.jit(start, static_argnums=0), jax.jit(step, static_argnums=0)
 _FORCED_ROWS = 16
+
+MOST_TURNS = 1_000_000
+_COLUMNS = (
+    "phase",
+    "repeat",
+    "agent",
+    "other",
+    "site",
+    "rule",
+    "u",
+    "threshold",
+    "u_direction",
+    "target",
+    "outcome",
+)
 
 
 class Replicate:
@@ -73,16 +87,16 @@ def trace_lattice(request: Request, replicate: int, last: int | None) -> "pandas
     import pandas
 
     one, kept, rows = Replicate(request, replicate), collections.deque[Any](), 0
-    last = None if last is None else positive_count(last, "last", MOST_ROWS)
+    last = None if last is None else positive_count(last, "last", MOST_TURNS)
     while one.world.steps < request.outputs[-1] and not one.world.status:
         one.world, logs = one.next()
         kept.append(turns_table(request.program, int(one.world.steps), logs))
         rows += len(kept[-1])
         while last is not None and rows - len(kept[0]) >= last:
             rows -= len(kept.popleft())
-        if last is None and rows > MOST_ROWS:
+        if last is None and rows > MOST_TURNS:
             raise ModelError(
-                f"a trace holds at most {MOST_ROWS:,} turns; pass last=, or end the times earlier"
+                f"a trace holds at most {MOST_TURNS:,} turns; pass last=, or end the times earlier"
             )
     table = pandas.concat(kept or [turns_table(request.program, 0, {})], ignore_index=True)
     for first in np.flatnonzero(table["outcome"] == "invalid")[:1]:
@@ -225,3 +239,51 @@ class Stepper:
         self._accept(world)
         self._forced = {}
         return turns_table(self._program, int(world.steps), logs)
+
+
+def _positions(program: Program, sites: np.ndarray) -> list[Any]:
+    count = site_count(program.grid)
+    inside = zip(
+        *(a.tolist() for a in np.unravel_index(sites.clip(0, count - 1), program.grid.shape)),
+        strict=True,
+    )
+    beyond = {-1: None, count: "wall", count + 1: "edge"}
+    return [
+        beyond.get(site, position) for site, position in zip(sites.tolist(), inside, strict=True)
+    ]
+
+
+def turns_table(program: Program, step: int, logs: Mapping[int, Any]) -> "pandas.DataFrame":
+    import pandas
+
+    parts = [dict.fromkeys(_COLUMNS, np.zeros(0, np.int32))]
+    for phase, own in sorted(jax.device_get(logs).items()):
+        for log in own:
+            repeat, turn = np.nonzero(log["outcome"] >= 0)
+            columns = {name: column[repeat, turn] for name, column in log.items()}
+            parts.append(columns | {"phase": 0 * repeat + phase, "repeat": repeat})
+    found = {name: np.concatenate([part[name] for part in parts]) for name in _COLUMNS}
+    order = np.lexsort((found["repeat"], found["phase"]))
+    table: dict[str, Any] = {"step": np.full(len(order), step)} | {
+        k: v[order] for k, v in found.items()
+    }
+    table["rule"] = np.array([*map(label, program.rules), ""], object)[table["rule"]]
+    table["outcome"] = np.array([each.name.lower() for each in Outcome], object)[table["outcome"]]
+    return pandas.DataFrame(
+        table | {name: _positions(program, table[name]) for name in ("site", "target")}
+    )
+
+
+def agents_table(program: Program, world: World) -> "pandas.DataFrame":
+    import pandas
+
+    own = {name: np.asarray(table)[: int(world.size)] for name, table in world.tables.items()}
+    columns = {
+        "kind": np.array(program.kinds, object)[own["kind"] - 1],
+        "parent": own["parent"],
+        "position": _positions(program, own["site"]),
+    }
+    return pandas.DataFrame(
+        columns | {name: own[name] for name in program.attributes},
+        pandas.Index(own["id"], name="id"),
+    )

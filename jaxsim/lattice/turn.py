@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.control import choose
-from jaxsim.lattice import rules as lr
-from jaxsim.lattice.chances import any_direction, choose_direction, choose_rule, number
-from jaxsim.lattice.grid import Grid, neighbor
-from jaxsim.lattice.placement import EXIT
-from jaxsim.lattice.program import TALLIES, Program, Stage
-from jaxsim.lattice.tables import Patch, Tables, get
-from jaxsim.lattice.world import Agent, Context
+from jaxsim.lattice.choices import any_direction, choose_direction, choose_rule, number
+from jaxsim.lattice.state import Agent, Context, Patch, Tables, get
 from jaxsim.model.errors import ModelError
+from jaxsim.model.lattice import rules as lr
+from jaxsim.model.lattice.definition import TALLIES, Program, Stage
+from jaxsim.model.lattice.grid import Grid, neighbor
+from jaxsim.model.lattice.placement import EXIT
 
 
 class Outcome(enum.IntEnum):

@@ -1,14 +1,20 @@
 """A network with its formulas parsed and its names checked: what the engines read."""
 
 import graphlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
-from jaxsim.model.event import Event
+from jaxsim.model.errors import (
+    ModelError,
+    UnknownNameError,
+    describe_unknown,
+    refuse_repeats,
+    require_known,
+)
+from jaxsim.model.events import Event
 from jaxsim.model.expression import ONE, ZERO, Expression, substitute, walk
 from jaxsim.model.parsing import IDENTIFIER, Formula, check_size, parse
 from jaxsim.model.reaction import Reaction, describe_bad_delay, label, sides, updates
@@ -278,21 +284,6 @@ class _Reader:
             else self.formula(event.priority, f"the priority of {where}"),
             None if delay == ZERO else delay,
         )
-
-
-def require_known(names: Collection[str], known: Collection[str], kind: str, where: str) -> None:
-    for identifier in names:
-        if identifier not in known:
-            hint = " (the time is called 'time')" if identifier == "t" else ""
-            raise ModelError(f"{where}: {describe_unknown(kind, identifier, known)}{hint}")
-
-
-def refuse_repeats(names: Sequence[str], kind: str) -> None:
-    seen: set[str] = set()
-    for identifier in names:
-        if identifier in seen:
-            raise ModelError(f"the {kind} {identifier!r} is used twice")
-        seen.add(identifier)
 
 
 def _in_dependency_order(values: Mapping[str, Any]) -> dict[str, Any]:

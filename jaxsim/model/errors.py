@@ -1,7 +1,7 @@
 """The two errors that the library raises."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 
 class ModelError(ValueError):
@@ -29,3 +29,18 @@ def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; " + (
         f"the choices are {listed}" if names else "there are none"
     )
+
+
+def require_known(names: Collection[str], known: Collection[str], kind: str, where: str) -> None:
+    for identifier in names:
+        if identifier not in known:
+            hint = " (the time is called 'time')" if identifier == "t" else ""
+            raise ModelError(f"{where}: {describe_unknown(kind, identifier, known)}{hint}")
+
+
+def refuse_repeats(names: Sequence[str], kind: str) -> None:
+    seen: set[str] = set()
+    for identifier in names:
+        if identifier in seen:
+            raise ModelError(f"the {kind} {identifier!r} is used twice")
+        seen.add(identifier)

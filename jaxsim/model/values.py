@@ -1,6 +1,7 @@
 """The numbers of one run: declared values, the caller's overrides, and their batch axis."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -157,3 +158,19 @@ def without_delays(formula: Expression, earlier: Mapping[str, Expression]) -> Ex
         return check_size(apply("piecewise", value, apply("geq", lag, ZERO)))
 
     return rewrite(formula, rule)
+
+
+def full_precision() -> contextlib.AbstractContextManager[Any]:
+    """For matrix products, which an accelerator by default rounds to about three digits."""
+    return jax.default_matmul_precision("highest")
+
+
+def guarded(what: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function, and say which it was if it fails."""
+    try:
+        with full_precision():
+            return function(*arguments)
+    except (ModelError, TypeError, ValueError, IndexError, AttributeError) as error:
+        traceable = isinstance(error, jax.errors.JAXTypeError)
+        hint = " Use jax.numpy, and jnp.where in place of if." if traceable else ""
+        raise ModelError(f"{what} failed: {str(error).splitlines()[0]}{hint}") from error

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jaxsim.backend.hints import Stage, inline, one_cpu_kernel, stored_once
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words, pack, unpack
+from jaxsim.network.program import Numbers, Program
 from jaxsim.ssa import table
-from jaxsim.ssa.program import Numbers, Program
-from jaxsim.ssa.ring import Addition, Ring
+from jaxsim.ssa.delays import Addition, Ring
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
 from jaxsim.ssa.state import State, Stock
 from jaxsim.ssa.step import step

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxsim.backend.control import choose
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.status import Status
 from jaxsim.model.definition import value_and_size
-from jaxsim.model.event_queue import EventQueue, any_of, empty_queue, next_event
-from jaxsim.ssa.dosing import OPENING
+from jaxsim.network.doses import OPENING
+from jaxsim.network.event_queue import EventQueue, any_of, empty_queue, next_event
+from jaxsim.results.status import Status
 from jaxsim.ssa.state import Reader, State, Watch
 
 WHOLE_IN_SINGLE = 2**24

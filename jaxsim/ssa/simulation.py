@@ -4,46 +4,130 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.compilers import Compiler
-from jaxsim.backend.devices import tracing
+from jaxsim.backend.devices import arithmetic, device_for, tracing
 from jaxsim.backend.kernels import on_host_if_asked, preferring_kernels
-from jaxsim.ensemble.arguments import (
-    LARGEST_COUNT,
-    arithmetic,
-    device_for,
-    numbered_from,
-    padded_outputs,
-)
-from jaxsim.ensemble.chunks import Chunk, Progress
+from jaxsim.ensemble.chunks import Chunk
 from jaxsim.ensemble.driver import run_job, shared_between_processes
-from jaxsim.ensemble.keeping import Keeping, read_keeping
-from jaxsim.ensemble.reduction import Kept, first_of, require_room, result_fields, run_and_keep
-from jaxsim.ensemble.status import Status
+from jaxsim.ensemble.progress import Progress
+from jaxsim.ensemble.saving import (
+    Keeping,
+    Kept,
+    first_of,
+    read_keeping,
+    require_room,
+    result_fields,
+    run_and_keep,
+)
+from jaxsim.model import expression as ex
+from jaxsim.model.arguments import LARGEST_COUNT, numbered_from, padded_outputs
 from jaxsim.model.definition import Definition
-from jaxsim.model.errors import SimulationError
+from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.model.values import is_traced
-from jaxsim.ssa.algorithms import plan_for
-from jaxsim.ssa.forms import lane_bytes, make_tile
-from jaxsim.ssa.idle import without_idle_species
-from jaxsim.ssa.inputs import initial_counts, spread, whole_ensemble
-from jaxsim.ssa.messages import describe_failure
-from jaxsim.ssa.pending import first_slots, more_slots
-from jaxsim.ssa.plan import Plan
-from jaxsim.ssa.program import Program
-from jaxsim.ssa.request import Request, read_request
+from jaxsim.network.planning import Plan
+from jaxsim.network.program import Program
+from jaxsim.network.request import Request, read_request
+from jaxsim.network.table import plan_for, without_idle_species
+from jaxsim.results.arrays import Trajectories, _evaluated, _volume, has_jumps, pending_names
+from jaxsim.results.base import Places
+from jaxsim.results.names import CONCENTRATION
+from jaxsim.results.status import Status
+from jaxsim.ssa.failures import describe_failure
+from jaxsim.ssa.inputs import first_slots, initial_counts, more_slots, spread, whole_ensemble
+from jaxsim.ssa.loop import Tile, lane_bytes, make_tile
 from jaxsim.ssa.threads import Threads
-from jaxsim.ssa.tile import Tile
-from jaxsim.ssa.trajectories import NetworkReader, Trajectories, has_jumps, reader_for
 
 # So that a model's next run does not overflow, and start again, all over.
 _slots_needed: weakref.WeakKeyDictionary[Definition, int] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class NetworkReader:
+    """`formulas` are evaluated as the run goes, since what they read is not kept."""
+
+    counts: tuple[str, ...]  # every column of the saved counts
+    kept: tuple[int, ...]
+    variables: tuple[str, ...]
+    formulas: tuple[tuple[str, Expression], ...]
+    idle: tuple[str, ...] = ()  # species that the run left out
+
+    @property
+    def places(self) -> Places:
+        reals = (*self.variables, *dict(self.formulas))
+        return (
+            *((self.counts[column], ("counts", place)) for place, column in enumerate(self.kept)),
+            *((name, ("reals", place)) for place, name in enumerate(reals)),
+        )
+
+    def __call__(self, saved: Any, inputs: Any) -> tuple[dict[str, Any], Any]:
+        times, params, idle = inputs
+        counts, variables = saved.counts[:, : len(times)], saved.variables[:, : len(times)]
+        reals, shape = variables[..., : len(self.variables)], counts.shape[:2]
+        if self.idle:
+            counts = self._with_idle(counts, idle.joined(), saved.ending.recorded)
+
+        def read(name: str) -> Any:
+            if name in params:
+                return jnp.reshape(params[name], (-1, 1))
+            if name in self.variables:
+                return variables[..., self.variables.index(name)]
+            return counts[..., self.counts.index(name)]
+
+        if self.formulas:
+            found = [_evaluated(each, read, times, reals.dtype) for _, each in self.formulas]
+            found = [jnp.broadcast_to(values, shape)[..., None] for values in found]
+            found = [reals, *found] if self.variables else found
+            valid = jax.lax.broadcasted_iota(jnp.int32, shape, 1) < saved.ending.recorded[:, None]
+            reals = jnp.where(valid[..., None], jnp.concatenate(found, -1), jnp.nan)
+        if len(self.kept) < len(self.counts):
+            counts = counts[..., np.array(self.kept, np.int32)]
+        arrays = {"counts": counts, "reals": reals}
+        return {key: each for key, each in arrays.items() if each.size}, saved.ending.reactions
+
+    def _with_idle(self, counts: Any, idle: jax.Array, recorded: Any) -> jax.Array:
+        reached = np.arange(counts.shape[1])[None, :, None] < recorded[:, None, None]
+        idle = jnp.where(reached, idle.reshape(-1, 1, len(self.idle)), -1)
+        left_out = np.isin(self.counts, self.idle)
+        order = np.argsort(np.argsort(left_out, kind="stable"))
+        return jnp.concatenate([counts, idle], -1)[..., order]
+
+
+def reader_for(definition: Definition, keeping: Keeping, batched: frozenset[str]) -> NetworkReader:
+    chosen = {*keeping.chosen(definition.species, definition.rules), *keeping.wanted}
+    dropped = set(definition.species) - chosen
+    formulas = {
+        name: rule
+        for name, rule in definition.rules.items()
+        if (name in chosen if rule.names & dropped else keeping.save == "moments")
+    }
+    # In such a compartment, a concentration's moments are those of the amount, scaled.
+    fixed = set(definition.parameters).difference(definition.variables, batched)
+    for name, volume in definition.compartments.items():
+        kept = name in formulas or name not in dropped and name not in definition.rules
+        varies = kept and volume not in fixed
+        if keeping.save == "moments" and varies or CONCENTRATION + name in chosen:
+            ratio = ex.name(name) / ex.name(volume)
+            formulas[CONCENTRATION + name] = ex.substitute(ratio, definition.rules)
+    for name in keeping.wanted:
+        if str(name).startswith(CONCENTRATION):
+            _volume(definition, name.removeprefix(CONCENTRATION))
+        if name in definition.parameters and name not in definition.variables:
+            if np.ndim(definition.start[name]):
+                raise ModelError(f"{name!r} is an array, and only single numbers have a histogram")
+            formulas[name] = ex.name(name)
+    counts = (*definition.species, *pending_names(definition))
+    columns = tuple(column for column, name in enumerate(counts) if name not in dropped)
+    return NetworkReader(counts, columns, definition.variables, tuple(formulas.items()))
 
 
 def simulate_network(

@@ -11,9 +11,8 @@ from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
-from jaxsim.ssa import ranges
-from jaxsim.ssa.functions import call
-from jaxsim.ssa.program import Numbers, Program
+from jaxsim.network.program import Numbers, Program
+from jaxsim.network.propensities import GUARDS, call_propensity
 from jaxsim.ssa.selection import unfused
 
 # What a step did, where it was not the reaction of that index or, counting on from the reactions,
@@ -142,14 +141,14 @@ class Reader:
     def _special(self, node: Expression) -> Any:
         if node.operator == "reached":
             return clock.between(self.state.clock, self.moment(node)) <= 0
-        if node.operator in ranges.GUARDS:
-            return ranges.GUARDS[node.operator](*map(self, node.operands))
+        if node.operator in GUARDS:
+            return GUARDS[node.operator](*map(self, node.operands))
         params = {name: self.values[name] for name in self.program.parameters}
         counts, tree = self.counts, self.program.tree
         if tree is not None:
             # The function's result was found not to depend on the others.
             counts = dict.fromkeys(tree.species, jnp.zeros((), self.program.dtype)) | counts
-        return call(node.value, self.time, counts, params)
+        return call_propensity(node.value, self.time, counts, params)
 
     def moment(self, reached: Expression) -> Clock:
         """When a `reached` node turns true, unless the state changes first."""

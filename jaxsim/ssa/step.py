@@ -14,9 +14,9 @@ from jaxsim.backend.control import choose
 from jaxsim.backend.hints import Stage, inline
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ssa import events, queues, thinning
-from jaxsim.ssa.checks import state_is_sound, within_limits
-from jaxsim.ssa.program import Numbers, Program
+from jaxsim.network.program import Numbers, Program
+from jaxsim.ssa import delays, events, thinning
+from jaxsim.ssa.failures import state_is_sound, within_limits
 from jaxsim.ssa.selection import Uniforms, largest_total, select, unfused
 from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, PAUSED, Entry, Reader, State, Stop
 
@@ -40,8 +40,8 @@ def step(
     rate = total = stage(lambda: Reader(program, numbers, state).total())
     stops = []
     if program.completions:
-        stops.append(completion := queues.next_completion(program, fronts))
-        completing = queues.is_due(state.clock, completion.moment)
+        stops.append(completion := delays.next_completion(program, fronts))
+        completing = delays.is_due(state.clock, completion.moment)
     if program.deadlines:
         stops.append(Stop(events.next_deadline(read), NOTHING))
     if program.timed:
@@ -50,7 +50,7 @@ def step(
     wait = -jnp.log(uniforms.time) / rate
     lapse = wait
     if stops:
-        stop = queues.earliest(stops)
+        stop = delays.earliest(stops)
         interrupted = clock.between(state.clock, stop.moment) <= wait
     if program.events:
         allowed = (state.action > AT_HORIZON) & state_is_sound(program, state)
@@ -59,7 +59,7 @@ def step(
         )
     seen = state
     if program.timed:
-        limit = queues.earliest([stop, Stop(horizon, NOTHING)]).moment
+        limit = delays.earliest([stop, Stop(horizon, NOTHING)]).moment
         lapse, faulty = thinning.probe(program, numbers, state, wait, rate, limit)
         seen = state._replace(clock=clock.after(state.clock, lapse))
         interrupted = interrupted & ~faulty
@@ -84,7 +84,7 @@ def step(
             action = jnp.where(completing, completion.action, action)
         action = jnp.where(within_limits(program, numbers, state), action, FAILED)
         if program.completions:
-            action = jnp.where(queues.must_pause(state), PAUSED, action)
+            action = jnp.where(delays.must_pause(state), PAUSED, action)
         return jnp.where(state.action <= AT_HORIZON, state.action, action)
 
     action = stage(decide)
@@ -115,7 +115,7 @@ def carry_out(program: Program, numbers: Numbers, state: State, action: jax.Arra
         for count, gain in completion.change:
             counts[count] = jnp.where(happened, counts[count] + np.int32(gain), counts[count])
     moved = action > AT_HORIZON
-    return queues.update(program, numbers, state, action)._replace(
+    return delays.update_queues(program, numbers, state, action)._replace(
         counts=tuple(counts),
         steps=state.steps + moved,
         reactions=state.reactions + (action >= 0),

@@ -10,28 +10,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.devices import arithmetic
 from jaxsim.ensemble import clock
-from jaxsim.ensemble.arguments import arithmetic
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.definition import find_channel
-from jaxsim.model.dose import Dose
 from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.events import Dose
 from jaxsim.model.network import Network
 from jaxsim.model.values import as_numbers
-from jaxsim.ssa.algorithms import plan_for
+from jaxsim.network.doses import doses_given
+from jaxsim.network.program import Numbers, Program
+from jaxsim.network.request import MAX_EVENTS, read_request
+from jaxsim.network.table import plan_for
 from jaxsim.ssa.blocks import step_lanes
-from jaxsim.ssa.checks import diagnose
-from jaxsim.ssa.dosing import doses_given
-from jaxsim.ssa.inputs import gather
-from jaxsim.ssa.labels import kind_of, reaction_names
-from jaxsim.ssa.messages import describe_fault
-from jaxsim.ssa.pending import first_slots, more_slots
-from jaxsim.ssa.program import Numbers, Program
-from jaxsim.ssa.request import MAX_EVENTS, read_request
-from jaxsim.ssa.ring import Ring, cancelled_queue, empty_ring
+from jaxsim.ssa.delays import Ring, cancelled_queue, empty_ring
+from jaxsim.ssa.failures import describe_fault, diagnose
+from jaxsim.ssa.inputs import first_slots, gather, more_slots
 from jaxsim.ssa.selection import COARSE_BITS, Uniforms
 from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, Reader, State, start
 from jaxsim.ssa.step import carry_out
+from jaxsim.ssa.trace import kind_of, reaction_names
 
 _FAR = 1e30
 _MOST_COMPILED = 1000  # reactions; more take longer to compile than a test takes to step

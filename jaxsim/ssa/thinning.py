@@ -15,7 +15,7 @@ from jaxsim.backend.intervals import enclose
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.expression import Expression
-from jaxsim.ssa.program import Numbers, Program
+from jaxsim.network.program import Numbers, Program
 from jaxsim.ssa.selection import largest_total, unfused
 from jaxsim.ssa.state import Reader, State
 

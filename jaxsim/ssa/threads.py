@@ -16,10 +16,10 @@ from jaxsim.backend.kernels import as_threads
 from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import replicate_key
+from jaxsim.network.program import Program
 from jaxsim.ssa.blocks import Form, step_and_store
-from jaxsim.ssa.program import Program
+from jaxsim.ssa.loop import Carry, Lanes, Own, Saved, Shared, Tile
 from jaxsim.ssa.state import AT_HORIZON, NOTHING
-from jaxsim.ssa.tile import Carry, Lanes, Own, Saved, Shared, Tile
 
 _STEPS_OF_A_BLOCK = 64  # the unit of a budget
 # Under a caller's `jit` nothing times a launch, and a display's driver ends one of a few seconds.

@@ -2,8 +2,8 @@
 
 from jaxsim.validation.comparison import compare
 from jaxsim.validation.conservation import conservation_laws
-from jaxsim.validation.references.entry import Exact, exact
-from jaxsim.validation.reporting.report import Report
+from jaxsim.validation.references.exact import Exact, exact
+from jaxsim.validation.report import Report
 from jaxsim.validation.scores import y_scores, z_scores
 from jaxsim.validation.suite import validate
 

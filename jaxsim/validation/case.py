@@ -5,13 +5,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+import jax
+import numpy as np
+
 from jaxsim import api
-from jaxsim.ensemble.names import CONCENTRATION, PENDING
-from jaxsim.model.errors import ModelError
+from jaxsim.model.arguments import output_times
+from jaxsim.model.dde import DDE
+from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.network import Network
+from jaxsim.results.names import CONCENTRATION, PENDING
 from jaxsim.validation.checks import Check, Reference
 from jaxsim.validation.conservation import conservation_laws
-from jaxsim.validation.references.chain import largest_jumps, starting_values
+from jaxsim.validation.references.chain import NoReferenceError, largest_jumps, starting_values
+from jaxsim.validation.references.exact import exact
+from jaxsim.validation.references.master import MAX_STATES
 from jaxsim.validation.sampling import Conserved, Options, Source, check_ensemble
 
 
@@ -80,3 +87,117 @@ def _source(reference: Reference, jumps: Mapping[str, float]) -> Source:
     if reference.concentration:
         return Source(CONCENTRATION + name, None)
     return Source(name, 1.0 if name.startswith(PENDING) else jumps.get(name))
+
+
+def model_case(
+    model: Network,
+    times: Any,
+    *,
+    params: Any = None,
+    initial: Any = None,
+    t0: Any = 0,
+    max_states: int = MAX_STATES,
+    conservation_only: bool = False,
+    name: str | None = None,
+) -> MomentCase:
+    model, (times, t0) = api.stochastic(model), output_times(times, t0)
+    given = {"times": times, "params": params, "initial": initial, "t0": t0}
+    laws, name = conservation_laws(model), name or model.name
+    if conservation_only:
+        # Bad values are an error of the call, and would otherwise be a failed case.
+        starting_values(model, params, initial, t0)
+        if not laws:
+            raise ModelError(
+                f"{model.name!r} has no conservation laws, so there is nothing to check"
+            )
+        return MomentCase(name, model, [], given, "Only conservation laws were checked.")
+    if not model.species:
+        raise ModelError(f"{model.name!r} has no species, so there is nothing to check")
+    try:
+        found = exact(model, max_states=max_states, **given)
+    except NoReferenceError as error:
+        instead = "Pass conservation_only=True to check its conservation laws, or compare"
+        raise ModelError(
+            f"{model.name!r} has no exact reference: {error}. {instead if laws else 'Compare'} an "
+            "ensemble with another simulator's"
+        ) from None
+    references = [found._references[species] for species in model.species]
+    return MomentCase(name, model, references, given, found._method)
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    """A quantity at some times, or its derivative `by` a parameter that the case's `params` sets.
+
+    A result may be off by `absolute + relative * abs(value)`. NaN and infinities must match.
+    """
+
+    quantity: str
+    times: Sequence[float] | np.ndarray
+    values: Sequence[float] | np.ndarray
+    absolute: float
+    relative: float = 0.0
+    by: str | None = None
+    concentration: bool = False
+
+    def check(self, found: np.ndarray) -> Check:
+        values = np.asarray(self.values, np.float64)
+        same = (found == values) | np.isnan(found) & np.isnan(values)
+        with np.errstate(all="ignore"):
+            errors = (found - values) / (self.absolute + self.relative * np.abs(values))
+        scores = np.where(same, 0, np.where(np.isnan(errors), np.inf, errors))
+        outside = np.abs(scores) > 1
+        name = self.quantity if self.by is None else f"d{self.quantity}/d{self.by}"
+        p_values = np.where(outside, 0.0, 1.0)
+        times = np.asarray(self.times)
+        return Check("error", name, times, scores, p_values, outside, found, values, random=False)
+
+
+@dataclass(frozen=True)
+class SolveCase:
+    """One solve in double precision, with these `params` and other `arguments` of `solve`."""
+
+    name: str
+    model: Network | DDE | Path
+    references: Sequence[Known]
+    params: Mapping[str, float] = field(default_factory=dict)
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    tests: int = field(default=0, init=False)
+    note: str = ""
+
+    def run(self, options: Options) -> list[Check]:
+        with jax.enable_x64(True):
+            try:
+                found = self._solve(self.arguments)
+            except SimulationError as error:
+                # As a user would, on that advice.
+                if 'method="stiff"' not in str(error):
+                    raise
+                found = self._solve({**self.arguments, "method": "stiff"})
+        if options.progress:
+            options.progress(1)
+        return [known.check(each) for known, each in zip(self.references, found, strict=True)]
+
+    def _solve(self, arguments: Mapping[str, Any]) -> list[np.ndarray]:
+        model = api.continuous(api.load(self.model)) if isinstance(self.model, Path) else self.model
+        times = np.unique(np.concatenate([known.times for known in self.references]))
+        varied = {known.by: self.params[known.by] for known in self.references if known.by}
+
+        def curves(varied: Mapping[str, Any]) -> tuple[Any, Any]:
+            solution = api.solve(model, times, params={**self.params, **varied}, **arguments)
+            rows = [
+                solution.concentration(known.quantity)
+                if known.concentration
+                else solution[known.quantity]
+                for known in self.references
+            ]
+            return ((jax.numpy if varied else np).stack(rows),) * 2
+
+        # The values come with the gradients, so that the equation is compiled once.
+        slopes, values = (jax.jacrev(curves, has_aux=True) if varied else curves)(varied)
+        return [
+            np.asarray(slopes[known.by] if known.by else values)[
+                row, times.searchsorted(known.times)
+            ]
+            for row, known in enumerate(self.references)
+        ]

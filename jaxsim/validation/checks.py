@@ -1,17 +1,25 @@
 """Checks, which a report combines, and the checks of a quantity against its true moments."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from jaxsim.validation import tails
 from jaxsim.validation.scores import Moments, y_of, z_of
 
 CONSERVATION = "conservation"  # its score is how many replicates break a law
 _ROUNDING_IN_RUN = 1e-6  # relative, for real values computed in single precision
 _SURE = 8  # standard errors
 _MASS_TOLERANCE = 1e-11
+
+# A sample cannot show what it missed, so too small a variance is judged against an assumption:
+# that the variance comes from squared deviations within this many times their typical size.
+# The ratio that matters is under 4 for normal, Poisson and geometric tails.
+_TAIL_MARGIN = 20
+_UNSEEN_JUMPS = 2
+
+_RANGE = 3  # as for Z
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,16 +115,16 @@ def check_moments(
     matches = ~failed & (found.farthest <= (error if rounded else 0))
     with np.errstate(all="ignore"):
         offset = np.maximum(np.abs(found.first) - error / sd, 0)
-        mean_p = tails.mean_p_values(offset, found.second, replicates)
+        mean_p = mean_p_values(offset, found.second, replicates)
         # Squares are about the stated mean, so they gain as much of its error as the sample shows.
         shown = np.abs(found.first) + _SURE * np.sqrt(np.maximum(found.second, 1) / replicates)
-        variance_p = tails.variance_p_values(
+        variance_p = variance_p_values(
             found.second,
             found.fourth,
             replicates,
             lowest=np.maximum(1 - reference.sd_error / sd, 0) ** 2,
             highest=(1 + reference.sd_error / sd) ** 2 + np.minimum(error / sd, shown) ** 2,
-            reach=tails.tail_reach(found.second, found.fourth, mean, sd, jump),
+            reach=tail_reach(found.second, found.fourth, mean, sd, jump),
         )
 
     def check(
@@ -134,3 +142,124 @@ def check_moments(
         check("Z", z_of(found, replicates), mean_p, reference.z_range, *means),
         check("Y", y_of(found, replicates), variance_p, reference.y_range, *sds),
     ]
+
+
+def mean_p_values(offset: np.ndarray, second: np.ndarray, replicates: int) -> np.ndarray:
+    """For a sample mean `offset` SDs from the truth, by Delyon's inequality.
+
+    For any `d` of mean 0 and variance 1, `E exp(k d - k^2 (d^2 + 2) / 6) <= 1`. The sample's
+    variance discounts a lucky outlier, and the true variance discounts the lack of one.
+    """
+    return _two_sided(replicates * offset**2 / (2 * (second + 2) / 3))
+
+
+def variance_p_values(
+    second: np.ndarray,
+    fourth: np.ndarray,
+    replicates: int,
+    *,
+    lowest: np.ndarray,
+    highest: np.ndarray,
+    reach: np.ndarray,
+) -> np.ndarray:
+    """For squared deviations whose true average lies between `lowest` and `highest`."""
+    nearest = np.clip(second, lowest, highest)
+    excess = second - nearest
+    spread = np.maximum(fourth - second**2, 0) + excess**2
+    # How far one replicate can pull the other way: a square is at least 0, and at most `reach`.
+    pull = np.where(excess > 0, nearest, reach)
+    return _two_sided(replicates * _empirical_bernstein(np.abs(excess) / pull, spread / pull**2))
+
+
+def tail_reach(
+    second: np.ndarray, fourth: np.ndarray, mean: np.ndarray, sd: np.ndarray, jump: float | None
+) -> np.ndarray:
+    """The largest squared deviation, in variances, that the sample may have missed.
+
+    `jump` is the most that one reaction changes a count, or None for any other quantity.
+    """
+    seen = np.fmax(fourth / second, 1)
+    if jump is None:
+        # A sample that hardly varies may be the common outcome of a rare jump of any size.
+        return _TAIL_MARGIN * np.maximum(seen, 1 / second)
+    # A count cannot be negative, so an SD above the mean can only come from a long tail.
+    implied = np.where(mean > 0, (sd / mean) ** 2, 0)
+    return np.maximum(_TAIL_MARGIN * np.maximum(seen, implied), (_UNSEEN_JUMPS * jump / sd) ** 2)
+
+
+def _empirical_bernstein(average: np.ndarray, square: np.ndarray) -> np.ndarray:
+    """Evidence per replicate that terms `w >= -1` have a mean above 0.
+
+    If they do not, `E exp(k w + (k + log(1 - k)) w^2) <= 1` for `0 <= k < 1` (Fan's inequality).
+    This is the exponent at the best `k`, from the averages of `w` and `w^2`.
+    """
+    return np.where(average == 0, 0, average - square * np.log1p(average / square))
+
+
+def _two_sided(evidence: np.ndarray) -> np.ndarray:
+    return np.minimum(2 * np.exp(-evidence), 1)
+
+
+def bin_edges(reference: Reference) -> np.ndarray:
+    assert reference.law is not None
+    return reference.law_start + np.arange(reference.law.shape[1] + 1)
+
+
+def check_distribution(reference: Reference, histograms: np.ndarray) -> Check:
+    """`histograms[time]` has a bin between each two `bin_edges`, and one beyond either end."""
+    assert reference.law is not None
+    law = np.pad(reference.law, ((0, 0), (1, 0)))
+    too_low, too_high = distribution_p_values(histograms.clip(0).astype(np.int64), law)
+    too_low = np.where((histograms < 0).any(1), 0, too_low)
+    shares = histograms[:, 1:-1] / histograms.sum(1, keepdims=True)
+    counts = bin_edges(reference)[:-1]
+    return from_tails(
+        reference.quantity,
+        reference.times,
+        too_low,
+        too_high,
+        lambda i: (shares[i], law[i, 1:], counts),
+    )
+
+
+def from_tails(
+    quantity: str,
+    times: np.ndarray,
+    too_low: np.ndarray,
+    too_high: np.ndarray,
+    shown: Callable[[int], tuple[np.ndarray, np.ndarray, np.ndarray]],
+) -> Check:
+    """The score, D, is the normal deviate with the p-value, and is positive if counts are too high.
+
+    `shown` gives a check's `found`, `expected` and `counts` at one time.
+    """
+    from scipy.stats import norm
+
+    p_values = np.minimum(2 * np.minimum(too_low, too_high), 1)
+    scores = np.where(too_low < too_high, -1, 1) * norm.isf(p_values / 2)
+    check = Check("D", quantity, times, scores, p_values, np.abs(scores) >= _RANGE, *shown(0))
+    found, expected, counts = shown(check.worst)
+    return replace(check, found=found, expected=expected, counts=counts)
+
+
+def distribution_p_values(histograms: np.ndarray, law: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For too many replicates at or below some count, and for too many above some count.
+
+    A histogram has one more bin than the law, for all that lies beyond it. Whatever probability
+    the law lacks may be anywhere, as when a master equation is cut off.
+    """
+    from scipy.stats import binom
+
+    replicates = histograms.sum(-1, keepdims=True)
+    below = histograms.cumsum(-1)[..., :-1]
+    missing = np.maximum(1 - law.sum(-1, keepdims=True), 0)
+    # Each tail is summed from its own end, so that a small one keeps its digits.
+    chance_below = law.cumsum(-1)
+    chance_above = np.zeros_like(law)
+    chance_above[..., :-1] = law[..., :0:-1].cumsum(-1)[..., ::-1]
+
+    def smallest(seen: np.ndarray, chance: np.ndarray) -> np.ndarray:
+        tails = binom.sf(seen - 1, replicates, np.minimum(chance + missing, 1))
+        return np.minimum(law.shape[-1] * tails.min(-1), 1)  # Bonferroni, over the counts
+
+    return smallest(below, chance_below), smallest(replicates - below, chance_above)

@@ -7,9 +7,9 @@ from fractions import Fraction
 from jaxsim import api
 from jaxsim.model.definition import Definition, find_channel
 from jaxsim.model.network import Network
-from jaxsim.ssa.laws import whole_gains
-from jaxsim.ssa.request import refuse_deterministic
-from jaxsim.ssa.trajectories import pending_names
+from jaxsim.network.propensities import whole_gains
+from jaxsim.network.request import refuse_deterministic
+from jaxsim.results.arrays import pending_names
 
 Row = dict[int, Fraction]
 

@@ -6,12 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxsim.formats.files import read_text
 from jaxsim.model.errors import ModelError
-from jaxsim.validation.case import Case, MomentCase, UnreadableCase
+from jaxsim.readers.files import read_text
+from jaxsim.validation.case import Case, Known, MomentCase, SolveCase, UnreadableCase
 from jaxsim.validation.checks import Reference
-from jaxsim.validation.deterministic import Known, SolveCase
-from jaxsim.validation.tables import read_columns, rounding_error, tabled_reference
+from jaxsim.validation.samples import read_columns, rounding_error, tabled_reference
 
 _CASE_FILE = re.compile(r"(.+)-(?:settings\.txt|results\.csv|sbml-(l\d+v\d+)\.xml)", re.IGNORECASE)
 

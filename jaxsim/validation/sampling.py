@@ -9,14 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim import api
-from jaxsim.ensemble.arguments import DTYPES
-from jaxsim.ensemble.keeping import Measure
-from jaxsim.formats.host import host_statistics
-from jaxsim.lattice.model import Model
+from jaxsim.ensemble.saving import Measure
+from jaxsim.model.arguments import DTYPES
+from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network
-from jaxsim.validation.checks import CONSERVATION, Check, Reference, check_moments
+from jaxsim.results.host import host_statistics
+from jaxsim.validation.checks import (
+    CONSERVATION,
+    Check,
+    Reference,
+    bin_edges,
+    check_distribution,
+    check_moments,
+)
 from jaxsim.validation.conservation import law_text
-from jaxsim.validation.distributions import bin_edges, check_distribution
 from jaxsim.validation.scores import Moments, centre, deviations
 
 

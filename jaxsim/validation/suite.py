@@ -11,18 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsim.ensemble.arguments import DTYPES, one_of, positive_count
 from jaxsim.ensemble.keys import typed_key
+from jaxsim.model.arguments import DTYPES, one_of, positive_count
 from jaxsim.model.errors import ModelError, SimulationError, describe_unknown
 from jaxsim.model.network import Network
-from jaxsim.validation.case import Case, MomentCase
+from jaxsim.validation.case import Case, MomentCase, SolveCase, model_case
 from jaxsim.validation.cases.builtin import builtin_cases
-from jaxsim.validation.deterministic import SolveCase
 from jaxsim.validation.folders import folder_cases
-from jaxsim.validation.own import model_case
+from jaxsim.validation.outcome import FALSE_ALARM_RATE, REFUSED, RUN_FAILED, Outcome
 from jaxsim.validation.references.master import MAX_STATES
-from jaxsim.validation.reporting.outcome import FALSE_ALARM_RATE, REFUSED, RUN_FAILED, Outcome
-from jaxsim.validation.reporting.report import Report, describe_setting
+from jaxsim.validation.report import Report, describe_setting
 from jaxsim.validation.sampling import Options
 
 

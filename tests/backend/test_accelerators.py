@@ -11,7 +11,7 @@ import pytest
 import jaxsim as js
 from jaxsim import lattice as lt
 from jaxsim.backend import devices, division
-from jaxsim.dde import accelerators
+from jaxsim.dde import batches
 from jaxsim.model import evaluation
 
 KEY, CPU = jax.random.key(0), jax.devices("cpu")[0]
@@ -67,8 +67,8 @@ def test_a_batch_of_solves_is_cut_to_the_free_memory(monkeypatch):
     )
     statistics = {"bytes_limit": 8 * 10**9, "bytes_in_use": 2 * 10**9}
     card = SimpleNamespace(memory_stats=lambda: statistics)
-    monkeypatch.setattr(accelerators, "default_device", lambda: card)
-    size = accelerators.chunk_size(sol._task, sol._rows, (False,) * len(sol._rows), sol._inputs)
+    monkeypatch.setattr(batches, "default_device", lambda: card)
+    size = batches.chunk_size(sol._task, sol._rows, (False,) * len(sol._rows), sol._inputs)
     assert 1e8 < size * 512 * 5 * 20 * 4 < 2e9
 
 

@@ -15,7 +15,8 @@ import jaxsim as js
 from jaxsim.backend import compilers, kernels, operations
 from jaxsim.backend.compilers import Compiler
 from jaxsim.cli.main import app
-from jaxsim.dde import accelerators, batches
+from jaxsim.dde import batches
+from jaxsim.dde import batches as accelerators
 from jaxsim.ensemble import chunks
 from jaxsim.ssa import simulation
 

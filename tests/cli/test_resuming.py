@@ -9,9 +9,9 @@ import xarray as xr
 from typer.testing import CliRunner
 
 from jaxsim.backend.devices import cores
-from jaxsim.cli import batches
-from jaxsim.cli.checkpoints import Checkpoints
+from jaxsim.cli import resuming
 from jaxsim.cli.main import app
+from jaxsim.cli.resuming import Checkpoints
 
 MODEL = """
 import jaxsim as js
@@ -44,7 +44,7 @@ def interrupted(monkeypatch):
     """Runs a command as if it were long, and stops it after three batches of four."""
 
     def too_long(fraction):
-        raise batches._TooLong(100)
+        raise resuming._TooLong(100)
 
     def keep_three(self, *arguments, keep=Checkpoints.keep):
         keep(self, *arguments)
@@ -53,8 +53,8 @@ def interrupted(monkeypatch):
 
     def run(command):
         with monkeypatch.context() as patch:
-            patch.setattr(batches, "_watching", lambda progress: too_long)
-            patch.setattr(batches, "_batch_size", lambda work, seconds: len(work.units) // 4)
+            patch.setattr(resuming, "_watching", lambda progress: too_long)
+            patch.setattr(resuming, "_batch_size", lambda work, seconds: len(work.units) // 4)
             patch.setattr(Checkpoints, "keep", keep_three)
             jaxsim(f"{command} --out run.nc", 130)
         assert not Path("run.nc").exists()
@@ -128,7 +128,7 @@ def test_damaged_chunks_are_run_again(interrupted):
 def test_the_chunks_of_another_command_are_not_used(interrupted, monkeypatch, change):
     interrupted(RUN)
     if change == "version":
-        monkeypatch.setattr("jaxsim.cli.checkpoints.__version__", "99")
+        monkeypatch.setattr("jaxsim.cli.resuming.__version__", "99")
     outcome = jaxsim(f"{RUN} {change.removeprefix('version')} --out run.nc")
     assert "Resuming" not in outcome.stderr
     assert not CHUNKS.exists()
@@ -166,14 +166,14 @@ def test_a_run_goes_on_if_its_chunks_cannot_be_kept(monkeypatch):
     ],
 )
 def test_only_a_long_run_starts_again_in_batches(monkeypatch, fraction_at, seconds, restarts):
-    watch, now = batches._watching(lambda fraction: None), 0.0
+    watch, now = resuming._watching(lambda fraction: None), 0.0
     with monkeypatch.context() as patch:
-        patch.setattr(batches.time, "perf_counter", lambda: now)
+        patch.setattr(resuming.time, "perf_counter", lambda: now)
         try:
             while now < seconds:
                 watch(fraction_at(now))
                 now += 0.1
-        except batches._TooLong:
+        except resuming._TooLong:
             assert now < seconds / 7
     assert (now < seconds) == restarts
 

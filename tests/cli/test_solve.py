@@ -12,8 +12,8 @@ import xarray as xr
 from typer.testing import CliRunner
 
 import jaxsim as js
-from jaxsim.cli.doses import read_regimen, spell_dose
 from jaxsim.cli.errors import with_flags
+from jaxsim.cli.experiment import read_regimen, spell_dose
 from jaxsim.cli.main import app
 
 TANK = "import jaxsim as js\nmodel = js.Network({'X': 0}, params={'size': 3})\n"

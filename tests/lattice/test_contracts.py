@@ -14,7 +14,9 @@ from statistical import assert_mean
 
 import jaxsim as js
 from jaxsim import lattice as lt
-from jaxsim.lattice import population, request, roster, schedules, simulation, step
+from jaxsim.lattice import population, request, schedules, simulation, step
+from jaxsim.lattice import schedules as roster
+from jaxsim.lattice.schedules import shuffled
 
 KEY, TIMES = jax.random.key(1), np.arange(6)
 SCHEDULES = ["sequential", "shuffle", "replacement", "simultaneous"]
@@ -46,7 +48,7 @@ def tissue(schedule):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_parallel_form_takes_the_serial_form_s_path(schedule, monkeypatch):
     # The two forms shuffle in different ways, so both are given the same order.
-    serial = roster.shuffled
+    serial = shuffled
     monkeypatch.setattr(
         roster,
         "shuffled",
@@ -69,11 +71,11 @@ def test_the_parallel_form_takes_the_serial_form_s_path(schedule, monkeypatch):
 def test_every_order_is_equally_likely(parallel):
     from scipy import stats
 
-    from jaxsim.lattice.draws import Draws
-    from jaxsim.lattice.tables import Form
+    from jaxsim.lattice.choices import Draws
+    from jaxsim.lattice.state import Form
 
     def order(word):
-        return roster.shuffled(Form(6, parallel), Draws((word, word)), jnp.int32(4), 6)[:4]
+        return shuffled(Form(6, parallel), Draws((word, word)), jnp.int32(4), 6)[:4]
 
     counts = np.unique(
         jax.vmap(order)(jnp.arange(24_000, dtype=jnp.uint32)), axis=0, return_counts=True

@@ -1,6 +1,7 @@
 import pytest
 
-from jaxsim.ssa import algorithms, products
+from jaxsim.network import table as algorithms
+from jaxsim.network import table as products
 
 # The tests of models, each of which runs under both algorithms. test_table has its contracts.
 MODULES = {"delays", "doses", "events", "failures", "rounding", "thinning", "traps"}

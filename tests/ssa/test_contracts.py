@@ -12,8 +12,8 @@ import jaxsim as js
 from jaxsim.backend import kernels
 from jaxsim.backend.compilers import Compiler
 from jaxsim.ensemble import chunks, driver
-from jaxsim.ssa import blocks, simulation
-from jaxsim.ssa.tile import Tile
+from jaxsim.ssa import blocks, loop, simulation
+from jaxsim.ssa.loop import Tile
 
 KEY = jax.random.key(3)
 TIMES = np.linspace(0, 9, 10)
@@ -91,9 +91,7 @@ def test_the_accelerator_form_gives_the_same_paths(model, monkeypatch):
     monkeypatch.setattr(
         simulation,
         "make_tile",
-        lambda program, slots, _, rows, make=simulation.make_tile: make(
-            program, slots, False, rows
-        ),
+        lambda program, slots, _, rows, make=loop.make_tile: make(program, slots, False, rows),
     )
     np.testing.assert_array_equal(paths(model, replicates=50), expected)
 

@@ -8,8 +8,8 @@ from scipy.linalg import expm
 from statistical import assert_mean, assert_moments, assert_poisson
 
 import jaxsim as js
-from jaxsim.ssa import forms, simulation
-from jaxsim.ssa.algorithms import plan_for
+from jaxsim.network.table import plan_for
+from jaxsim.ssa import loop, simulation
 
 KEY = jax.random.key(7)
 TIMES = np.linspace(0, 1, 3)
@@ -120,7 +120,7 @@ def test_a_path_depends_on_the_key_and_the_replicate_alone(monkeypatch):
     monkeypatch.setattr(
         simulation,
         "make_tile",
-        lambda program, slots, _, rows: forms.make_tile(program, slots, False, rows),
+        lambda program, slots, _, rows: loop.make_tile(program, slots, False, rows),
     )
     np.testing.assert_array_equal(counts(paths()), expected)
 

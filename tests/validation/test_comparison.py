@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import jaxsim as js
 from jaxsim.cli.main import app
 from jaxsim.validation import compare, exact
-from jaxsim.validation.two_samples import check_two
+from jaxsim.validation.comparison import check_two
 
 TIMES = np.array([0, 0.5, 1, 2])
 MODEL = js.Network({"X": 0}, [js.Reaction("-> X", rate=40)])

@@ -8,11 +8,12 @@ import pytest
 
 import jaxsim as js
 from jaxsim.model.evaluation import evaluate
-from jaxsim.validation.case import MomentCase, Options
+from jaxsim.validation.case import MomentCase
 from jaxsim.validation.cases.builtin import builtin_cases
 from jaxsim.validation.cases.delays import delayed_birth
+from jaxsim.validation.outcome import FALSE_ALARM_RATE
 from jaxsim.validation.references.chain import largest_jumps
-from jaxsim.validation.reporting.report import FALSE_ALARM_RATE
+from jaxsim.validation.sampling import Options
 from jaxsim.validation.suite import run_cases
 
 SUITE = builtin_cases()

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxsim.validation.case import Options
+from jaxsim.validation.case import Known, SolveCase
 from jaxsim.validation.cases.equations import equation_cases
-from jaxsim.validation.deterministic import Known, SolveCase
+from jaxsim.validation.sampling import Options
 from jaxsim.validation.suite import run_cases
 
 OPTIONS = Options(jax.random.key(0), 1, "single", None)

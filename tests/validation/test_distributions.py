@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxsim.validation.checks import Reference
-from jaxsim.validation.distributions import check_distribution, distribution_p_values
+from jaxsim.validation.checks import Reference, check_distribution, distribution_p_values
 
 COUNTS = np.arange(60)
 LEVEL = 1e-7

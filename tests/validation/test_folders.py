@@ -10,7 +10,7 @@ from jaxsim import ModelError
 from jaxsim.cli.main import app
 from jaxsim.validation import validate
 from jaxsim.validation.folders import folder_cases
-from jaxsim.validation.tables import read_columns
+from jaxsim.validation.samples import read_columns
 
 SBML = """<?xml version="1.0" encoding="UTF-8"?>
 <sbml xmlns="http://www.sbml.org/sbml/level2/version{version}" level="2" version="{version}">

@@ -6,11 +6,10 @@ import pytest
 
 import jaxsim as js
 from jaxsim import lattice as lt
-from jaxsim.validation.case import Options
 from jaxsim.validation.cases.builtin import builtin_cases
-from jaxsim.validation.cases.hopping import Chain
-from jaxsim.validation.cases.lattices import LatticeCase
-from jaxsim.validation.reporting.report import FALSE_ALARM_RATE
+from jaxsim.validation.cases.lattices import Chain, LatticeCase
+from jaxsim.validation.outcome import FALSE_ALARM_RATE
+from jaxsim.validation.sampling import Options
 
 SUITE = builtin_cases()
 CASES = {case.name: case for case in SUITE if isinstance(case, LatticeCase)}

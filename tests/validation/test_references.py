@@ -6,7 +6,7 @@ from scipy import stats
 import jaxsim as js
 from jaxsim.validation import exact
 from jaxsim.validation.folders import folder_cases
-from jaxsim.validation.references import entry
+from jaxsim.validation.references import exact as entry
 
 TIMES = np.array([0, 0.5, 0.5, 2, 9])
 R = js.Reaction

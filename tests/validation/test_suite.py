@@ -8,8 +8,9 @@ import jaxsim as js
 from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.kernels import compilers_used
 from jaxsim.validation import validate
-from jaxsim.validation.case import MomentCase, Options, UnreadableCase
+from jaxsim.validation.case import MomentCase, UnreadableCase
 from jaxsim.validation.cases.builtin import builtin_cases
+from jaxsim.validation.sampling import Options
 from jaxsim.validation.suite import find_cases, run_cases
 
 KEY = jax.random.key(0)

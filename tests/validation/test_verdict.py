@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from jaxsim.validation.checks import Reference, check_moments
+from jaxsim.validation.samples import rounding_error
 from jaxsim.validation.scores import Moments
-from jaxsim.validation.tables import rounding_error
 
 SUITE_LEVEL = 1e-3 / 14_000  # about that of DSMTS in three SBML versions
 COUNTS = np.arange(1500)

@@ -4,19 +4,25 @@ Populations are large enough for a rate that is off by 1% to show in 10,000 repl
 in dimerisation, which is small so that `P^2` differs from `P (P - 1)`.
 """
 
+from dataclasses import dataclass, replace
+
 import numpy as np
 
+from jaxsim import api
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
-from jaxsim.validation.case import Case, MomentCase
+from jaxsim.validation.case import Case, Known, MomentCase, model_case
 from jaxsim.validation.cases.delays import delay_cases
 from jaxsim.validation.cases.equations import equation_cases
 from jaxsim.validation.cases.lattices import lattice_cases
-from jaxsim.validation.cases.streams import StreamCase
-from jaxsim.validation.checks import Reference
-from jaxsim.validation.own import model_case
+from jaxsim.validation.checks import Check, Reference
+from jaxsim.validation.sampling import Options
 
 _TIMES = np.linspace(0, 10, 21)
+
+_MOST_REPLICATES = 100_000  # their paths are kept
+# Two replicates tie in one interval with a chance of 0.063, so some pair ties in all with 5e-15.
+_RATE, _STREAM_TIMES = 20, np.arange(1.0, 21)
 
 
 def builtin_cases() -> list[Case]:
@@ -63,3 +69,17 @@ def dimerization(monomers: int, binding: float, unbinding: float) -> MomentCase:
         {"binding": binding, "unbinding": unbinding},
     )
     return model_case(model, _TIMES, name="dimerization")
+
+
+@dataclass(frozen=True)
+class StreamCase:
+    name: str = "distinct-replicates"
+    tests: int = 0
+    note: str = ""
+
+    def run(self, options: Options) -> list[Check]:
+        model = Network({"X": 0}, [Reaction("-> X", rate=_RATE)])
+        asked = replace(options, replicates=min(options.replicates, _MOST_REPLICATES))
+        paths = np.asarray(api.simulate(model, _STREAM_TIMES, **vars(asked))["X"])
+        copies = len(paths) - len(np.unique(paths, axis=0))
+        return [Known("copied paths", _STREAM_TIMES[-1:], [0], 0.5).check(np.array([copies]))]

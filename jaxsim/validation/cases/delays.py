@@ -4,14 +4,15 @@ Output times fall before, at and after the delay, since many stationary laws dep
 alone and would not tell a fixed delay from a random one.
 """
 
+import math
+
 import numpy as np
 
 from jaxsim import api
-from jaxsim.formats.bundled import bundled_models
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
+from jaxsim.readers.files import bundled_models
 from jaxsim.validation.case import MomentCase
-from jaxsim.validation.cases import laws
 from jaxsim.validation.checks import Reference
 
 _GENE_TIMES = np.array([10.0, 65, 130, 140, 200, 300])
@@ -50,8 +51,8 @@ def delayed_birth(birth: float, tau: float, decay: float) -> MomentCase:
     times = tau * np.array([0.5, 1, 1.25, 2, 4, 16])
     window = np.minimum(times, tau)
     exact = {
-        "X": laws.poisson(birth * _survivors(decay, times - window)),
-        "pending.birth": laws.poisson(birth * window),
+        "X": poisson_law(birth * _survivors(decay, times - window)),
+        "pending.birth": poisson_law(birth * window),
     }
     return _case("delayed-birth", model, times, exact)
 
@@ -65,9 +66,9 @@ def delayed_conversion(start: int, rate: float, tau: float) -> MomentCase:
     times = tau * np.array([0.5, 1, 1.25, 1.5, 2, 4])
     waiting, unfinished = np.exp(-rate * times), np.exp(-rate * np.maximum(times - tau, 0))
     exact = {
-        "A": laws.binomial(start, waiting),
-        "B": laws.binomial(start, 1 - unfinished),
-        "pending.convert": laws.binomial(start, unfinished - waiting),
+        "A": binomial_law(start, waiting),
+        "B": binomial_law(start, 1 - unfinished),
+        "pending.convert": binomial_law(start, unfinished - waiting),
     }
     return _case("delayed-conversion", model, times, exact)
 
@@ -80,7 +81,7 @@ def held_gene(rate: float, tau: float) -> MomentCase:
         {"rate": rate, "tau": tau},
     )
     times = tau * np.array([1, 1.5, 2.5, 5, 10, 20])
-    return _case("held-gene", model, times, {"N": laws.renewals(rate, tau, times)})
+    return _case("held-gene", model, times, {"N": renewals(rate, tau, times)})
 
 
 def bursts() -> MomentCase:
@@ -88,7 +89,7 @@ def bursts() -> MomentCase:
     model = api.stochastic(api.load(bundled_models()["bursty"]))
     frequency, size, tau = (model.params[name] for name in ("frequency", "size", "tau"))
     rates = frequency / (1 + size) * (size / (1 + size)) ** np.arange(_MOST_IN_BURSTS)
-    law = laws.compound_poisson(rates, np.minimum(_GENE_TIMES, tau))
+    law = compound_poisson(rates, np.minimum(_GENE_TIMES, tau))
     return _case("delayed-bursts", model, _GENE_TIMES, {"N": law})
 
 
@@ -98,7 +99,7 @@ def telegraph() -> MomentCase:
     on, off, rate, tau = (model.params[name] for name in ("on", "off", "transcription", "tau"))
     window = np.minimum(_GENE_TIMES, tau)
     starts_on = on * _survivors(on + off, _GENE_TIMES - window)
-    law = laws.switched_poisson(on, off, rate, starts_on, window)
+    law = switched_poisson(on, off, rate, starts_on, window)
     return _case("delayed-telegraph", model, _GENE_TIMES, {"N": law})
 
 
@@ -122,7 +123,68 @@ def cancellation(
     shortfall = np.exp(-leaving * times) * _survivors(decay - leaving, window)
     converted = conversion * arrival / leaving * (_survivors(decay, window) - shortfall)
     exact = {
-        "A": laws.poisson(arrival * _survivors(leaving, times)),
-        "I": laws.poisson(converted),
+        "A": poisson_law(arrival * _survivors(leaving, times)),
+        "I": poisson_law(converted),
     }
     return _case("cancellation", model, times, exact)
+
+
+def _reach(mean: float) -> int:
+    """A Poisson count passes this with a chance below 1e-20."""
+    return math.ceil(mean + 10 * math.sqrt(mean) + 30)
+
+
+def poisson_law(means: np.ndarray) -> np.ndarray:
+    from scipy import stats
+
+    return stats.poisson.pmf(np.arange(_reach(means.max())), means[:, None])
+
+
+def binomial_law(trials: int, chances: np.ndarray) -> np.ndarray:
+    from scipy import stats
+
+    return stats.binom.pmf(np.arange(trials + 1), trials, chances[:, None])
+
+
+def renewals(rate: float, pause: float, times: np.ndarray) -> np.ndarray:
+    """Cycles completed, if each is an exponential wait and then a fixed pause."""
+    from scipy import stats
+
+    cycles = np.arange(1, times.max() // pause + 2)
+    at_least = stats.gamma.cdf(times[:, None] - cycles * pause, cycles, scale=1 / rate)
+    return -np.diff(at_least, prepend=1)
+
+
+def compound_poisson(rates: np.ndarray, durations: np.ndarray) -> np.ndarray:
+    """The total of batches, those of size n arriving at `rates[n]`, by Panjer's recursion.
+
+    The law is as long as `rates`.
+    """
+    weights = np.arange(len(rates)) * rates
+    law = np.zeros((len(durations), len(rates)))
+    law[:, 0] = np.exp(-durations * rates[1:].sum())
+    for count in range(1, len(rates)):
+        law[:, count] = durations / count * (law[:, :count] @ weights[count:0:-1])
+    return law
+
+
+def switched_poisson(
+    on: float, off: float, rate: float, starts_on: np.ndarray, durations: np.ndarray
+) -> np.ndarray:
+    """Arrivals at `rate` while a switch is on, which it is at first with the chance `starts_on`.
+
+    The master equation of the switch and the count is solved by uniformisation: a Poisson
+    number of steps of a chain. No term is negative, so the far tail keeps its digits.
+    """
+    pace = rate + on + off
+    steps = poisson_law(pace * durations)
+    idle, active, law = np.zeros((3, *steps.shape))
+    idle[:, 0], active[:, 0] = 1 - starts_on, starts_on
+    for chance in steps.T:
+        law += chance[:, None] * (idle + active)
+        arrived = np.pad(active[:, :-1], ((0, 0), (1, 0)))
+        idle, active = (
+            ((rate + off) * idle + off * active) / pace,
+            (on * (idle + active) + rate * arrived) / pace,
+        )
+    return law

@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.formats.bundled import bundled_models
 from jaxsim.model.dde import DDE
-from jaxsim.model.dose import Dose
-from jaxsim.validation.deterministic import Known, SolveCase
+from jaxsim.model.events import Dose
+from jaxsim.readers.files import bundled_models
+from jaxsim.validation.case import Known, SolveCase
 
 _VALUE_TOLERANCE, _GRADIENT_TOLERANCE = 1e-6, 1e-5
 

@@ -12,10 +12,9 @@ from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
 from jaxsim.model.values import is_traced, read_overrides, resolve
-from jaxsim.ssa.functions import call, law_inputs
+from jaxsim.network.propensities import call_propensity, law_factors, law_inputs, whole_gains
+from jaxsim.network.request import refuse_deterministic
 from jaxsim.ssa.inputs import whole_count
-from jaxsim.ssa.laws import law_factors, whole_gains
-from jaxsim.ssa.request import refuse_deterministic
 
 
 class NoReferenceError(ModelError):
@@ -83,7 +82,9 @@ class Chain:
             size = max(1 << (len(states) - 1).bit_length(), 1024)
             padded = {name: np.resize(column, size) for name, column in counts.items()}
             with jax.enable_x64(True):
-                found = jax.vmap(lambda x: call(node.value, np.float64(time), x, params))(padded)
+                found = jax.vmap(
+                    lambda x: call_propensity(node.value, np.float64(time), x, params)
+                )(padded)
                 return np.asarray(found)[: len(states)]
 
         found = np.empty((len(formulas), len(states)))

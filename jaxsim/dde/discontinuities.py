@@ -1,0 +1,225 @@
+"""Discontinuities whose times are known ahead: doses, and what fixed lags carry forward."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsim.backend.control import choose
+from jaxsim.dde.evaluation import Dynamics, Evaluation, Notes
+from jaxsim.dde.past import Mark, Segment, Store, line, tie
+from jaxsim.dde.problem import Inputs, Task
+from jaxsim.dde.recording import Reads
+from jaxsim.model.evaluation import evaluate
+from jaxsim.model.events import requirements
+
+SMOOTH = 99  # the order of what is no discontinuity
+
+_SAMPLES = 4
+_MOST_HALVINGS = 70
+
+
+class Stop(NamedTuple):
+    """The next such moment, and what holds after it."""
+
+    time: jax.Array
+    order: jax.Array
+    cursors: jax.Array
+    given: jax.Array
+    bolus: Any
+
+
+class Schedule:
+    """`given` counts, for each dose, how often it has started and how often it has ended."""
+
+    def __init__(self, task: Task, inputs: Inputs, lags: jax.Array, end: jax.Array) -> None:
+        self.task, self.lags, self.end, self.t0 = task, lags, end, inputs.t0
+        self.doses = dict(inputs.doses)
+        for field, index, formula in task.dose_formulas:
+            value = evaluate(
+                formula, inputs.params | inputs.dose_numbers, None, jnp, task.problem.dtype
+            )
+            here = np.arange(len(task.dosed)) == index
+            self.doses[field] = jnp.where(here, value, self.doses[field])
+        # A stop for every sum of lags would be too many when there are many lags.
+        self.highest_order = 5 if len(lags) <= 5 else 3 if len(lags) <= 16 else 2
+
+    def is_valid(self) -> jax.Array:
+        if not self.task.dosed:
+            return jnp.bool_(True)
+        checks = requirements(self.doses, self.t0 - tie(0, self.t0), jnp).values()
+        return jnp.stack([valid for valid, _ in checks]).all()
+
+    def _spread(self, amounts: jax.Array) -> jax.Array:
+        components = np.arange(self.task.problem.states.size)[:, None]
+        return jnp.where(components == np.array([self.task.dosed]), amounts[None], 0).sum(1)
+
+    def infusion(self, given: jax.Array) -> Any:
+        if not self.task.dosed:
+            return 0
+        # Over the length that the clock gives it, so that rounding does not change the amount.
+        start, finish = self._times(jnp.stack([given[1], given[1]]))
+        running = jnp.where(self._slow(), given[0] - given[1], 0).astype(start.dtype)
+        rates = self.doses["amount"] / jnp.where(running > 0, finish - start, 1)
+        return self._spread(rates * running)
+
+    def _slow(self) -> jax.Array:
+        """An infusion that is too brief for the clock is a bolus at its middle."""
+        doses = self.doses
+        repeats = jnp.where(doses["count"] > 1, (doses["count"] - 1) * doses["every"], 0)
+        return doses["duration"] > 8 * tie(
+            jnp.minimum(doses["time"] - self.t0 + repeats, self.end), 0
+        )
+
+    def _times(self, given: jax.Array) -> jax.Array:
+        """When each dose next starts, and when it next ends."""
+        first, duration = self.doses["time"] - self.t0, self.doses["duration"]
+        offsets = jnp.stack([jnp.where(self._slow(), 0, duration / 2), duration])
+        return (first[None] + given.astype(first.dtype) * self.doses["every"][None]) + offsets
+
+    def next_stop(self, store: Store, cursors: jax.Array, given: jax.Array) -> Stop:
+        stop = Stop(self.end, jnp.int32(SMOOTH), cursors, given, 0.0)
+        if self.task.dosed:
+            doses, count = self.doses, given.astype(self.end.dtype)
+            slow, times = self._slow(), self._times(given)
+            open_ = (count < doses["count"][None]) & jnp.stack([jnp.ones_like(slow), slow])
+            time, chosen = _earliest(jnp.where(open_, times, jnp.inf))
+            bolus = self._spread(jnp.where(chosen[0] & ~slow, doses["amount"], 0))
+            order = jnp.any(chosen & slow[None]).astype(jnp.int32)
+            stop = stop._replace(bolus=jnp.zeros_like(bolus))
+            stop = choose(time < stop.time, Stop(time, order, cursors, given + chosen, bolus), stop)
+        if self.task.problem.fixed_lags.any():
+            marks = store.mark(cursors)
+            ahead = self.task.problem.fixed_lags & (cursors < store.marked)
+            time, chosen = _earliest(jnp.where(ahead, marks.time + self.lags, jnp.inf))
+            order = 1 + jnp.where(chosen, marks.order, 0).sum(dtype=jnp.int32)
+            stop = choose(
+                time < stop.time, Stop(time, order, cursors + chosen, given, 0 * stop.bolus), stop
+            )
+        return stop
+
+    def worth_marking(self, new: Mark, newest: Mark) -> jax.Array:
+        """Jumps of the state stay apart even at one time, since parameters may part them."""
+        same = (new.time - newest.time <= 4 * tie(new.time, self.t0)) & (new.order >= newest.order)
+        return (new.order <= self.highest_order) & ((new.order == 0) | ~same)
+
+
+def _earliest(times: jax.Array) -> tuple[jax.Array, jax.Array]:
+    flat = times.ravel()
+    first = lax.argmin(lax.stop_gradient(flat), 0, jnp.int32) if flat.size > 1 else 0
+    return flat[first], jnp.asarray(np.arange(flat.size, dtype=np.int32) == first).reshape(
+        times.shape
+    )
+
+
+class Flip(NamedTuple):
+    """The first crossing that is overdue, if `due`, and the modes and cursors after it."""
+
+    due: jax.Array
+    size: jax.Array
+    modes: jax.Array
+    cursors: jax.Array
+    order: jax.Array
+
+
+class _Standing(NamedTuple):
+    """An entry for each switch, and then for each lag."""
+
+    overdue: jax.Array
+    gaps: jax.Array
+    cursors: jax.Array
+
+
+def _standing(dynamics: Dynamics, offset: Any, found: Evaluation) -> _Standing:
+    store, cursors, varying = dynamics.store, dynamics.cursors, ~dynamics.problem.fixed_lags
+    reached = (dynamics.time + offset) - found.notes.lags
+    behind, ahead = store.mark(cursors - 1).time, store.mark(cursors).time
+    forward = varying & (cursors < store.marked) & (reached >= ahead)
+    backward = varying & (cursors > 0) & (reached < behind)
+    value = found.switches.value
+    flipped = (value != dynamics.modes) & ~jnp.isnan(value)
+    return _Standing(
+        jnp.concatenate([flipped, forward | backward]),
+        jnp.concatenate([found.switches.gap, reached - jnp.where(forward, ahead, behind)]),
+        cursors + forward - backward,
+    )
+
+
+def next_flip(dynamics: Dynamics, state: jax.Array, notes: Notes) -> tuple[Flip, jax.Array]:
+    """What has to be flipped before a step can begin, and the truth of each trigger."""
+    time, zero = dynamics.time, jnp.zeros_like(dynamics.time)
+    still = line(time, zero + 1, state, 0 * state)
+    found = dynamics(zero, state, still, notes)
+    if not dynamics.problem.has_crossings:
+        return no_flip(dynamics), found.truths
+    standing = _standing(dynamics, zero, found)
+    first = lax.argmax(standing.overdue, 0, jnp.int32)
+
+    def gap(offset: jax.Array) -> jax.Array:
+        flow = line(time, zero + 1, state, found.rates)
+        there = dynamics(offset, state + offset * found.rates, flow, notes)
+        return _standing(dynamics, offset, there).gaps[first]
+
+    slope = lax.stop_gradient(jax.jvp(gap, (zero,), (zero + 1,))[1])
+    late = standing.gaps[first] / jnp.where(slope == 0, 1, slope)
+    # A gap that did not just close was jumped over, and the flip has the time of that jump.
+    window = jnp.sqrt(jnp.finfo(time.dtype).eps) * (time + dynamics.inputs.outputs[-1] / 100)
+    closed = (slope != 0) & (jnp.abs(late) <= window + tie(time, dynamics.inputs.t0))
+    size = jnp.where(closed, lax.stop_gradient(late) - late, 0)
+
+    chosen = (np.arange(len(standing.overdue)) == first) & standing.overdue
+    switch, lag = jnp.split(chosen, [len(dynamics.modes)])
+    crossed = dynamics.store.mark(jnp.minimum(dynamics.cursors, standing.cursors))
+    flip = Flip(
+        chosen.any(),
+        size,
+        jnp.where(switch, lax.stop_gradient(found.switches.value), dynamics.modes),
+        jnp.where(lag, standing.cursors, dynamics.cursors),
+        1 + jnp.where(lag, crossed.order, 0).sum(dtype=jnp.int32),
+    )
+    return flip, found.truths
+
+
+def no_flip(dynamics: Dynamics) -> Flip:
+    zero = jnp.zeros_like(dynamics.time)
+    return Flip(jnp.bool_(False), zero, dynamics.modes, dynamics.cursors, jnp.int32(1))
+
+
+class Cut(NamedTuple):
+    found: jax.Array
+    time: jax.Array  # just past the crossing
+    coarse: jax.Array  # whether a function of time bent so much that a crossing could hide
+
+
+def first_crossing(
+    dynamics: Dynamics, segment: Segment, end: jax.Array, notes: Notes, wanted: jax.Array
+) -> Cut:
+    """Sample the step, and bisect between the last sample without a crossing and the next."""
+    start, end = lax.stop_gradient((dynamics.time, end))
+    timed = np.flatnonzero([reads == Reads.TIME for reads in dynamics.problem.switches])
+
+    def probe(loop: Any) -> Any:
+        count, low, high, found, signals, _ = loop
+        sample = jnp.where(
+            count == _SAMPLES - 1, end, start + (end - start) * (count + 1) / _SAMPLES
+        )
+        time = jnp.where(count < _SAMPLES, sample, low + (high - low) / 2)
+        there = dynamics(time - start, segment.at(start, time - start), segment, notes)
+        crossed = _standing(dynamics, time - start, there).overdue.any()
+        signal = lax.stop_gradient(there.switches.signal[timed])
+        signals = jnp.where((np.arange(_SAMPLES) == count)[:, None], signal[None], signals)
+        within = time <= high
+        low, high = jnp.where(within & ~crossed, time, low), jnp.where(within & crossed, time, high)
+        middle, found = low + (high - low) / 2, found | crossed
+        more = (count < _SAMPLES - 1) | found & (low < middle) & (middle < high)
+        return count + 1, low, high, found, signals, more & (count < _MOST_HALVINGS)
+
+    signals = jnp.zeros((_SAMPLES, len(timed)), start.dtype)
+    first = (jnp.int32(0), start, end, jnp.bool_(False), signals, wanted)
+    _, _, time, found, signals, _ = lax.while_loop(lambda loop: loop[-1], probe, first)
+    bend = jnp.abs(jnp.diff(signals, 2, axis=0)).max(0)
+    rise = signals.max(0) - signals.min(0)
+    noise = 1e-4 * jnp.abs(signals).max(0)
+    return Cut(found, time, jnp.any(bend > 0.2 * rise + noise))

@@ -1,0 +1,161 @@
+"""How a model's functions read the past: within a step, and at a single moment."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.dde.past import Segment, Store, tie
+from jaxsim.dde.problem import Inputs, Problem
+from jaxsim.dde.recording import Reads, Switch
+
+_STRAY = 100  # multiples of atol
+
+
+class Notes(NamedTuple):
+    """What the evaluations of one step pass on to each other and to the loop."""
+
+    hints: jax.Array  # the segment that each lag read last
+    lags: jax.Array
+    overlaps: jax.Array  # whether the step read its own polynomial
+    forgotten: jax.Array  # whether it needed more than the store holds
+
+
+class Evaluation(NamedTuple):
+    rates: jax.Array
+    truths: jax.Array
+    switches: Switch
+    notes: Notes
+
+
+def _joined(parts: list[jax.Array], dtype: Any) -> jax.Array:
+    flat = [part.astype(dtype).ravel() for part in parts]
+    return jnp.concatenate(flat) if flat else jnp.zeros(0, dtype)
+
+
+def _in_domain(problem: Problem, inputs: Inputs, state: jax.Array) -> jax.Array:
+    """A state that has decayed to just below zero, within tolerance, still has a root."""
+    if not problem.rooted.any():
+        return state
+    least = jnp.where(problem.rooted, -_STRAY * inputs.settings[1], 0)
+    stray = (state < 0) & (state > jnp.broadcast_to(least, state.shape))
+    return state - jax.lax.stop_gradient(jnp.where(stray, state, 0))
+
+
+@dataclass(frozen=True)
+class Dynamics:
+    """The right-hand side over one step from `time`, made smooth.
+
+    Each switch keeps its value in `modes`, unless `loose`. Each lag reads the one piece of the
+    past, between two discontinuities, that its cursor is in; piece 0 is the history.
+    """
+
+    problem: Problem
+    inputs: Inputs
+    store: Store
+    time: jax.Array
+    cursors: jax.Array
+    modes: jax.Array
+    lockstep: bool
+    infusion: Any = 0
+    loose: Any = False
+    low: jax.Array = field(init=False)
+    high: jax.Array = field(init=False)
+
+    def __post_init__(self) -> None:
+        store, cursors = self.store, self.cursors
+        low = jnp.where(cursors > 0, store.mark(cursors - 1).first, 0)
+        high = jnp.where(cursors < store.marked, store.mark(cursors).first - 1, store.stored)
+        object.__setattr__(self, "low", low)
+        object.__setattr__(self, "high", jnp.maximum(high, low))
+
+    def __call__(self, offset: Any, state: jax.Array, current: Segment, notes: Notes) -> Evaluation:
+        problem, inputs, dtype = self.problem, self.inputs, self.problem.dtype
+        host = _Held(self, offset, current, notes)
+        now = inputs.t0 + (self.time + offset)
+        rates, truths = problem.functions.dynamics(
+            host, inputs.closed.dynamics, now, _in_domain(problem, inputs, state), inputs.params
+        )
+        switches = Switch(*(_joined([each[i] for each in host.switches], dtype) for i in range(3)))
+        found = Notes(_joined(host.hints, jnp.int32), _joined(host.lags, dtype), *host.flags)
+        return Evaluation(rates + self.infusion, truths, switches, found)
+
+
+class _Held:
+    def __init__(self, dynamics: Dynamics, offset: Any, current: Segment, notes: Notes) -> None:
+        self.dynamics, self.offset, self.current, self.notes = dynamics, offset, current, notes
+        self.hints: list[jax.Array] = []
+        self.lags: list[jax.Array] = []
+        self.switches: list[Switch] = []
+        self.flags = (notes.overlaps, notes.forgotten)
+
+    def past(self, lag: jax.Array, reads: Reads) -> tuple[jax.Array, jax.Array, jax.Array]:
+        dynamics, store, current = self.dynamics, self.dynamics.store, self.current
+        cursor, low, high, hint = (
+            _next(whole, self.lags, lag)
+            for whole in (dynamics.cursors, dynamics.low, dynamics.high, self.notes.hints)
+        )
+        shift, before = self.offset - lag, cursor == 0
+        time = dynamics.time + shift
+        kept = jnp.maximum(low, store.oldest)
+        if dynamics.lockstep:
+            # Each turn of a walk would be a trip from a GPU to the host.
+            number = store.bisect(current, time, kept, jnp.maximum(high, kept), unroll=True)
+        else:
+            number = store.walk(current, time, kept, jnp.maximum(high, kept), hint)
+        segment = store.segment(number, current)
+        overlaps = ~before & (number == store.stored) & (shift > 0)
+        forgotten = ~before & (low < kept) & ((segment.start > time) | (high < kept))
+        self.flags = (self.flags[0] | overlaps.any(), self.flags[1] | forgotten.any())
+        self.hints.append(number)
+        self.lags.append(lag)
+        when = dynamics.inputs.t0 + jnp.where(before & (time <= 0), time, 0)
+        stored = _in_domain(dynamics.problem, dynamics.inputs, segment.at(dynamics.time, shift))
+        return stored, before, when
+
+    def hold(self, switch: Switch, reads: Reads) -> jax.Array:
+        mode = _next(self.dynamics.modes, [each.value for each in self.switches], switch.value)
+        self.switches.append(Switch(*jnp.broadcast_arrays(*switch)))
+        return jnp.where(self.dynamics.loose, switch.value.astype(mode.dtype), mode)
+
+
+def _next(whole: jax.Array, earlier: list[jax.Array], like: jax.Array) -> jax.Array:
+    first = sum(part.size for part in earlier)
+    return whole[first : first + like.size].reshape(like.shape)
+
+
+class Moment:
+    """Evaluates functions at one time, with nothing held. At a jump, the past is the later side."""
+
+    def __init__(self, problem: Problem, inputs: Inputs, store: Store, current: Segment, time: Any):
+        self.problem, self.inputs, self.store, self.current = problem, inputs, store, current
+        self.time = time
+        self.forgotten: Any = jnp.bool_(False)
+        self.negative: Any = jnp.bool_(False)
+        self.reads: list[tuple[jax.Array, jax.Array, jax.Array]] = []
+
+    def call(self, function: str, state: jax.Array, *more: Any, at: Any = None) -> Any:
+        inputs = self.inputs
+        recording, closed = (
+            getattr(self.problem.functions, function),
+            getattr(inputs.closed, function),
+        )
+        time = inputs.t0 + self.time if at is None else at
+        return recording(
+            self, closed, time, _in_domain(self.problem, inputs, state), inputs.params, *more
+        )
+
+    def past(self, lag: jax.Array, reads: Reads) -> tuple[jax.Array, jax.Array, jax.Array]:
+        store, margin = self.store, tie(self.time, self.inputs.t0)
+        time = self.time - lag
+        number = store.bisect(self.current, time + margin, store.oldest, store.stored)
+        segment, before = store.segment(number, self.current), time + margin < 0
+        self.forgotten |= jnp.any(~before & (segment.start > time + margin))
+        self.negative |= jnp.any(~(lag >= -margin))
+        stored = _in_domain(self.problem, self.inputs, segment.at(self.time, -lag))
+        self.reads.append((time, stored, before))
+        return stored, before, self.inputs.t0 + jnp.where(before, time, 0)
+
+    def hold(self, switch: Switch, reads: Reads) -> jax.Array:
+        return switch.value

@@ -1,0 +1,234 @@
+"""What a run is asked to keep, checked."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.backend.devices import require_memory
+from jaxsim.ensemble.chunks import Chunk, Digest
+from jaxsim.model.arguments import LARGEST_COUNT, nearest_outputs, one_of
+from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
+from jaxsim.model.values import is_traced
+from jaxsim.results import sums
+from jaxsim.results.base import Places, part_of
+from jaxsim.results.histograms import Binned, add_bins, count_bins, read_edges, thresholds
+
+_TALLY_ROWS = 60  # a tally takes at most as much memory as so many replicates
+
+
+@dataclass(frozen=True)
+class Measure:
+    """As `save`, it keeps the moments of what `function(paths by name, numbers)` gives by name.
+
+    Runs with equal functions share compiled code.
+    """
+
+    function: Callable[[Mapping[str, Any], Any], Mapping[str, Any]]
+    numbers: Any
+    reads: tuple[str, ...]
+    gives: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Keeping:
+    save: str
+    species: tuple[str, ...] | None
+    edges: Mapping[str, np.ndarray]
+    outputs: np.ndarray  # those at which the histograms are taken
+    measure: Measure | None
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        """What has to be read besides `species`."""
+        return self.measure.reads if self.measure else tuple(self.edges)
+
+    def chosen(self, species: Collection[str], rules: Collection[str] = ()) -> Collection[str]:
+        """The species to keep, and the rules that were asked for by name."""
+        known = {*species, *rules}
+        for name in self.species or ():
+            if name not in known:
+                unknown = describe_unknown("name", name, [*species, *rules])
+                raise UnknownNameError(f"species: {unknown}")
+        return set(species if self.species is None else self.species)
+
+
+def read_keeping(
+    save: Any,
+    choices: Collection[str],
+    species: Any,
+    histograms: Any,
+    histogram_times: Any,
+    times: Any,
+) -> Keeping:
+    measure = save if isinstance(save, Measure) else None
+    save = "moments" if measure else one_of(save, "save", choices)
+    if species is not None:
+        listed = isinstance(species, Iterable) and not isinstance(species, str)
+        species = tuple(species) if listed else (species,)
+        if not all(isinstance(name, str) for name in species):
+            raise ModelError(f"species must be a list of names, not {species!r}")
+    if not isinstance(histograms, Mapping | None):
+        raise ModelError("histograms must map names to a number of bins, or to their edges")
+    if histograms and save != "moments":
+        raise ModelError('histograms= needs save="moments"; with paths, use numpy.histogram')
+    outputs = np.arange(len(times))
+    if histogram_times is not None:
+        if not histograms:
+            raise ModelError("histogram_times= needs histograms=")
+        if is_traced(times, histogram_times):
+            raise ModelError("with histogram_times=, neither it nor times can be traced")
+        outputs = np.unique(nearest_outputs(times, histogram_times, "histogram_times"))
+    edges = {name: read_edges(given, name) for name, given in (histograms or {}).items()}
+    return Keeping(save, species, edges, outputs.astype(np.int32), measure)
+
+
+class Reader(Protocol):
+    """An engine's way from saved rows to arrays. Equal readers share compiled code."""
+
+    @property
+    def places(self) -> Places: ...
+    def __hash__(self) -> int: ...
+    def __call__(self, saved: Any, inputs: Any) -> tuple[dict[str, Any], Any]:
+        """The arrays that `places` refers to, and each replicate's events."""
+
+
+class Rows(NamedTuple):
+    events: Any
+    status: Any
+    arrays: dict[str, Any]  # empty with moments
+    recorded: Any  # None with moments
+
+
+class Failure(NamedTuple):
+    """The first replicate that failed, and its row of the engine's `Ending`."""
+
+    replicate: Any  # LARGEST_COUNT if none did
+    ending: Any
+
+
+class Totals(NamedTuple):
+    failure: Failure
+    recorded: Any  # the fewest outputs of any replicate
+    tallies: dict[str, sums.Tally]
+    bins: dict[str, Any]
+
+
+class Kept(NamedTuple):
+    rows: Rows
+    totals: Totals
+
+
+@dataclass(frozen=True)
+class Reduction:
+    reader: Reader
+    moments: bool
+    measure: Callable[[Mapping[str, Any], Any], Mapping[str, Any]] | None
+
+    def __call__(self, saved: Any, chunk: Chunk) -> Kept:
+        ending, xp = saved.ending, sums.module_of(saved)
+        arrays, events = self.reader(saved, chunk.own)
+        numbers = xp.arange(len(events), dtype=np.int32)
+        failed = xp.where((numbers < chunk.count) & (ending.status != 0), numbers, LARGEST_COUNT)
+        row = failed.min()
+        failure = Failure(
+            xp.minimum(row, LARGEST_COUNT - chunk.first) + chunk.first,
+            jax.tree.map(lambda column: column[row % len(events)], ending),
+        )
+        fewest = xp.where(numbers < chunk.count, ending.recorded, LARGEST_COUNT).min(keepdims=True)
+        if not self.moments:
+            rows = Rows(events, ending.status, arrays, ending.recorded)
+            return Kept(rows, Totals(failure, fewest, {}, {}))
+        limits, outputs, measured = chunk.shared
+        read = [each for each in self.reader.places if self.measure or each[0] in limits]
+        paths = {name: part_of(arrays, place) for name, place in read}
+        if self.measure is not None:
+            paths = arrays = dict(self.measure(paths, measured))
+        bins = {}
+        for name in limits:
+            if paths[name].ndim != 2:
+                raise ModelError(f"{name!r} is an array, and only single numbers have a histogram")
+            bins[name] = count_bins(paths[name][:, outputs], limits[name], chunk.count)
+        tallies = {group: sums.tally(values, chunk.count) for group, values in arrays.items()}
+        return Kept(Rows(events, ending.status, {}, None), Totals(failure, fewest, tallies, bins))
+
+
+def _combine_totals(first: Totals, second: Totals) -> Totals:
+    xp, earlier = sums.module_of(first, second), first.failure.replicate < second.failure.replicate
+    return Totals(
+        jax.tree.map(lambda a, b: xp.where(earlier, a, b), first.failure, second.failure),
+        xp.minimum(first.recorded, second.recorded),
+        jax.tree.map(sums.combine, first.tallies, second.tallies, is_leaf=sums.is_tally),
+        jax.tree.map(add_bins, first.bins, second.bins),
+    )
+
+
+def require_room(keeping: Keeping, replicates: int, row_bytes: int) -> None:
+    """`row_bytes` is what one replicate's paths take."""
+    if keeping.save == "moments":
+        bins = len(keeping.outputs) * sum(map(len, keeping.edges.values()))
+        needed = 8 * replicates + _TALLY_ROWS * row_bytes + 4 * bins
+        return require_memory(needed, "ask for fewer times, species or bins")
+    other = "no grids" if keeping.save == "grids" else 'save="moments"'
+    advice = f"ask for fewer replicates, times or species, or for {other}"
+    return require_memory(replicates * (64 + row_bytes), advice)
+
+
+def run_and_keep(
+    run: Callable[..., Any], keeping: Keeping, reader: Reader, inputs: Chunk, dtype: str
+) -> Kept:
+    """`run` is `run_job` but for its digest, and `inputs.own` is what the reader takes."""
+    measure, moments = keeping.measure, keeping.save == "moments"
+    reduction = Reduction(reader, moments, measure.function if measure else None)
+    if not moments and keeping.species is None:
+        # Nothing is dropped, so it is not worth compiling.
+        rows, totals = reduction(run(), inputs)
+        return Kept(rows, totals if is_traced(totals) else jax.device_get(totals))
+    known = dict(reader.places)
+    for name in keeping.wanted:
+        if name not in known:
+            raise UnknownNameError(describe_unknown("name", name, known))
+    limits = {name: thresholds(edges, dtype) for name, edges in keeping.edges.items()}
+    shared = (limits, keeping.outputs, measure.numbers if measure else None)
+    return Kept(
+        *run(digest=Digest(reduction, _combine_totals, dataclasses.replace(inputs, shared=shared)))
+    )
+
+
+def first_of(status: Any, wanted: Any) -> int | None:
+    """The first status that is among those wanted."""
+    status = np.asarray(status)
+    found = status[status != 0]
+    return next(map(int, found[np.isin(found, wanted)]), None)
+
+
+def result_fields(kept: Kept, keeping: Keeping, reader: Reader, times: Any) -> dict[str, Any]:
+    """The fields of `Outputs` that hold what was kept, in the caller's precision."""
+
+    def narrowed(array: Any) -> Any:
+        return array.astype(jnp.result_type(float)) if array.dtype.kind == "f" else array
+
+    rows, totals = kept
+    places = reader.places
+    if keeping.measure:
+        places = tuple((name, (name, None)) for name in keeping.measure.gives)
+    if keeping.save != "moments":
+        arrays = jax.device_put(jax.tree.map(narrowed, rows.arrays))
+    else:
+        arrays = jax.tree.map(narrowed, totals.tallies) if is_traced(kept) else totals.tallies
+    return {
+        "events": jax.device_put(rows.events),
+        "status": jax.device_put(rows.status),
+        "_arrays": arrays,
+        "_histograms": {
+            name: Binned(times[keeping.outputs], edges, jax.device_put(totals.bins[name]))
+            for name, edges in keeping.edges.items()
+        },
+        "_recorded": jax.device_put(totals.recorded if rows.recorded is None else rows.recorded),
+        "_save": keeping.save,
+        "_places": places,
+    }

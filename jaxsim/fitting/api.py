@@ -1,0 +1,140 @@
+"""The entry points of fitting."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsim.backend.devices import away_from_tpu, tracing
+from jaxsim.ensemble.keys import typed_key
+from jaxsim.ensemble.progress import Progress, shown_progress
+from jaxsim.fitting.bounds import Box, make_box, starting_points
+from jaxsim.fitting.noise import NEGLIGIBLE, NO_ZEROS
+from jaxsim.fitting.objective import Objective, prepare
+from jaxsim.fitting.result import Fit
+from jaxsim.model.arguments import positive_count
+from jaxsim.model.dde import DDE
+from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.network import Network
+
+
+def fit(
+    model: Network | DDE,
+    data: Any,
+    *,
+    free: Mapping[str, tuple[float, float]],
+    key: jax.Array,
+    starts: int = 16,
+    columns: Mapping[str, str] | None = None,
+    outputs: Sequence[str] | Mapping[str, str] | None = None,
+    rows: Mapping[str, Any] | None = None,
+    error: str | Mapping[str, str] | None = None,
+    params: Mapping[str, Any] | None = None,
+    initial: Mapping[str, Any] | None = None,
+    doses: Any = None,
+    dosed: str | None = None,
+    dose_lag: str | None = None,
+    t0: float = 0,
+    optimizer: Any = None,
+    iterations: int = 500,
+    progress: Progress | bool | None = None,
+    method: str = "explicit",
+    rtol: float = 1e-7,
+    atol: float | Mapping[str, float] | None = None,
+    max_step: float | None = None,
+    max_steps: int = 50_000,
+) -> Fit:
+    """Estimate parameters by maximum likelihood, in double precision.
+
+    Args:
+        model: A `DDE`, or a `Network`, whose mean field is fitted.
+        data: The path of a CSV, TSV or xlsx file, or a pandas DataFrame.
+        free: Bounds for each parameter or initial value to estimate. Bounds above zero are
+            searched on a log scale.
+        key: A JAX key, which places the starts.
+        starts: How many. The first has the model's own values.
+        columns: The column that has each role, where its title does not say.
+        outputs: Which of the table's quantities to fit, or the model's name for each.
+        rows: For some columns, the value, list of values or `(low, high)` range to keep.
+        error: "known", "additive", "proportional", "combined" or "lognormal", for all outputs or
+            by name. By default SDs are known where the table has them, and otherwise additive.
+        params: Fixed values: one for all subjects, or a mapping by subject.
+        initial: Fixed initial values, likewise.
+        doses: A list of `Dose` for all subjects, or a mapping of lists by subject.
+        dosed: The species that the table's own doses go to.
+        dose_lag: A parameter that delays the table's doses.
+        t0: The start time.
+        optimizer: An optax optimiser, which sees each parameter as running from 0 to 1.
+            By default, Levenberg-Marquardt.
+        iterations: The most for each start.
+        progress: Whether to show a bar, or a function of the fraction done. By default a bar is
+            shown on a terminal or in a notebook.
+        method: As for `solve`, like `rtol`, `atol`, `max_step` and `max_steps`.
+    """
+    own = ("free", "key", "starts", "optimizer", "iterations", "progress")
+    options = {name: value for name, value in locals().items() if name not in (*own, "own")}
+    from jaxsim.fitting.search import descend
+
+    if tracing():
+        raise ModelError("fit cannot run under jit or vmap; loss_function can")
+    if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ModelError(
+            f"optimizer must be one of optax's, such as optax.adam(0.01), not {optimizer!r}"
+        )
+    iterations = positive_count(iterations, "iterations")
+    with away_from_tpu("fit"), jax.enable_x64(True):
+        objective, seen, subjects = prepare(**options)
+        box = make_box(free, objective)
+        points = starting_points(
+            box, objective, typed_key(key), positive_count(starts, "starts", 100_000)
+        )
+        with shown_progress(progress, model.name) as show:
+            found = descend(objective, box, points, iterations, optimizer, progress=show)
+        if not np.isfinite(found.best.value).any():
+            _explain_failure(objective, box, points[0], subjects)
+        predicted = found.details[0][np.argmin(found.best.value)]
+        kinds = np.array(objective.design.kinds)[objective.measured.output]
+        vanishes = (
+            np.where(kinds == "lognormal", predicted, np.abs(predicted)) <= NEGLIGIBLE * seen.value
+        )
+        for where in seen.where[vanishes & np.isin(kinds, ["proportional", "lognormal"])][:1]:
+            raise ModelError(f"{where}: the best fit predicts zero, {NO_ZEROS}")
+        return Fit(objective, box, seen, subjects, found)
+
+
+def _explain_failure(
+    objective: Objective, box: Box, point: np.ndarray, subjects: Sequence[str]
+) -> None:
+    """Solve the first start outside tracing, where a failure has a message."""
+    values, names = dict(zip(box.names, box.values(point), strict=True)), iter(subjects)
+    opening = "every start failed. The first, at " + ", ".join(
+        f"{k} = {v:.4g}" for k, v in values.items()
+    )
+    for regimen, group in zip(objective.design.regimens, objective.groups, strict=True):
+        for row, subject in zip(range(len(group.times)), names, strict=False):
+            try:
+                objective.solve(
+                    values, regimen, jax.tree.map(lambda x, i=row: x[i], group), throw=True
+                )
+            except SimulationError as error:
+                cause = str(error).removeprefix("member 0 ").split(" With throw=False")[0]
+                raise SimulationError(
+                    f"{opening}{subject and f', for subject {subject}'}, {cause}"
+                ) from None
+    raise SimulationError(f"{opening}, has an output, or a derivative of one, that is not finite")
+
+
+def loss_function(
+    model: Network | DDE, data: Any, **options: Any
+) -> Callable[[Mapping[str, Any]], jax.Array]:
+    """The loss that `fit` minimises, as a JAX function of a mapping of parameters.
+
+    The loss is minus twice the log-likelihood, less a constant; with known SDs it is chi-square.
+    It has the caller's precision, and is NaN where the solve fails. An error's size takes its best
+    value unless the mapping has it, as `sd.NAME` or `cv.NAME`.
+
+    Args:
+        options: Those of `fit` that describe the data, the doses and the solver.
+    """
+    return prepare(model, data, **options)[0].loss

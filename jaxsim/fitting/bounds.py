@@ -1,0 +1,88 @@
+"""The free parameters as a unit box: on a log scale where the bounds are above zero."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.dde.solving import system_for
+from jaxsim.fitting.noise import BALANCE_BOUNDS
+from jaxsim.fitting.objective import Objective
+from jaxsim.model.errors import ModelError, require_known
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Box:
+    low: Any
+    high: Any
+    names: tuple[str, ...] = field(metadata={"static": True})
+
+    def _ends(self, xp: Any) -> tuple[Any, Any, Any]:
+        logged = self.low > 0
+        low, high = (
+            xp.where(logged, xp.log(xp.where(logged, end, 1)), end) for end in (self.low, self.high)
+        )
+        return logged, low, high - low
+
+    def values(self, point: Any, xp: Any = np) -> Any:
+        logged, low, width = self._ends(xp)
+        scaled = low + width * point
+        return xp.where(logged, xp.exp(xp.where(logged, scaled, 0)), scaled)
+
+    def named(self, point: jax.Array) -> dict[str, jax.Array]:
+        return dict(zip(self.names, self.values(point, jnp), strict=True))
+
+    def point(self, values: np.ndarray) -> np.ndarray:
+        logged, low, width = self._ends(np)
+        with np.errstate(all="ignore"):
+            return (np.where(logged, np.log(values), values) - low) / width
+
+    def slopes(self, point: np.ndarray) -> np.ndarray:
+        """How fast each value changes along its side of the box."""
+        logged, _, width = self._ends(np)
+        return width * np.where(logged, self.values(point), 1)
+
+
+def make_box(free: Mapping[str, Any], objective: Objective) -> Box:
+    """The caller's parameters, and then the balance of each combined error."""
+    design, system = objective.design, system_for(objective.design.model)
+    if not isinstance(free, Mapping) or not free:
+        raise ModelError("free must map at least one name to its bounds, as in {'tau': (1, 20)}")
+    require_known(free, [*system.parameters, *system.species], "parameter or species", "free")
+    bounds = {}
+    for name, given in free.items():
+        if np.ndim(system.declared[name]):
+            raise ModelError(f"free: {name!r} is an array, and only single numbers can be fitted")
+        if name in objective.groups[0].fixed:
+            raise ModelError(f"{name!r} is both free and given a fixed value")
+        try:
+            low, high = map(float, given)
+        except (TypeError, ValueError):
+            low = high = math.nan
+        if not (math.isfinite(low) and math.isfinite(high)):
+            raise ModelError(f"the bounds of {name!r} must be two finite numbers, not {given!r}")
+        if low >= high:
+            raise ModelError(
+                f"the bounds of {name!r} are reversed or equal: {low:g} is not below {high:g}"
+            )
+        bounds[name] = (low, high)
+    for output, kind in zip(design.outputs, design.kinds, strict=True):
+        bounds |= {f"balance.{output}": BALANCE_BOUNDS} if kind == "combined" else {}
+    lows, highs = np.array(list(bounds.values())).T
+    return Box(lows, highs, tuple(bounds))
+
+
+def starting_points(box: Box, objective: Objective, key: jax.Array, count: int) -> np.ndarray:
+    """A Latin hypercube. Its first point has the model's own values, where they are in bounds."""
+    order, within = jax.random.uniform(key, (2, count, len(box.names)))
+    points = (np.argsort(order, axis=0) + np.asarray(within)) / count
+    system = system_for(objective.design.model)
+    declared = [system.declared.get(name) for name in box.names]
+    own = box.point(np.array([v if isinstance(v, np.ndarray) else np.nan for v in declared], float))
+    points[0] = np.where((own >= 0) & (own <= 1), own, points[0])
+    return points

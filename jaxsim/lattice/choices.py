@@ -1,0 +1,134 @@
+"""The random numbers of a step. Each depends on its place alone, not on the order of use."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble.keys import Words, double_uniform, pack, threefry, unpack
+from jaxsim.lattice.state import Context, Site
+from jaxsim.model.errors import ModelError
+from jaxsim.model.lattice.definition import SUM_ROUNDING
+from jaxsim.model.lattice.rules import MOST_REPEATS, Rule, label, probability
+
+TURNS, ORDER, INFLUX = 0, 2, 3  # streams; double precision takes two for a turn
+ANY = -1
+
+
+class Forced(NamedTuple):
+    """Uniforms to use in place of those drawn, a row for each choice. NaN forces nothing."""
+
+    phase: Any
+    repeat: Any
+    first: Any  # an agent's id or, for an influx, a site
+    second: Any  # the higher id of a pair; -1 for an agent, and -2 for a site
+    uniforms: Any
+
+
+class Draws(NamedTuple):
+    key: Words
+    forced: Forced | None = None
+    phase: Any = 0
+    repeat: Any = 0
+
+    def of_phase(self, step: jax.Array, phase: int, repeat: Any) -> "Draws":
+        place = np.uint32(phase * MOST_REPEATS) + jnp.asarray(repeat, jnp.uint32)
+        return Draws(
+            threefry(self.key, (step.astype(jnp.uint32), place)), self.forced, phase, repeat
+        )
+
+    def words(self, stream: int, numbers: jax.Array) -> Words:
+        return threefry(self.key, (numbers.astype(jnp.uint32), np.uint32(stream)))
+
+    def bits(self, stream: int, numbers: jax.Array, dtype: Any) -> list[jax.Array]:
+        return [pack(self.words(stream + i, numbers)) for i in range(np.dtype(dtype).itemsize // 4)]
+
+    def uniforms(self, bits: list[jax.Array], first: jax.Array, second: Any) -> list[jax.Array]:
+        """The two of one turn: which rule, and which direction."""
+        pairs = [unpack(each) for each in bits]
+        drawn = list(map(double_uniform, pairs) if len(pairs) == 2 else map(_single, pairs[0]))
+        if (forced := self.forced) is None:
+            return drawn
+        here = (forced.phase == self.phase) & (
+            (forced.repeat == self.repeat) | (forced.repeat == ANY)
+        )
+        here &= (forced.first == first) & (forced.second == second)
+        chosen = [jnp.where(here & (given >= 0), given, -1).max() for given in forced.uniforms.T]
+        return [jnp.where(c >= 0, c, own) for c, own in zip(chosen, drawn, strict=True)]
+
+
+def _single(word: jax.Array) -> jax.Array:
+    # With 31 bits, so that a small probability is still resolved.
+    uniform = ((word >> np.uint32(1)).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
+    return jnp.minimum(uniform, np.float32(1 - 2.0**-24))
+
+
+def below(word: jax.Array, count: jax.Array) -> jax.Array:
+    return jax.lax.rem(word, jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
+
+
+class Choice(NamedTuple):
+    fires: list[jax.Array]  # for each rule
+    threshold: jax.Array  # the upper one of the rule that fires, or else of the last
+    valid: jax.Array
+
+
+def number(context: Context, given: Any, rule: Rule, views: Sequence[Site]) -> jax.Array:
+    value = context.value(given, label(rule), *views)
+    if value.ndim:
+        raise ModelError(
+            f"a function of {label(rule)} returns the shape {value.shape}, not one number"
+        )
+    return value
+
+
+def choose_rule(
+    context: Context,
+    rules: Sequence[Rule],
+    applies: Sequence[Any],
+    views: Sequence[Sequence[Site]],
+    duration: float,
+    uniform: jax.Array,
+) -> Choice:
+    """Probabilities lie end to end on (0, 1). Rates share the chance that any of them fires."""
+    zero = jnp.zeros_like(uniform)
+    sizes = [
+        jnp.where(
+            can, number(context, rule.prob if rule.rate is None else rule.rate, rule, seen), 0
+        )
+        for rule, can, seen in zip(rules, applies, views, strict=True)
+    ]
+    valid = functools.reduce(operator.and_, [(size >= 0) & (size < np.inf) for size in sizes])
+    hazards = [size for size, rule in zip(sizes, rules, strict=True) if rule.rate is not None]
+    if hazards:
+        total = sum(hazards, zero)
+        share = probability(total, jnp.asarray(duration, zero.dtype)) / jnp.where(
+            total > 0, total, 1
+        )
+        sizes = [
+            size if r.rate is None else size * share for size, r in zip(sizes, rules, strict=True)
+        ]
+    fires, lower, threshold = [], zero, zero
+    for size in sizes:
+        upper = lower + jnp.abs(size)  # `abs` stops a fused multiply-add, which rounds otherwise
+        fires.append((lower <= uniform) & (uniform < upper))
+        threshold = jnp.where(lower <= uniform, upper, threshold)
+        lower = upper
+    return Choice(fires, threshold, valid & (lower <= 1 + SUM_ROUNDING))
+
+
+def choose_direction(weights: jax.Array, uniform: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The direction, and whether any had weight."""
+    order = np.arange(len(weights), dtype=np.int32)
+    sums = jnp.where(order[:, None] >= order[None, :], weights[None, :], 0).sum(1)
+    open_ = (weights > 0) & (sums > uniform * sums[-1])
+    last = jnp.where(weights > 0, order, 0).max()
+    return jnp.where(open_, order, last).min(), sums[-1] > 0
+
+
+def any_direction(count: int, uniform: jax.Array) -> jax.Array:
+    return jnp.minimum((uniform * count).astype(jnp.int32), count - 1)

@@ -1,0 +1,184 @@
+"""A chunk of replicates: one after another on a CPU core, and side by side on an accelerator."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsim.backend.control import choose
+from jaxsim.backend.division import with_exact_division
+from jaxsim.backend.hints import one_cpu_kernel
+from jaxsim.ensemble.chunks import Chunk, Report
+from jaxsim.ensemble.keys import replicate_key
+from jaxsim.lattice.choices import Draws
+from jaxsim.lattice.fields import kinds_at_sites
+from jaxsim.lattice.state import Numbers, World
+from jaxsim.lattice.step import Engine, counts_of, start, step
+
+
+class Shared(NamedTuple):
+    key: jax.Array
+    outputs: jax.Array  # how many steps come before each
+
+
+class Ending(NamedTuple):
+    status: jax.Array
+    culprit: jax.Array
+    steps: jax.Array
+    recorded: jax.Array
+
+
+class Saved(NamedTuple):
+    """A row for each replicate."""
+
+    outputs: dict[str, Any]
+    ending: Ending
+
+
+class Carry(NamedTuple):
+    row: jax.Array
+    output: jax.Array
+    steps: jax.Array  # -1 until the row's world is made
+    recorded: jax.Array
+    world: World
+    saved: Saved
+
+
+@dataclass(frozen=True)
+class Replicates:
+    """The job that `ensemble.chunks` runs."""
+
+    engine: Engine
+    capacity: int
+    grids: bool
+    one_kernel: bool
+
+    def _each(
+        self, chunk: Chunk, row: jax.Array, function: Callable[..., Any], *worlds: World
+    ) -> Any:
+        """Apply a function of a replicate's numbers, draws and world to the rows under way."""
+
+        def one(numbers: Numbers, row: jax.Array, *world: World) -> Any:
+            return function(
+                numbers, *world, Draws(replicate_key(chunk.shared.key, chunk.first + row))
+            )
+
+        if not self.engine.form.parallel:
+            return one(chunk.take(row)[0], row, *worlds)
+        rows = jnp.arange(self.capacity, dtype=jnp.int32)
+        own, axes = chunk.take(rows)
+        each = jax.vmap(one, (axes, 0, *[0] * len(worlds)))
+        return with_exact_division(lambda: each(own, rows, *worlds))
+
+    def _observe(self, _: Numbers, world: World, draws: Draws) -> dict[str, Any]:
+        program = self.engine.program
+        seen: dict[str, Any] = {
+            "counts": counts_of(program, world),
+            "tallies": world.tallies,
+            "reals": dict(world.state),
+        }
+        if self.grids:
+            seen["grids"] = kinds_at_sites(world).astype(jnp.int8).reshape(program.grid.shape)
+            seen["reals"] |= {
+                name: each.reshape(program.grid.shape) for name, each in world.fields.items()
+            }
+        return choose(world.status == 0, seen, jax.tree.map(_missing, seen))
+
+    def begin(self, chunk: Chunk) -> Carry:
+        zero, leading = jnp.int32(0), int(self.engine.form.parallel)
+        world = jax.eval_shape(
+            lambda: self._each(chunk, zero, functools.partial(start, self.engine))
+        )
+        world = jax.tree.map(jnp.zeros_like, world)
+        seen = jax.eval_shape(lambda: self._each(chunk, zero, self._observe, world))
+        shape = (self.capacity, len(chunk.shared.outputs))
+        outputs = jax.tree.map(
+            lambda each: jnp.full((*shape, *each.shape[leading:]), _missing(each)), seen
+        )
+        ending = Ending(*[jnp.zeros(self.capacity, jnp.int32)] * 4)
+        return Carry(zero, zero, zero - 1, world.steps, world, Saved(outputs, ending))
+
+    def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
+        """Run until the chunk is done or `budget` steps are taken."""
+        outputs, parallel = chunk.shared.outputs, self.engine.form.parallel
+        lanes = self.capacity if parallel else 1
+
+        def write(table: jax.Array, value: jax.Array, *place: Any) -> jax.Array:
+            value = jnp.expand_dims(value, range(parallel, len(place)))
+            return lax.dynamic_update_slice(
+                table, value, (*place, *[jnp.int32(0)] * (table.ndim - len(place)))
+            )
+
+        def to_next_output(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+            (row, output, steps, recorded, world, saved), budget = loop
+            wanted = outputs[output]
+
+            def advance(inner: Any) -> Any:
+                after = self._each(
+                    chunk, row, lambda *given: step(self.engine, *given)[0], inner[0]
+                )
+                return after, inner[1] + 1, inner[2] - chunk.metered
+
+            def going(inner: Any) -> jax.Array:
+                return (inner[1] < wanted) & (inner[2] > 0) & jnp.any(inner[0].status == 0)
+
+            world, steps, budget = lax.while_loop(going, advance, (world, steps, budget))
+            # If the budget ran out first, this output is written again.
+            seen = self._each(chunk, row, self._observe, world)
+            written = jax.tree.map(
+                lambda table, value: write(table, value, row, output), saved.outputs, seen
+            )
+            reached = (steps >= wanted) | jnp.all(world.status != 0)
+            recorded = recorded + (reached & (world.status == 0))
+            carry = Carry(
+                row, output + reached, steps, recorded, world, saved._replace(outputs=written)
+            )
+            return carry, budget - chunk.metered
+
+        def to_next_row(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+            carry, budget = loop
+
+            def begin(_: Any) -> tuple[World, jax.Array]:
+                return self._each(
+                    chunk, loop[0].row, functools.partial(start, self.engine)
+                ), jnp.int32(0)
+
+            # A loop that runs once or never, since a branch would copy the world.
+            world, steps = lax.while_loop(
+                lambda pair: pair[1] < 0, begin, (carry.world, carry.steps)
+            )
+            carry, budget = lax.while_loop(
+                lambda inner: (inner[0].output < len(outputs)) & (inner[1] > 0),
+                to_next_output,
+                (carry._replace(world=world, steps=steps), budget),
+            )
+            world, done = carry.world, carry.output == len(outputs)
+            found = Ending(world.status, world.culprit, world.steps, carry.recorded)
+            ending = jax.tree.map(
+                lambda table, value: write(table, value, carry.row), carry.saved.ending, found
+            )
+            place = choose(done, (carry.row + lanes, 0, -1, 0 * carry.recorded), carry[:4])
+            return Carry._make([*place, world, carry.saved._replace(ending=ending)]), budget
+
+        def run() -> Carry:
+            return lax.while_loop(
+                lambda loop: (loop[0].row < chunk.count) & (loop[1] > 0),
+                to_next_row,
+                (carry, budget),
+            )[0]
+
+        after = one_cpu_kernel(run, if_it_fits=True) if self.one_kernel else run()
+        part = jnp.maximum(after.steps, 0) / jnp.maximum(outputs[-1], 1)
+        done = jnp.minimum(after.row + part * jnp.minimum(lanes, chunk.count), chunk.count)
+        return after, Report(after.row < chunk.count, done, after.saved.ending.status)
+
+    def finish(self, carry: Carry) -> Saved:
+        return carry.saved
+
+
+def _missing(like: Any) -> jax.Array:
+    return jnp.asarray(jnp.nan if jnp.issubdtype(like.dtype, jnp.floating) else -1, like.dtype)

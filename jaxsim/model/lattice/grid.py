@@ -1,0 +1,128 @@
+"""The geometry of a lattice. Inside the engine a site is its index in the flattened grid."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.model.arguments import one_of, positive_count
+from jaxsim.model.errors import ModelError
+
+MOST_SITES = 2**24
+# Three places follow the sites: beyond a wall, beyond an absorbing edge, and one that is spare.
+BEYOND = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """A lattice of one, two or three dimensions.
+
+    Args:
+        shape: The number of sites along each axis.
+        boundary: "wall", "periodic" or "absorbing", for all axes or for each.
+        neighborhood: "von_neumann", across faces; or "moore", across edges and corners too.
+        obstacles: Sites that no agent can enter, as a list or a mask.
+    """
+
+    shape: tuple[int, ...]
+    _: KW_ONLY
+    boundary: str | Sequence[str] = "wall"
+    neighborhood: str = "von_neumann"
+    obstacles: Any = None
+
+    def __post_init__(self) -> None:
+        sides = self.shape if np.ndim(self.shape) else [self.shape]
+        shape = tuple(positive_count(side, "each side of a grid") for side in sides)
+        if not 1 <= len(shape) <= 3 or math.prod(shape) > MOST_SITES:
+            raise ModelError(
+                f"a grid has 1 to 3 axes and at most {MOST_SITES:,} sites, not {shape}"
+            )
+        edges = [self.boundary] * len(shape) if isinstance(self.boundary, str) else self.boundary
+        if np.shape(edges) != (len(shape),):
+            raise ModelError(f"boundary must be one word, or one for each of {len(shape)} axes")
+        for side, edge in zip(shape, edges, strict=True):
+            if (
+                one_of(edge, "boundary", ["wall", "periodic", "absorbing"]) == "periodic"
+                and side < 3
+            ):
+                raise ModelError(f"a periodic axis needs at least 3 sites, not {side}")
+        one_of(self.neighborhood, "neighborhood", ["von_neumann", "moore"])
+        object.__setattr__(self, "shape", shape)
+        object.__setattr__(self, "boundary", tuple(edges))
+        object.__setattr__(self, "obstacles", mask_of(self, self.obstacles, "obstacles"))
+
+    @functools.cached_property
+    def directions(self) -> np.ndarray:
+        """The steps to a site's neighbours, a row each, in sorted order."""
+        steps = np.array(list(itertools.product((-1, 0, 1), repeat=len(self.shape))), np.int32)
+        moved = np.abs(steps).sum(1)
+        return steps[moved > 0 if self.neighborhood == "moore" else moved == 1]
+
+
+def site_count(grid: Grid) -> int:
+    return math.prod(grid.shape)
+
+
+def sites_of(grid: Grid, given: Any, what: str) -> np.ndarray:
+    """The sites in a list of positions or a mask."""
+    try:
+        array, rank = np.asarray([] if given is None else given), len(grid.shape)
+    except ValueError:
+        array, rank = np.asarray(None), len(grid.shape)
+    is_list = (
+        array.ndim == 2 and array.shape[1] == rank or array.ndim == 1 == rank or not array.size
+    )
+    binary = (
+        array.shape == grid.shape and array.dtype.kind in "biuf" and np.isin(array, (0, 1)).all()
+    )
+    if binary and (array.dtype == bool or not is_list):
+        return np.flatnonzero(array).astype(np.int32)
+    if not is_list or array.dtype.kind not in "iuf" or (array % 1).any():
+        raise ModelError(
+            f"{what} must be a list of sites, such as [{(0,) * rank}], or a mask of True and False "
+            f"with the shape {grid.shape}"
+        )
+    positions = array.astype(np.int64).reshape(-1, rank)
+    for position in positions[((positions < 0) | (positions >= grid.shape)).any(1)][:1]:
+        raise ModelError(
+            f"{what}: the site {tuple(position.tolist())} is outside the grid {grid.shape}"
+        )
+    return np.asarray(np.ravel_multi_index(tuple(positions.T), grid.shape), np.int32)
+
+
+def mask_of(grid: Grid, given: Any, what: str) -> np.ndarray:
+    mask = np.zeros(grid.shape, bool)
+    mask.flat[sites_of(grid, given, what)] = True
+    mask.flags.writeable = False
+    return mask
+
+
+def coordinates(grid: Grid, site: jax.Array) -> list[jax.Array]:
+    found, rest = [], site.astype(jnp.uint32)
+    for side in grid.shape[:0:-1]:
+        found.append(jax.lax.rem(rest, np.uint32(side)))
+        rest = jax.lax.div(rest, np.uint32(side))
+    return [part.astype(jnp.int32) for part in (rest, *found[::-1])]
+
+
+def neighbor(grid: Grid, site: jax.Array, step: Any) -> jax.Array:
+    """The site one `step` away; a step has the axes last. At a corner, a wall wins."""
+    target: Any = 0
+    beyond: dict[str, Any] = {}
+    for axis, (here, side) in enumerate(zip(coordinates(grid, site), grid.shape, strict=True)):
+        there, edge = here + step[..., axis], grid.boundary[axis]
+        if edge == "periodic":
+            there = jnp.where(there < 0, side - 1, jnp.where(there == side, 0, there))
+        else:
+            beyond[edge] = beyond.get(edge, False) | (there < 0) | (there == side)
+        target = target * side + there
+    for place, edge in ((1, "absorbing"), (0, "wall")):
+        if edge in beyond:
+            target = jnp.where(beyond[edge], site_count(grid) + place, target)
+    return target

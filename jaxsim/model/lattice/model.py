@@ -1,0 +1,58 @@
+"""Lattice models as users write them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+from jaxsim.model.errors import ModelError
+from jaxsim.model.lattice.grid import Grid
+from jaxsim.model.lattice.rules import Field, Hook, Phase
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """Agents on a grid, and the phases of one step. It cannot be changed once made.
+
+    Args:
+        initial: For every kind: a list of sites, a mask, or a number to place at random.
+        phases: Each `Phase` and `Hook` of a step, in order.
+        params: Numbers or arrays.
+        dt: The time that a step takes.
+        attributes: What agents carry, and its value in a new one: a number or a formula of
+            parameters, or a mapping of those by kind.
+        fields: Each `Field`, by name.
+        state: The starting values of what hooks update.
+        name: Shown in plots and saved with results.
+    """
+
+    grid: Grid
+    initial: Mapping[str, Any]
+    _: KW_ONLY
+    phases: Sequence[Phase | Hook] = ()
+    params: Mapping[str, Any] = field(default_factory=dict)
+    dt: float = 1
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    fields: Mapping[str, Field] = field(default_factory=dict)
+    state: Mapping[str, Any] = field(default_factory=dict)
+    name: str = "lattice"
+    _program: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        from jaxsim.model.lattice.definition import Program
+
+        if not isinstance(self.grid, Grid):
+            raise ModelError(f"a lattice model starts with a Grid, not {self.grid!r}")
+        for attribute in ("initial", "params", "attributes", "fields", "state"):
+            given = getattr(self, attribute)
+            if not isinstance(given, Mapping):
+                raise ModelError(f"{attribute} must map names to values, not {given!r}")
+            object.__setattr__(self, attribute, MappingProxyType(dict(given)))
+        phases = self.phases
+        if not isinstance(phases, Sequence) or not all(isinstance(p, Phase | Hook) for p in phases):
+            raise ModelError("phases must be a list of Phase and Hook objects")
+        object.__setattr__(self, "phases", tuple(phases))
+        object.__setattr__(self, "_program", Program(self))
+
+    def __repr__(self) -> str:
+        return f"<lattice Model {self.name!r}: {self.grid.shape}, kinds {', '.join(self.initial)}>"

@@ -1,0 +1,178 @@
+"""What agents can do.
+
+Each rule takes `prob` or `rate`: a number, a formula, or a JAX function `(agent, p)`. So does each
+value in an `update`, which maps attributes to their new values.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.model.arguments import one_of, positive_count
+from jaxsim.model.errors import ModelError
+
+SCHEDULES = ("sequential", "shuffle", "replacement", "simultaneous")
+MOST_REPEATS = 2**20
+
+
+def probability(rate: Any, dt: Any) -> jax.Array:
+    """The chance that something with this rate happens within `dt`."""
+    return -jnp.expm1(-jnp.multiply(rate, dt))
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    kind: str
+    _: KW_ONLY
+    prob: Any = None
+    rate: Any = None
+    name: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.prob is None) == (self.rate is None):
+            raise ModelError(f"{label(self)} needs either prob= or rate=")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Aimed(Rule):
+    blocked: str = "lost"
+    weights: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of(self.blocked, "blocked", ["lost", "redraw"])
+
+
+@dataclass(frozen=True, eq=False)
+class Move(Aimed):
+    """Step to a neighbouring site.
+
+    Args:
+        blocked: "lost" gives up if the site is taken; "redraw" chooses among the open ones.
+        weights: For each of the grid's `directions`: a list, a mapping from steps to weights, or
+            a function `(agent, p)`. By default they are equal.
+    """
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Divide(Aimed):
+    """Put a daughter on a neighbouring site, chosen as for `Move`.
+
+    Args:
+        daughter: Its kind; by default the parent's.
+        update: New attributes for the parent, which the daughter inherits.
+        daughter_update: Attributes in which the daughter then differs.
+    """
+
+    daughter: str | None = None
+    update: Mapping[str, Any] = field(default_factory=dict)
+    daughter_update: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Die(Rule):
+    """Leave the lattice."""
+
+
+@dataclass(frozen=True, eq=False)
+class Change(Rule):
+    """Become the kind `to`, or take the attributes in `update`, or both."""
+
+    to: str | None = None
+    update: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Interact(Rule):
+    """Act on an adjacent agent of the kind `other`. Functions take `(agent, other, p)`.
+
+    Args:
+        result: The two kinds afterwards, with None for one that dies. By default, as before.
+        pairing: "pairs" tries each adjacent pair once; "pick" has each agent try one neighbour.
+        update: New attributes for the agent.
+        other_update: New attributes for the other.
+    """
+
+    other: str
+    _: KW_ONLY
+    result: tuple[str | None, str | None] | None = None
+    pairing: str = "pairs"
+    update: Mapping[str, Any] = field(default_factory=dict)
+    other_update: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of(self.pairing, "pairing", ["pairs", "pick"])
+        result = (self.kind, self.other) if self.result is None else self.result
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise ModelError(f"the result of {label(self)} must be two kinds, not {result!r}")
+        object.__setattr__(self, "result", tuple(result))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Influx(Rule):
+    """Each empty site may receive a new agent. Functions take `(site, p)`.
+
+    Args:
+        where: The sites that can, as a list or a mask. By default all.
+    """
+
+    where: Any = None
+
+
+def label(rule: Rule) -> str:
+    kinds = [rule.kind, rule.other] if isinstance(rule, Interact) else [rule.kind]
+    return rule.name or f"{type(rule).__name__}({', '.join(map(str, kinds))})"
+
+
+def is_pairwise(rule: Rule) -> bool:
+    return isinstance(rule, Interact) and rule.pairing == "pairs"
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """Rules that compete: on its turn an agent, a pair or an empty site follows at most one.
+
+    Args:
+        schedule: "sequential", "shuffle", "replacement" or "simultaneous".
+        repeat: How many times the phase runs in a step, each lasting `dt / repeat`.
+    """
+
+    rules: Sequence[Rule]
+    _: KW_ONLY
+    schedule: str = "shuffle"
+    repeat: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rules, Sequence) or not all(isinstance(r, Rule) for r in self.rules):
+            raise ModelError("a Phase takes a list of rules, such as [Move('cell', prob=1)]")
+        one_of(self.schedule, "schedule", SCHEDULES)
+        object.__setattr__(self, "rules", tuple(self.rules))
+        object.__setattr__(self, "repeat", positive_count(self.repeat, "repeat", MOST_REPEATS))
+
+
+@dataclass(frozen=True, eq=False)
+class Hook:
+    """Between phases, a JAX function `(t, state, counts, p)` gives new values for the state."""
+
+    function: Callable[..., Mapping[str, Any]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Field:
+    """A concentration at every site. Each number may be a formula of parameters.
+
+    Args:
+        diffusion: In sites squared per unit of time.
+        decay: A rate.
+        secretion: For each kind, what one agent adds to its site per unit of time.
+        initial: A number, or an array of the grid's shape.
+    """
+
+    diffusion: Any = 0
+    decay: Any = 0
+    secretion: Mapping[str, Any] = field(default_factory=dict)
+    initial: Any = 0

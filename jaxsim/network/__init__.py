@@ -1,0 +1,1 @@
+"""A network compiled to laws, stoichiometry, events and doses, for any engine."""

@@ -1,0 +1,251 @@
+"""Boluses in a stochastic run, as events that go ahead of the model's own.
+
+A dose that repeats is an event. Single doses, unless they are few, are the rows of one table in
+order of time, so that their number changes neither the compiled code nor the cost of a step.
+The names that they add cannot be a model's, and are not among its parameters.
+"""
+
+import dataclasses
+import functools
+import operator
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.ensemble import clock
+from jaxsim.model import expression as ex
+from jaxsim.model.definition import Definition, Trigger
+from jaxsim.model.errors import ModelError
+from jaxsim.model.events import Dose, check_dose, read_doses, requirements
+from jaxsim.model.expression import ONE, TIME, ZERO, Expression, apply
+from jaxsim.model.values import Values, compute, is_traced
+
+_ROUNDING = 2.0**-50
+_FEWEST_FOR_A_TABLE, _SHORTEST_TABLE = 4, 1024
+OPENING = " "  # the label of an event that does nothing, in a step of its own
+_BEGUN = "doses have begun"
+_TABLE = "the table"  # in place of a dose's number
+# These pass every check, and stand in for traced numbers while the others are checked.
+_VALID = {"time": 0.0, "amount": 0.0, "duration": 0.0, "every": 1e300, "count": 1.0}
+
+_dosed: weakref.WeakKeyDictionary[Definition, dict[Any, Definition]]
+_dosed = weakref.WeakKeyDictionary()
+
+
+class Bolus(NamedTuple):
+    species: str
+    numbers: Mapping[str, Any]  # each alone, or one for each replicate
+    valid: Any  # the checks that could not be made, because a number is traced
+
+
+def read_boluses(
+    doses: Sequence[Dose] | None, definition: Definition, values: Values, t0: Any
+) -> tuple[Bolus, ...]:
+    def number(given: Any, where: str) -> Any:
+        if not isinstance(given, Expression):
+            return given
+        for name in sorted(given.names):
+            if name in definition.variables or np.ndim(definition.start[name]):
+                raise ModelError(f"{where} reads {name!r}, which an event sets or is an array")
+        return compute(given, values.by_name, t0)
+
+    boluses = []
+    for index, (species, fields) in enumerate(
+        read_doses(doses, definition.species, definition.parameters)
+    ):
+        dose = {key: number(given, f"the {key} of dose {index}") for key, given in fields.items()}
+        boluses.append(Bolus(species, dose, _check(index, dose, t0)))
+    return tuple(boluses)
+
+
+def _check(index: int, dose: Mapping[str, Any], t0: Any) -> Any:
+    known = {key: np.asarray(_VALID[key]) if is_traced(dose[key]) else dose[key] for key in dose}
+    check_dose(index, known, -np.inf if is_traced(dose["time"], t0) else t0)
+    for field, (valid, wanted) in _requirements(known, 0 if is_traced(t0) else t0, np).items():
+        if not np.all(valid):
+            found = np.broadcast_to(known[field], np.shape(valid))[~valid].flat[0]
+            raise ModelError(f"the {field} of dose {index} is {found:.15g}; {wanted}")
+    if not is_traced(dose, t0):
+        return True
+    checks = [*requirements(dose, t0, jnp).values(), *_requirements(dose, t0, jnp).values()]
+    return functools.reduce(operator.and_, (valid for valid, _ in checks))
+
+
+def _requirements(dose: Mapping[str, Any], t0: Any, xp: Any) -> dict[str, tuple[Any, str]]:
+    """What a stochastic run asks of a dose, beyond what `solve` does."""
+    size, single = abs(dose["amount"]), dose["amount"].dtype == np.float32
+    is_whole = abs(size - size.round()) <= (2.0**-22 if single else 1e-12) * size
+    # Past 2^20 that allowance for rounding would pass half a molecule.
+    is_whole &= (size < 2.0**20) | (size == size.round()) & (size < 2.0**24) | (not single)
+    tie = clock.AFTER_EVERYTHING * (xp.where(dose["time"] < np.inf, abs(dose["time"]), 0) + abs(t0))
+    return {
+        "duration": (
+            dose["duration"] == 0,
+            "a stochastic run cannot take an infusion. Use solve, or repeat a bolus with every=",
+        ),
+        "amount": (is_whole, "a stochastic run needs a whole number of molecules"),
+        "every": (
+            (dose["every"] > tie + 1e-24) | (dose["count"] <= 1),
+            "the clock cannot tell such close doses apart",
+        ),
+    }
+
+
+def _name(index: int | str, field: str) -> str:
+    return f"{field} of dose {index}"
+
+
+def _tabled(boluses: Sequence[Bolus]) -> list[int]:
+    counts = enumerate(bolus.numbers["count"] for bolus in boluses)
+    single = [index for index, count in counts if not is_traced(count) and (count == 1).all()]
+    return single if len(single) >= _FEWEST_FOR_A_TABLE else []
+
+
+def _species_in_table(boluses: Sequence[Bolus]) -> list[str]:
+    return sorted({boluses[index].species for index in _tabled(boluses)})
+
+
+def dosed_values(values: Values, boluses: Sequence[Bolus]) -> Values:
+    added: dict[str, Any] = {_BEGUN: np.zeros(())} if boluses else {}
+    tabled, columns = _tabled(boluses), {}
+    for index in sorted(set(range(len(boluses))).difference(tabled)):
+        dose = boluses[index].numbers
+        own = {
+            **dose,
+            "amount": dose["amount"].round(),
+            "next": dose["time"],
+            "given": np.zeros(()),
+        }
+        added |= {_name(index, field): value for field, value in own.items()}
+    if tabled:
+        columns = _table(boluses, tabled)
+        own = {"next": columns["time"][..., 0], "last": np.array(np.inf), "given": np.zeros(())}
+        added |= {_name(_TABLE, field): value for field, value in own.items()}
+        columns = {_name(_TABLE, field): column for field, column in columns.items()}
+    batched = {name for name, value in added.items() if value.ndim}
+    batched |= {name for name, column in columns.items() if column.ndim > 1}
+    by_name = {**values.by_name, **added, **columns}
+    return dataclasses.replace(values, by_name=by_name, batched=values.batched | batched)
+
+
+def _table(boluses: Sequence[Bolus], tabled: list[int]) -> dict[str, Any]:
+    """Each column, in order of time along its last axis. It ends in doses that never come."""
+    doses, species = [boluses[index].numbers for index in tabled], _species_in_table(boluses)
+    xp: Any = jnp if is_traced(doses) else np
+
+    def column(field: str) -> Any:
+        shape = np.broadcast_shapes(*{dose[field].shape for dose in doses})
+        return xp.stack([xp.broadcast_to(dose[field], shape) for dose in doses], -1)
+
+    columns = {
+        "time": column("time"),
+        "amount": column("amount").round(),
+        "species": xp.array([species.index(boluses[index].species) for index in tabled], float),
+        "number": xp.array(tabled, float),
+    }
+    order = xp.argsort(columns["time"], stable=True)
+
+    def arranged(values: Any) -> Any:
+        values = xp.take_along_axis(*xp.broadcast_arrays(values, order), -1)
+        # Lengths are rounded up to share compiled code, generously if replicates share the table.
+        length = max(1 << len(doses).bit_length(), _SHORTEST_TABLE * (values.ndim == 1))
+        padding = [(0, 0)] * (values.ndim - 1) + [(0, length - len(doses))]
+        return xp.pad(values, padding, constant_values=np.inf)
+
+    return {field: arranged(values) for field, values in columns.items()}
+
+
+def dosed_definition(definition: Definition, boluses: Sequence[Bolus]) -> Definition:
+    """It depends on the dosed species alone, so new numbers find the same compiled code."""
+    if not boluses:
+        return definition
+    tabled = set(_tabled(boluses))
+    apart = tuple(
+        (index, each.species) for index, each in enumerate(boluses) if index not in tabled
+    )
+    known, key = _dosed.setdefault(definition, {}), (apart, tuple(_species_in_table(boluses)))
+    if key not in known:
+        known[key] = _with_events(definition, *key)
+    return known[key]
+
+
+def _with_events(
+    definition: Definition, apart: Sequence[tuple[int, str]], in_table: Sequence[str]
+) -> Definition:
+    doses = [_one_dose(*each) for each in apart] + [_next_in_table(in_table)] * bool(in_table)
+    targets = {*in_table, *(species for _, species in apart)}
+    if any(
+        not each.fires_at_start and each.condition.names & targets for each in definition.triggers
+    ):
+        # It spends one draw, on which the paths of released models depend.
+        unopened = apply("not", ex.name(_BEGUN))
+        doses.insert(
+            0, Trigger(OPENING, unopened, ((_BEGUN, ONE),), True, True, False, is_update=True)
+        )
+    added = [name for dose in doses for name, _ in dose.assignments if name not in targets]
+    return dataclasses.replace(
+        definition,
+        variables=(*definition.variables, *added),
+        triggers=(*doses, *definition.triggers),
+    )
+
+
+def _dose(due: Expression, assignments: Mapping[str, Expression], number: Expression) -> Trigger:
+    return Trigger("", due, (*assignments.items(),), True, True, False, is_update=True, dose=number)
+
+
+def _arrived(time: Expression) -> Expression:
+    """Due a rounding early, so that 0.1 + 0.2 ties with whatever happens at 0.3."""
+    early = apply("min", *(time * ex.number(1 + sign * _ROUNDING) for sign in (-1, 1)))
+    # The plain comparison is what stops the clock there.
+    return apply("or", Expression("reached", (early,), -clock.TIE), apply("geq", TIME, time))
+
+
+def _one_dose(index: int, species: str) -> Trigger:
+    first, amount, every, count, upcoming, given = (
+        ex.name(_name(index, field))
+        for field in ("time", "amount", "every", "count", "next", "given")
+    )
+    assignments = {
+        species: ex.name(species) + amount,
+        upcoming.value: first + (given + ONE) * every,
+        given.value: given + ONE,
+    }
+    due = apply("and", apply("lt", given, count), _arrived(upcoming))
+    return _dose(due, assignments, ex.number(index))
+
+
+def _next_in_table(targets: Sequence[str]) -> Trigger:
+    upcoming, last, given = (ex.name(_name(_TABLE, field)) for field in ("next", "last", "given"))
+
+    def entry(field: str, row: Expression = given) -> Expression:
+        return apply("entry", ex.name(_name(_TABLE, field)), row)
+
+    assignments = {upcoming.value: entry("time", given + ONE), last.value: upcoming}
+    for code, species in enumerate(targets):
+        here = apply("eq", entry("species"), ex.number(code))
+        assignments[species] = ex.name(species) + apply("piecewise", entry("amount"), here, ZERO)
+    # The clock also stops at the very time of the last dose, as it does for one that is an event.
+    due = apply("or", _arrived(upcoming), apply("and", ZERO, apply("geq", TIME, last)))
+    return _dose(due, assignments | {given.value: given + ONE}, entry("number"))
+
+
+def doses_given(definition: Definition, variables: Sequence[Any]) -> dict[str, Any]:
+    """How many each dose, and the table, has given, from a state's variables."""
+    prefix, pairs = _name("", "given"), zip(definition.variables, variables, strict=True)
+    return {name.removeprefix(prefix): x for name, x in pairs if name.startswith(prefix)}
+
+
+def doses_between(before: Mapping[str, Any], after: Mapping[str, Any], table: Any) -> list[int]:
+    """The numbers of those given between two results of `doses_given`."""
+    found = [int(key) for key in after if key != _TABLE and after[key] > before[key]]
+    rows = table[int(before[_TABLE]) : int(after[_TABLE])] if _TABLE in after else ()
+    return sorted([*found, *map(int, rows)])
+
+
+def order_of_table(values: Values, row: int) -> Any:
+    order = values.by_name.get(name := _name(_TABLE, "number"), ())
+    return order[row] if name in values.batched else order  # type: ignore[index]

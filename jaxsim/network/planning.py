@@ -1,0 +1,245 @@
+"""From a network's definition to a program, and the formulas for the numbers lifted out of it."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from jaxsim.ensemble import clock
+from jaxsim.model import expression as ex
+from jaxsim.model.definition import Channel, Definition, Trigger, find_channel
+from jaxsim.model.errors import ModelError
+from jaxsim.model.evaluation import JUMPS, factors, linear_in_time, whole_exponent
+from jaxsim.model.expression import ZERO, Expression, apply
+from jaxsim.network import propensities
+from jaxsim.network.doses import OPENING
+from jaxsim.network.program import Change, Completion, Law, Program, Table
+from jaxsim.network.propensities import LARGEST_ORDER, law_factors, law_inputs, whole_gains
+
+# On counts, these do not round.
+_EXACT = (JUMPS - {"quotient"}) | {
+    "name", "reached", "add", "negate", "abs", "min", "max", "and", "or", "xor", "not", "piecewise",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Lifted:
+    """A number that is fixed for a replicate, and the part of the model that it came from."""
+
+    formula: Expression
+    source: str
+    margin: float = 0.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    constants: Mapping[str, Lifted]
+    times: Mapping[str, Lifted]
+    delays: tuple[Lifted, ...]  # by queue
+    table: Table | None = None
+    rates: tuple[Lifted, ...] = ()  # the table's
+
+
+class Planner:
+    """With `species`, the program counts those alone. It is given `branches` at every step."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        species: Sequence[str] | None = None,
+        branches: Sequence[str] = (),
+    ) -> None:
+        self.definition = definition
+        counted = definition.species if species is None else species
+        self.index = {name: index for index, name in enumerate(counted)}
+        self.branches = branches
+        self.changing = frozenset([*definition.species, *definition.variables, *branches])
+        self.constants: dict[str, Lifted] = {}
+        self.times: dict[str, Lifted] = {}
+        self.deadlines: dict[Expression, None] = {}
+        self.fragile: set[str] = set()
+        self.needs_double = False
+        self.source = ""
+        self.completions: list[Completion] = []
+        self.delays: list[Lifted] = []
+        self.queues: dict[Expression | str, int] = {}
+
+    def plan(self, dtype: str) -> Plan:
+        definition = self.definition
+        for index, channel in enumerate(definition.channels):
+            if channel.delay is not None:
+                self.add_completion(index, channel, channel.delay)
+        laws = tuple(self.law(*numbered) for numbered in enumerate(definition.channels))
+        events = tuple(self.event(trigger) for trigger in definition.triggers)
+        parameters: tuple[str, ...] = ()
+        if any("function" in law.propensity.operators for law in laws):
+            parameters = definition.parameters
+            for name in parameters:
+                if name not in self.changing:
+                    self.constants[name] = Lifted(ex.name(name), f"parameter {name!r}")
+        # One float32 cannot hold a late time: an event would land on the wrong side of an
+        # output, and a short pulse would have the wrong width.
+        timed = any(each.operands for each in self.deadlines) or any(law.timed for law in laws)
+        program = Program(
+            species=tuple(self.index),
+            variables=definition.variables,
+            parameters=parameters,
+            laws=laws,
+            completions=tuple(self.completions),
+            events=events,
+            deadlines=tuple(self.deadlines),
+            fragile=tuple(index for name, index in self.index.items() if name in self.fragile),
+            dtype="float64" if timed or self.needs_double else dtype,
+        )
+        return Plan(program, self.constants, self.times, tuple(self.delays))
+
+    def add_completion(self, law: int, channel: Channel, delay: Expression) -> None:
+        self.source = f"reaction {channel.label!r}"
+        # A cancellation picks among one reaction's completions, so those queue on their own.
+        cancelled = any(other.cancels == channel.label for other in self.definition.channels)
+        queue = self.queues.setdefault(channel.label if cancelled else delay, len(self.queues))
+        if queue == len(self.delays):
+            self.delays.append(Lifted(delay, self.source))
+        change = (*self.change(channel.completion), (len(self.index) + len(self.completions), -1))
+        self.completions.append(Completion(law, change, queue))
+
+    def law(self, index: int, channel: Channel) -> Law:
+        self.source = f"reaction {channel.label!r}"
+        change, cancels = self.change(channel.change), None
+        for position, completion in enumerate(self.completions):
+            if completion.law == index:
+                change += ((len(self.index) + position, 1),)
+        if channel.cancels is not None:
+            position = find_channel(self.definition.delayed, channel.cancels)
+            change += ((len(self.index) + position, -1),)
+            cancels = self.completions[position].queue
+        timed = law_inputs(channel, self.definition)[0]
+        discrete = self.definition.discrete_mass_action
+        above, below, falling = law_factors(channel, discrete, self.is_fixed)
+        plain = all(map(self.is_fixed, below)) and all(
+            self.is_fixed(factor) or factor.value in self.index for factor in above
+        )
+        propensity = self.product(above, below, *falling)
+        sign = factors(propensity)[0][0]
+        if not plain:
+            sign = propensity = propensities.guard_powers(propensity, self.branches)
+        return Law(propensity, change, sign, timed, cancels)
+
+    def change(self, gains: Mapping[str, float]) -> Change:
+        pairs = whole_gains(gains, self.source).items()
+        return tuple((self.index[species], gain) for species, gain in pairs)
+
+    def event(self, trigger: Trigger) -> Trigger:
+        self.source = f"event {trigger.label!r}"
+        for formula in trigger.formulas:
+            self.fragile |= formula.names
+        condition = self.lift(self.without_time(trigger.condition))
+        if "time" in condition.operators:
+            raise ModelError(
+                f"{self.source}: a trigger that is not linear in time is not supported; "
+                "compare the time, or its remainder after a period, with a number, a parameter "
+                "or a formula of the state"
+            )
+        assignments = tuple((target, self.lift(value)) for target, value in trigger.assignments)
+        return dataclasses.replace(
+            trigger,
+            label=OPENING if trigger.label == OPENING else "",  # Names must not recompile.
+            condition=condition,
+            assignments=assignments,
+            priority=trigger.priority and self.lift(trigger.priority),
+            dose=trigger.dose and self.lift(trigger.dose),
+        )
+
+    def without_time(self, node: Expression) -> Expression:
+        if "time" not in node.operators:
+            return node
+        node = Expression(node.operator, tuple(map(self.without_time, node.operands)), node.value)
+        return self.time_comparison(node) or node
+
+    def time_comparison(self, node: Expression) -> Expression | None:
+        """Restate a comparison with the time by the moment at which it flips."""
+        if node.operator not in ex.COMPARISONS or "time" not in node.operators:
+            return None
+        line = linear_in_time(node.operands[0] - node.operands[1])
+        if line is None:
+            return None
+        slope, offset = line
+        moment = -offset / slope
+        at = functools.partial(self.reached, moment, 0.0)
+        past = functools.partial(self.reached, moment, clock.JUST_AFTER)
+
+        def flipped(rising: bool) -> Expression:
+            relation = node.operator
+            if relation in ("eq", "neq"):
+                truth = apply("xor", at(), past())
+                return truth if relation == "eq" else apply("not", truth)
+            later_is_true = (relation in ("gt", "geq")) == rising
+            reached = at() if (relation in ("geq", "leq")) == later_is_true else past()
+            return reached if later_is_true else apply("not", reached)
+
+        if slope.operator == "number" and slope.value:
+            return flipped(slope.value > 0)
+        rising, falling = apply("gt", slope, ZERO), apply("lt", slope, ZERO)
+        flat = apply(node.operator, offset, ZERO)
+        return apply("piecewise", flipped(True), rising, flipped(False), falling, flat)
+
+    def reached(self, moment: Expression, margin: float) -> Expression:
+        if self.is_fixed(moment):
+            key = f"#{len(self.times)}"
+            self.times[key] = Lifted(moment, self.source, margin)
+            node = Expression("reached", value=key)
+        else:
+            node = Expression("reached", (self.lift(moment),), margin)
+        self.deadlines[node] = None
+        return node
+
+    def is_fixed(self, node: Expression) -> bool:
+        moving = {"time", "function", "reached"}
+        return node.names.isdisjoint(self.changing) and node.operators.isdisjoint(moving)
+
+    def constant(self, formula: Expression) -> Expression:
+        key = f"#{len(self.constants)}"
+        self.constants[key] = Lifted(formula, self.source)
+        return ex.name(key)
+
+    def product(
+        self, above: list[Expression], below: list[Expression], *ready: Expression
+    ) -> Expression:
+        """Gather the fixed factors, so that their units cancel in double precision."""
+        fixed = [ex.multiply(*filter(self.is_fixed, side)) for side in (above, below)]
+        moving = [
+            ex.multiply(*(self.lift(factor) for factor in side if not self.is_fixed(factor)))
+            for side in (above, below)
+        ]
+        return ex.multiply(self.constant(fixed[0] / fixed[1]), *ready, moving[0]) / moving[1]
+
+    def lift(self, node: Expression, as_written: bool = False) -> Expression:
+        """Replace each part that is fixed for a replicate by the name of a constant."""
+        if node.operator == "amount_in":
+            return apply("amount_in", *map(self.lift, node.operands))
+        if self.is_fixed(node):
+            return self.constant(node)
+        if node.operator == "reached":
+            return node
+        if node.operator in ("multiply", "divide") and not as_written:
+            above, below = factors(node)
+            if sum(map(self.is_fixed, above + below)) > 1:
+                return self.product(above, below)
+        if whole_exponent(node) is not None:
+            return apply("power", self.lift(node.operands[0], as_written), node.operands[1])
+        if node.operator in JUMPS or self.may_cancel(node):
+            self.fragile |= node.names
+        as_written |= node.operator in JUMPS
+        operands = tuple(self.lift(operand, as_written) for operand in node.operands)
+        lifted = Expression(node.operator, operands, node.value)
+        # In single precision, 15 / 0.3 >= 50 is false.
+        self.needs_double |= node.operator in JUMPS and not lifted.operators <= _EXACT
+        return lifted
+
+    def may_cancel(self, node: Expression) -> bool:
+        """Whether a sum takes away more than the few molecules of a falling factorial."""
+        return node.operator == "add" and any(
+            term.value < -LARGEST_ORDER if term.operator == "number" else "negate" in term.operators
+            for term in node.operands
+        )

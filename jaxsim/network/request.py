@@ -1,0 +1,156 @@
+"""The arguments of a stochastic run of a network, checked."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxsim.ensemble.keys import typed_key
+from jaxsim.model.arguments import DTYPES, one_of, output_times, positive_count, read_replicates
+from jaxsim.model.definition import Definition, find_channel
+from jaxsim.model.errors import ModelError
+from jaxsim.model.events import Dose
+from jaxsim.model.network import Network
+from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
+from jaxsim.network.doses import Bolus, dosed_definition, dosed_values, read_boluses
+from jaxsim.network.table import ALGORITHMS, choose_algorithm
+from jaxsim.network.timed_events import for_reactions
+
+MAX_EVENTS = 2_000_000_000
+LARGEST_CAPACITY = 2**25
+
+
+@dataclass(frozen=True)
+class Request:
+    """`given` spells each argument that a replay needs, for error messages.
+
+    `definition` and `values` have the doses built in, and `declared` is the model without them.
+    """
+
+    declared: Definition
+    definition: Definition
+    times: Any
+    t0: Any
+    key: jax.Array
+    values: Values
+    first: int  # the first replicate's number
+    pending: Mapping[str, Any]
+    doses: tuple[Bolus, ...]
+    dtype: str
+    algorithm: str
+    max_events: int
+    capacity: int | None
+    given: Mapping[str, str]
+
+    @property
+    def replicates(self) -> range:
+        return range(self.first, self.first + (self.values.size or 1))
+
+    @property
+    def traced(self) -> bool:
+        return is_traced(self.times, self.t0, self.key, self.values.by_name, self.pending)
+
+
+def read_request(
+    model: Network,
+    times: Any,
+    *,
+    key: jax.Array,
+    replicates: int | range | None,
+    params: Mapping[str, Any] | None,
+    initial: Mapping[str, Any] | None,
+    pending: Mapping[str, Any] | None,
+    doses: Sequence[Dose] | None,
+    t0: Any,
+    precision: str,
+    algorithm: str,
+    max_events: int,
+    capacity: int | None,
+) -> Request:
+    if not isinstance(model, Network):
+        hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
+        raise ModelError(f"a model is needed, not {type(model).__name__}{hint}")
+    definition = model._definition
+    refuse_deterministic(definition)
+    times, t0 = output_times(times, t0)
+    overrides = read_overrides(
+        params, initial, definition.parameters, definition.species, definition.rules
+    )
+    first, size = read_replicates(replicates)
+    completions, size = _read_pending(definition, pending, size)
+    if capacity is not None:
+        capacity = positive_count(capacity, "capacity", LARGEST_CAPACITY)
+    timed = for_reactions(definition)
+    values = resolve(timed.start, overrides, t0, size)
+    boluses = read_boluses(doses, definition, values, t0)
+    has_rows = values.batched or any(each.ndim > 1 for each in completions.values())
+    spelled = {
+        "replicates": first and has_rows and repr(replicates),
+        "params": params and "params",
+        "initial": initial and "initial",
+        "pending": pending and "pending",
+        "doses": boluses and "doses",
+        "t0": not is_traced(t0) and t0 != 0 and repr(float(t0)),
+        "precision": precision == "double" and '"double"',
+        "algorithm": one_of(algorithm, "algorithm", ALGORITHMS) != "auto" and f'"{algorithm}"',
+        "max_events": max_events != MAX_EVENTS and str(max_events),
+        "capacity": capacity and str(capacity),
+    }
+    return Request(
+        declared=definition,
+        definition=dosed_definition(timed, boluses),
+        times=times,
+        t0=t0,
+        key=typed_key(key),
+        values=dosed_values(values, boluses),
+        first=first,
+        pending=completions,
+        doses=boluses,
+        dtype=DTYPES[one_of(precision, "precision", DTYPES)],
+        algorithm=choose_algorithm(definition, algorithm),
+        max_events=positive_count(max_events, "max_events", MAX_EVENTS),
+        capacity=capacity,
+        given={name: str(text) for name, text in spelled.items() if text},
+    )
+
+
+def refuse_deterministic(definition: Definition) -> None:
+    for name in definition.rate_rules:
+        raise ModelError(
+            f"the rate rule for {name!r} has no stochastic form: it changes a value continuously, "
+            "and a stochastic run changes only at reactions and events. Use solve, or write the "
+            "change as reactions"
+        )
+    formulas = [(f"the formula for {name!r}", value) for name, value in definition.start.items()]
+    formulas += [(f"reaction {each.label!r}", each.law) for each in definition.channels]
+    for trigger in definition.triggers:
+        formulas += [(f"event {trigger.label!r}", formula) for formula in trigger.formulas]
+    for where, formula in formulas:
+        if "delay" in getattr(formula, "operators", ()):
+            raise ModelError(
+                f"delay() in {where} has no stochastic form: it reads a past value, but does not "
+                "say which molecules are on their way. Use solve, or delay a reaction's products "
+                "with Reaction(delay=) or Network.with_delay"
+            )
+
+
+def _read_pending(
+    definition: Definition, pending: Mapping[str, Any] | None, size: int | None
+) -> tuple[dict[str, Any], int | None]:
+    """The completion times by reaction, and the number of replicates if they settle it."""
+    if not isinstance(pending, Mapping | None):
+        raise ModelError("pending must map the names of delayed reactions to completion times")
+    found = {}
+    for name, given in (pending or {}).items():
+        find_channel(definition.delayed, name, "delayed reaction")
+        times = as_numbers(given, f"pending[{name!r}]")
+        found[name] = times = times if times.ndim else times[None]
+        if times.ndim > 2 or times.ndim == 2 and (size not in (None, len(times)) or not len(times)):
+            raise ModelError(
+                f"pending[{name!r}] has shape {times.shape}; expected a list of times, "
+                "or one row of times per replicate"
+            )
+        size = len(times) if times.ndim == 2 else size
+    return found, size

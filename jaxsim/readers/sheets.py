@@ -1,0 +1,305 @@
+"""A file or a DataFrame as titled columns of cells, with rows numbered as in a spreadsheet."""
+
+import collections
+import csv
+import functools
+import io
+import itertools
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.readers import cells
+from jaxsim.readers.cells import Cell
+from jaxsim.readers.files import read_text
+
+Grid = list[list[Cell]]
+
+_SEPARATORS = "\t;,| "
+_ROWS_TO_CHOOSE_BY = 5000
+_MOST_BYTES = 100_000_000
+
+
+@dataclass(frozen=True)
+class Landmark:
+    """How the header is known: `find` gives the titles in a row that could head a key column.
+
+    With `retitle`, the first such column takes that title, and so another may have its own.
+    """
+
+    find: Callable[[Sequence[str]], list[str]]
+    fewest_columns: int
+    retitle: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """The rows below the header that are not empty. Masks have an entry for each."""
+
+    columns: dict[str, list[Cell]]
+    row_numbers: list[int]
+    separator: str
+    notes: list[str]
+
+    def place(self, index: int, title: str) -> str:
+        return f"row {self.row_numbers[index]}, column {title!r}"
+
+    def refuse(self, wrong: np.ndarray, title: str, cause: str) -> None:
+        """Raise for the first row of a mask, if it has one."""
+        for index in np.flatnonzero(wrong)[:1]:
+            cell = cells.label(self.columns[title][index])
+            shown = repr(cell) if cell else "an empty cell"
+            raise ModelError(f"{self.place(index, title)}: {shown} {cause}")
+
+    def find(self, title: Any, argument: str) -> str:
+        label = cells.label(title)
+        found = cells.alike(label, self.columns) or cells.alike(_titles([label])[0], self.columns)
+        if not found:
+            raise ModelError(f"{argument}: {describe_unknown('column', title, self.columns)}")
+        if len(found) > 1:
+            raise ModelError(f"{argument}: {title!r} could be column {found[0]!r} or {found[1]!r}")
+        return found[0]
+
+    def labels(self, title: str) -> np.ndarray:
+        return np.array([cells.label(cell) for cell in self.columns[title]], str)
+
+    def filled(self, title: str) -> np.ndarray:
+        return ~np.array(list(map(functools.cache(cells.is_missing), self.columns[title])), bool)
+
+    def numbers(self, title: str | None, wanted: np.ndarray) -> np.ndarray:
+        """NaN where a cell is missing or not wanted, or there is no such column."""
+        values = np.full(len(wanted), np.nan)
+        if title is None:
+            return values
+        mark, column = self._decimal_mark(title), self.columns[title]
+        rows = np.flatnonzero(wanted & self.filled(title)).tolist()
+        read: dict[Cell, float] = {}
+        for index in rows:
+            if column[index] not in read:
+                read[column[index]] = self._number(index, title, mark)
+        values[rows] = [read[column[index]] for index in rows]
+        return values
+
+    def _number(self, index: int, title: str, mark: str | None) -> float:
+        cell = self.columns[title][index]
+        found = cells.readings(cell)
+        if not found:
+            raise ModelError(f"{self.place(index, title)}: {cell!r} is not a finite number")
+        # A mark is taken to group thousands only where another cell proves that some do.
+        settled = mark is not None and (mark in str(cell) or self._marks[1])
+        if len(set(found.values())) > 1 and not settled:
+            small, large = sorted(found.values(), key=abs)
+            raise ModelError(
+                f"{self.place(index, title)}: {cell!r} is ambiguous, since its mark may be "
+                f"decimal or may group thousands; write {small:.4f} or {large:.0f}"
+            )
+        return found[mark] if mark in found else next(iter(found.values()))
+
+    @functools.cached_property
+    def _marks(self) -> tuple[set[str], bool]:
+        return cells.decimal_marks(self.columns.values())
+
+    def _decimal_mark(self, title: str) -> str | None:
+        """For cells such as 1.234, which have two readings; None if the table does not say."""
+        if marks := self._marks[0]:
+            return next(iter(marks)) if len(marks) == 1 else None
+        # Semicolons go with decimal commas, and 950 beside 1.234 suggests counts.
+        hundreds = any(re.fullmatch(r"[1-9]\d\d", str(cell)) for cell in set(self.columns[title]))
+        return None if self.separator == ";" or (hundreds and self.separator != ",") else "."
+
+
+def read_sheet(data: Any, landmark: Landmark) -> Sheet:
+    import pandas
+
+    if isinstance(data, pandas.DataFrame):
+        if data.columns.nlevels > 1:
+            raise ModelError("the DataFrame has several levels of column titles; give it one")
+        named = [name for name in data.index.names if name not in (None, *data.columns)]
+        data = data.reset_index(named) if named else data
+        return _below_header([list(map(cells.tidy, data.columns)), *_grid(data)], 0, "", [])
+    if not isinstance(data, str | os.PathLike):
+        raise ModelError(
+            f"data must be a DataFrame or the path of a CSV, TSV or xlsx file, "
+            f"not a {type(data).__name__}"
+        )
+    path = Path(data).expanduser()
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise ModelError(
+                f"{data} is larger than the limit of {_MOST_BYTES / 1e6:g} MB for a table"
+            )
+        if path.suffix.lower() in (".xlsx", ".xlsm"):
+            return _read_workbook(path, landmark)
+    except OSError as error:
+        raise ModelError(f"cannot read {data}: {error.strerror or error}") from None
+    return _read_text(read_text(path), landmark)
+
+
+def _grid(frame: Any, for_nan: str = "") -> Grid:
+    rows = frame.astype(object).where(frame.notna(), for_nan).to_numpy()
+    return [list(map(cells.tidy, row)) for row in rows]
+
+
+def _read_workbook(path: Path, landmark: Landmark) -> Sheet:
+    import pandas
+
+    content = io.BytesIO(path.read_bytes())
+    try:
+        book = pandas.read_excel(
+            content, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+        )
+    except Exception as error:  # A damaged workbook can fail in the zip, the XML or openpyxl.
+        raise ModelError(f"cannot read {path} as an xlsx workbook: {error}") from None
+    # Here an empty cell is "", and NaN is what pandas makes of #DIV/0! and its kin.
+    grids = {name: _grid(frame, "#ERROR") for name, frame in book.items() if not frame.empty}
+    name, header = _choose(grids, landmark)
+    others = ", ".join(repr(other) for other in grids if other != name)
+    notes = [f"Only sheet {name!r} was read, and not {others}."] if others else []
+    return _below_header(_retitled(grids[name], header, landmark), header, "", notes)
+
+
+def _read_text(text: str, landmark: Landmark) -> Sheet:
+    heads = {separator: _split(text, separator, _ROWS_TO_CHOOSE_BY) for separator in _SEPARATORS}
+    if all(fault and not grid for grid, fault in heads.values()):
+        raise ModelError(heads[","][1])
+    separator, header = _choose({key: grid for key, (grid, _) in heads.items()}, landmark)
+    grid, fault = _split(text, separator, None)
+    if fault:
+        raise ModelError(fault)
+    return _below_header(_retitled(grid, header, landmark), header, separator, [])
+
+
+def _split(text: str, separator: str, most: int | None) -> tuple[Grid, str]:
+    """The rows up to any fault, and the fault."""
+    # Not pandas.read_csv, which pads short rows and renames repeated titles without a word.
+    lines = (line.strip(" \n") + "\n" for line in io.StringIO(text))
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    grid: Grid = []
+    tidy = functools.cache(cells.tidy)
+    try:
+        for row in itertools.islice(rows, most):
+            if separator == " " and row[:1] == ["#"] and row[1:]:  # as numpy.savetxt begins a line
+                row = [f"# {row[1]}", *row[2:]]
+            grid.append(list(map(tidy, row)))
+    except csv.Error as error:
+        return grid, f"row {len(grid) + 1} has a misplaced quotation mark ({error})"
+    return grid, ""
+
+
+def _choose(grids: dict[str, Grid], landmark: Landmark) -> tuple[str, int]:
+    """The grid that looks most like a table, the first among equals, and its header's index."""
+    found = {key: _header(grid, landmark) for key, grid in grids.items() if any(map(_width, grid))}
+    if not found:
+        raise ModelError("the table is empty")
+    best = max(found, key=lambda key: found[key][0])
+    return best, found[best][1]
+
+
+def _header(grid: Grid, landmark: Landmark) -> tuple[int, int]:
+    """How sure the header is, and its index. It is the last row to name a key before one is given.
+
+    Without one it is the row above the first numbers, so that a message can list its titles.
+    """
+    header, column, guess, above = None, 0, None, None
+    for index, row in enumerate(grid):
+        if _width(row) < landmark.fewest_columns:
+            continue
+        if header is not None and column < len(row) and cells.readings(row[column]):
+            return 3, header
+        titles = _titles(row)
+        if keys := landmark.find(titles):
+            header, column = index, titles.index(keys[0])
+        if guess is None and any(map(cells.readings, row)):
+            guess = index if above is None else above
+        above = index
+    if header is not None:
+        return 2, header
+    return (
+        (0, next(i for i, row in enumerate(grid) if _width(row))) if guess is None else (1, guess)
+    )
+
+
+def _retitled(grid: Grid, header: int, landmark: Landmark) -> Grid:
+    titles = _titles(grid[header])
+    if landmark.retitle and (keys := landmark.find(titles)):
+        grid[header][titles.index(keys[0])] = landmark.retitle
+    return grid
+
+
+def _titles(row: Sequence[Cell]) -> list[str]:
+    """Without the mark that makes a header a comment, for NumPy and for NONMEM."""
+    titles = list(map(cells.label, row))
+    return [re.sub(r"^#+ ?(?=.)", "", title) for title in titles[:1]] + titles[1:]
+
+
+def _comments(body: dict[int, list[Cell]], titles: list[str]) -> list[int]:
+    """The rows that begin with #, or with C as in NONMEM, where the others begin with a number."""
+    folded = {title.casefold() for title in titles}
+    nonmem = titles[0].casefold() == "c" or not folded.isdisjoint({"evid", "mdv"})
+    mark = re.compile(r"#(?!N/A$|ERROR$)" + r"|[Cc@]" * nonmem, re.IGNORECASE)
+    marked = [n for n, row in body.items() if isinstance(row[0], str) and mark.match(row[0])]
+    others = {body[n][0] for n in body.keys() - marked} if marked else ()
+    if others and all(cells.readings(cell) or cells.is_missing(cell) for cell in others):
+        return marked
+    # Among names, `#1` may be one. A remark has a space after its mark, or too few cells.
+    return [
+        n
+        for n in marked
+        if str(body[n][0]).startswith("#")
+        and (" " in str(body[n][0]) or len(body[n]) < _width(titles))  # type: ignore[arg-type]
+    ]
+
+
+def _width(row: list[Cell]) -> int:
+    width = len(row)
+    while width and row[width - 1] == "":
+        width -= 1
+    return width
+
+
+def _below_header(grid: Grid, header: int, separator: str, notes: list[str]) -> Sheet:
+    titles, width = _titles(grid[header]), _width(grid[header])
+    body = {n: row for n, row in enumerate(grid[header + 1 :], header + 2) if _width(row)}
+    for number in (comments := _comments(body, titles)):
+        del body[number]
+    if comments:
+        notes = [*notes, f"Rows left out for being comments: {len(comments)}."]
+    if not body:
+        raise ModelError(
+            f"the table has no rows below its header, row {header + 1}; names go across the top, "
+            "with their values below"
+        )
+    usual = collections.Counter(map(len, body.values())).most_common(1)[0][0]
+    for number, row in body.items():
+        if len(row) < width or _width(row) > width or len(row) not in (usual, len(titles), width):
+            size = _width(row) if _width(row) > width else len(row)
+            at = (
+                f"column {titles[size]!r} has none"
+                if size < width
+                else f"column {size} has no title"
+            )
+            hint = "; a decimal comma needs quotes" if separator == "," and size > width else ""
+            raise ModelError(
+                f"row {number} has {size} cells and the header has {width}, so {at}{hint}"
+            )
+    columns: dict[str, list[Cell]] = {}
+    for index, title in enumerate(titles[:width]):
+        if title in columns:
+            raise ModelError(
+                f"row {header + 1}: column {title!r} is repeated, "
+                f"as columns {titles.index(title) + 1} and {index + 1}"
+            )
+        column = [row[index] for row in body.values()]
+        if not index and title.casefold() == "c" and all(map(cells.is_missing, column)):
+            continue  # NONMEM's column of comment marks
+        if title or _width(column):
+            columns[title or f"untitled {index + 1}"] = column
+    if above := sum(bool(_width(row)) for row in grid[:header]):
+        notes = [*notes, f"Rows left out for being above the header: {above}."]
+    return Sheet(columns, list(body), separator, notes)

@@ -1,0 +1,1 @@
+"""What runs return, with their files and plots."""

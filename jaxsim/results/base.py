@@ -1,0 +1,173 @@
+"""The arrays that a run returns, read by name."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
+from jaxsim.model.values import is_traced
+from jaxsim.results.histograms import Binned, Histogram
+from jaxsim.results.sums import Statistics, is_tally, statistics
+
+# For each quantity that is kept: its array, and its column there unless it has the whole.
+Place = tuple[str, int | None]
+Places = tuple[tuple[str, Place], ...]
+
+
+def static() -> Any:
+    return field(metadata={"static": True})
+
+
+def part_of(arrays: Mapping[str, Any], place: Place) -> Any:
+    whole, column = arrays[place[0]], place[1]
+    if column is None:
+        return whole
+    return whole.column(column) if is_tally(whole) else whole[..., column]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Outputs:
+    """The paths of an ensemble, or their moments.
+
+    Attributes:
+        times: The output times.
+        events: How many reactions, initiations and completions each replicate carried out; or
+            in a lattice, how many rules it followed.
+        status: A `Status` for each replicate; 0 is success.
+        key: The key of the run.
+        t0: The start time.
+        params: Each parameter's value at `t0`, with a leading axis if it differs by replicate.
+        replicates: The replicates' numbers.
+        precision: "single" or "double".
+    """
+
+    times: Any
+    events: jax.Array
+    status: jax.Array
+    key: jax.Array
+    t0: Any
+    params: Mapping[str, Any]
+    _arrays: Mapping[str, Any]  # each is (replicates, times, ...), or the `Tally` of that
+    _histograms: Mapping[str, Binned]
+    _recorded: jax.Array  # how many outputs came before a failure; with moments, only the fewest
+    replicates: range = static()
+    precision: str = static()
+    _save: str = static()
+    _places: Places = static()
+    _batched: frozenset[str] = static()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        raise NotImplementedError
+
+    @property
+    def _model_name(self) -> str:
+        raise NotImplementedError
+
+    def _derived(self, name: str) -> jax.Array:
+        """The paths of what is neither kept nor a parameter, or else the reason for having none."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _kept(self) -> dict[str, Place]:
+        return dict(self._places)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.params or name in self.names
+
+    def __getitem__(self, name: str) -> jax.Array:
+        """One quantity's paths, as `(replicates, times)` and then any axes of its own."""
+        if self._save == "moments":
+            raise ModelError(
+                f'a run with save="moments" has no paths; read mean({name!r}) and std({name!r}), '
+                'or simulate with save="paths"'
+            )
+        if name in self._kept:
+            paths = part_of(self._arrays, self._kept[name])
+            return jnp.asarray(paths, float if paths.dtype.kind == "f" else None)
+        if name in self.params:
+            return self._parameter(name, self._valid())
+        return self._derived(name)
+
+    def _parameter(self, name: str, valid: jax.Array) -> jax.Array:
+        return constant_paths(self.params[name], valid, 1 if name in self._batched else 2)
+
+    def _valid(self) -> jax.Array:
+        return recorded_outputs(self._recorded, self.times.shape[-1])
+
+    def mean(self, name: str) -> jax.Array:
+        """The mean over replicates at each time; NaN once any replicate has failed."""
+        return self._moments(name, 0)[0]
+
+    def std(self, name: str, ddof: int = 0) -> jax.Array:
+        """The standard deviation over replicates at each time; NaN once any has failed."""
+        return self._moments(name, ddof)[1]
+
+    def _moments(self, name: str, ddof: int) -> tuple[jax.Array, jax.Array]:
+        if self._save != "moments":
+            return moments(self[name], self._valid(), ddof)
+        mean, std, _, _ = self._statistics(name, ddof)
+        return jnp.asarray(mean, float), jnp.asarray(std, float)
+
+    def _statistics(self, name: str, ddof: int = 0) -> Statistics:
+        """For a run that kept moments."""
+        if name in self._kept:
+            group = self._kept[name][0]
+            whole = self._arrays[group]
+            arrays = {group: whole if is_traced(whole) else jax.device_get(whole)}
+            return statistics(part_of(arrays, self._kept[name]), len(self.replicates), ddof)
+        if name not in self.params:
+            raise self._missing(name)
+        at_start = jnp.ones_like(self.status, bool)[..., None]
+        values, axis = self._parameter(name, at_start), at_start.ndim - 2
+        found = (*moments(values, at_start, ddof), values.min(axis), values.max(axis))
+        valid = jnp.expand_dims(self._valid()[..., 0, :], range(axis + 1, values.ndim - 1))
+        return Statistics(*(jnp.where(valid, each, jnp.nan) for each in found))
+
+    def _missing(self, name: str) -> ModelError:
+        known = dict.fromkeys([*self.names, *self._kept, *self.params])
+        return UnknownNameError(describe_unknown("name", name, known))
+
+    def histogram(self, name: str) -> Histogram:
+        """How many replicates were in each bin that `simulate` was given in `histograms`."""
+        if name not in self._histograms:
+            raise UnknownNameError(
+                f'no histogram of {name!r} was taken; simulate with save="moments" and '
+                f"histograms={{{name!r}: bins}}"
+            )
+        times, edges, counts = self._histograms[name]
+        return Histogram(times, edges, counts[..., 1:-1], counts[..., 0], counts[..., -1])
+
+    def __repr__(self) -> str:
+        size = f"{len(self.replicates)} replicates"
+        size += f" from number {self.replicates.start}" * (self.replicates.start > 0)
+        kept = "moments of " * (self._save == "moments")
+        times = self.times.shape[-1]
+        return f"<{type(self).__name__} of {self._model_name!r}: {kept}{size}, {times} times>"
+
+
+def recorded_outputs(recorded: jax.Array, outputs: int) -> jax.Array:
+    """Which outputs came before a failure, given how many did."""
+    numbers = jnp.arange(outputs, dtype=jnp.int32)
+    return jnp.expand_dims(numbers, range(recorded.ndim)) < recorded[..., None]
+
+
+def constant_paths(value: Any, valid: jax.Array, lacking: int) -> jax.Array:
+    """A value that lacks the last axes of `valid`, spread over them; NaN where it is not valid."""
+    value = jnp.expand_dims(jnp.asarray(value, float), range(valid.ndim - lacking, valid.ndim))
+    return jnp.where(jnp.expand_dims(valid, range(valid.ndim, value.ndim)), value, jnp.nan)
+
+
+@jax.jit(static_argnums=2)
+def moments(values: jax.Array, valid: jax.Array, ddof: int) -> tuple[jax.Array, jax.Array]:
+    axis, dtype = valid.ndim - 2, jnp.result_type(float)
+    valid = jnp.expand_dims(valid, range(valid.ndim, values.ndim))
+    # Counts are centred while they are integers, so that large ones keep their last digits.
+    first = jax.lax.slice_in_dim(values, 0, 1, axis=axis)
+    first = jnp.where(jnp.isfinite(first), first, 0)
+    centred = jnp.where(valid, (values - first).astype(dtype), jnp.nan)
+    return first.squeeze(axis).astype(dtype) + centred.mean(axis), centred.std(axis, ddof=ddof)

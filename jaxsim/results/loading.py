@@ -1,0 +1,221 @@
+"""Results from their datasets and files. Only arrays and JSON are read; nothing is run."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxsim.dde.problem import Inputs, Problem, Task
+from jaxsim.model.arguments import read_replicates
+from jaxsim.model.dde import Layout
+from jaxsim.model.errors import ModelError
+from jaxsim.model.events import FIELDS
+from jaxsim.results import host, netcdf, stand_ins
+from jaxsim.results.arrays import GRIDS, Census, Curves, Trajectories
+from jaxsim.results.names import pending_state
+from jaxsim.results.netcdf import FORMAT_VERSION, VERSIONS
+from jaxsim.results.result import LatticeResult, Result, Solution
+from jaxsim.results.stand_ins import only
+
+if TYPE_CHECKING:
+    import xarray
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def read_run(source: str | os.PathLike[str]) -> host.Run:
+    import xarray
+
+    if not isinstance(source, str | os.PathLike):
+        raise ModelError(f"load_result takes the path of a .nc file, not {type(source).__name__}")
+    path = Path(os.path.expanduser(source))
+    try:
+        with path.open("rb") as file:
+            signature = file.read(len(_SIGNATURE))
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    if signature != _SIGNATURE and path.suffix.lower() == ".csv":
+        raise ModelError(
+            f"{path} is a table, which records neither the model nor the key; "
+            "only a result that was saved as .nc can be loaded"
+        )
+    foreign = ModelError(f"{path} is not a result that jaxsim saved")
+    if not _SIGNATURE.startswith(signature):
+        raise foreign
+    try:
+        options: dict[str, Any] = {
+            "engine": "h5netcdf",
+            "phony_dims": "sort",
+            "decode_times": False,
+        }
+        with xarray.open_dataset(path, **options) as dataset:
+            if not {"format_version", "jaxsim_version"} <= dataset.attrs.keys():
+                raise foreign
+            if (version := dataset.attrs["format_version"]) > FORMAT_VERSION:
+                raise ModelError(
+                    f"{path} has format version {version}, and this jaxsim reads up to "
+                    f"{FORMAT_VERSION}; upgrade it to {dataset.attrs['jaxsim_version']} or later"
+                )
+            if "sweep" in dataset.attrs:
+                raise ModelError(f"{path} is a sweep; read it with xarray.open_dataset")
+            return from_dataset(dataset.load())
+    except ModelError:
+        raise
+    except (OSError, RuntimeError, LookupError, ValueError, TypeError, AttributeError) as error:
+        raise ModelError(
+            f"{path} is cut short, damaged or edited ({type(error).__name__}: {error})"
+        ) from error
+
+
+def from_dataset(dataset: "xarray.Dataset") -> host.Run:
+    attributes = dataset.attrs
+    leading = ("replicate", "member", "statistic", "histograms.time", "time")
+    dataset = dataset.transpose(*(name for name in leading if name in dataset.dims), ...)
+    described = json.loads(attributes["model"])
+    recorded = ("model", "functions", "device", *VERSIONS)
+    origin = {name: attributes[name] for name in recorded if name in attributes}
+    (params, varied), (initial, started) = (
+        _values(dataset, *each) for each in (("parameters", "parameter"), ("initial", "initial"))
+    )
+    status, outputs = dataset["status"].values, dataset["outputs_recorded"].values
+    times = dataset["time"].values
+    if (outputs > len(times)).any() or not status.any() and (outputs < len(times)).any():
+        raise ValueError("it does not have the times that were run")
+    common = {
+        "times": times,
+        "status": jax.device_put(status),
+        "t0": np.asarray(attributes["t0"], np.float64),
+        "params": {name: params[name] for name in described["parameters"]},
+        "_batched": varied | started,
+    }
+    if "key" not in attributes:
+        model = stand_ins.solved_for(described, origin)
+        return _solution(dataset, model, common | {"_initial": initial}, described.get("rules", ()))
+    common |= _sampled(dataset)
+    if "grid" in described:
+        rules = tuple(json.loads(attributes["rules"]))
+        lattice = stand_ins.lattice_for(described, origin)
+        return Census(**common, _initial=initial, _rules=rules, _model=lattice)
+    definition = stand_ins.definition_for(described, origin)
+    labels = zip(host.pending_names(definition), host.delayed_labels(definition), strict=True)
+    return Trajectories(
+        **common,
+        initial={name: initial[name].astype(np.int32) for name in definition.species},
+        _pending={
+            label: dataset[f"initial_{name}"].values
+            for name, label in labels
+            if f"initial_{name}" in dataset
+        },
+        _doses=_doses(dataset),
+        algorithm=attributes["algorithm"],
+        _definition=definition,
+    )
+
+
+def with_role(dataset: "xarray.Dataset", *roles: str) -> Iterator[tuple[str, "xarray.Variable"]]:
+    for title, variable in dataset.variables.items():
+        if variable.attrs.get("role") in roles:
+            yield str(title), variable
+
+
+def _values(dataset: "xarray.Dataset", attribute: str, role: str) -> tuple[dict[str, Any], Any]:
+    """The shared values and the others, and the names of those that differ by row."""
+    shared = json.loads(dataset.attrs[attribute])
+    varied = {each.attrs["quantity"]: each.values for _, each in with_role(dataset, role)}
+    return {k: np.asarray(v, np.float64) for k, v in shared.items()} | varied, frozenset(varied)
+
+
+def _doses(dataset: "xarray.Dataset") -> tuple[Mapping[str, Mapping[str, Any]], ...]:
+    def number(given: Any) -> np.ndarray:
+        if isinstance(given, str):
+            return dataset[given].values
+        return np.asarray(np.inf if given is None else given, np.float64)
+
+    doses = json.loads(dataset.attrs.get("doses", "[]"))
+    return tuple({dose["species"]: {key: number(dose[key]) for key in FIELDS}} for dose in doses)
+
+
+def _placed(array: np.ndarray) -> Any:
+    """On the device, unless that would round it."""
+    narrowed = jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype
+    return array if narrowed else jax.device_put(array)
+
+
+def _sampled(dataset: "xarray.Dataset") -> dict[str, Any]:
+    """The fields of `Outputs` that a solution lacks."""
+    attributes, numbers = dataset.attrs, dataset["replicate"].values
+    replicates = range(
+        int(numbers[0]), int(numbers[0]) + attributes.get("replicates", len(numbers))
+    )
+    if not np.array_equal(numbers, np.arange(replicates.start, replicates.stop)):
+        raise ValueError("it does not have the replicates that were run")
+    read_replicates(replicates)
+    arrays = {}
+    for title, variable in with_role(dataset, "path", "pending", "firings", "field", "moments"):
+        name = title if "." in title else variable.attrs["quantity"]
+        moments = variable.attrs["role"] == "moments"
+        arrays[name] = netcdf.read_tally(dataset, title) if moments else _placed(variable.values)
+    for _, variable in with_role(dataset, "grid"):
+        arrays[GRIDS] = _placed(variable.values)
+    words = jax.device_put(np.asarray(attributes["key"], np.uint32))
+    return {
+        "events": jax.device_put(dataset["events"].values),
+        "key": jax.random.wrap_key_data(words, impl=attributes["key_implementation"]),
+        "replicates": replicates,
+        "precision": attributes["precision"],
+        "_arrays": arrays,
+        "_places": tuple((name, (name, None)) for name in arrays),
+        "_histograms": {
+            variable.attrs["quantity"]: netcdf.read_histogram(dataset, title)
+            for title, variable in with_role(dataset, "histogram")
+        },
+        "_recorded": jax.device_put(np.atleast_1d(dataset["outputs_recorded"].values)),
+        "_save": attributes["save"],
+    }
+
+
+def _solution(dataset: "xarray.Dataset", model: Any, common: dict[str, Any], rules: Any) -> Curves:
+    attributes, leading = dataset.attrs, 1 + ("member" in dataset.dims)
+    paths = {each.attrs["quantity"]: each.values for _, each in with_role(dataset, "path")}
+    for index, (_, each) in enumerate(with_role(dataset, "pending")):
+        paths[pending_state(index)] = each.values
+    states, observed = (
+        Layout(
+            tuple((n, each.shape[leading:]) for n, each in paths.items() if (n in rules) == rule)
+        )
+        for rule in (False, True)
+    )
+    columns = [paths[name] for name in (*states.names, *observed.names)]
+    values = np.concatenate([each.reshape(*each.shape[:leading], -1) for each in columns], -1)
+    problem = only(Problem, dtype=values.dtype, states=states, observed=observed, identity=object())
+    settings = [np.asarray(attributes[name]) for name in ("rtol", "atol", "max_step")]
+    return Curves(
+        **common,
+        steps=jax.device_put(dataset["steps"].values),
+        _doses=_doses(dataset),
+        _values=_placed(values),
+        _recorded=jax.device_put(dataset["outputs_recorded"].values),
+        _reached=jax.device_put(np.full(common["status"].shape, np.nan)),
+        _store=None,
+        _inputs=Inputs._make([None] * len(Inputs._fields))._replace(settings=settings),
+        _task=only(Task, problem=problem, stiff=attributes["method"] == "stiff"),
+        _rows=("member" in dataset.dims,),
+        _model=model,
+    )
+
+
+def load_result(path: str | os.PathLike[str]) -> Any:
+    """The `Result`, `LatticeResult` or `Solution` that was saved in a `.nc` file.
+
+    The model is not needed, and nothing in the file is run.
+    """
+    return _public(read_run(path))
+
+
+def _public(run: host.Run) -> Result | LatticeResult | Solution:
+    kinds: dict[type, Any] = {Trajectories: Result, Census: LatticeResult}
+    return kinds.get(type(run), Solution)(**vars(run))

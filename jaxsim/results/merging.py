@@ -1,0 +1,147 @@
+"""Results that were made earlier or elsewhere: loading them, and putting them together."""
+
+import functools
+import itertools
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxsim.model.errors import ModelError
+from jaxsim.results import host, netcdf, sums
+from jaxsim.results.histograms import add_bins
+from jaxsim.results.loading import _public, from_dataset, with_role
+from jaxsim.results.netcdf import VERSIONS, to_dataset
+from jaxsim.results.result import LatticeResult, Result
+
+if TYPE_CHECKING:
+    import xarray
+
+# Other software may differ; the merged result lists all that was used.
+_LISTED = [name for name in VERSIONS if name != "jaxsim_version"]
+_TOTALLED = ("moments", "sums", "histogram")
+_JSON = ("model", "parameters", "initial", "doses")
+_ARGUMENTS = {"histograms.time": "histogram_times", "time": "times"}
+
+
+def merge(results: Iterable[Result | LatticeResult]) -> Any:
+    """What one call of `simulate` would give, from calls with adjoining ranges of replicates.
+
+    They may come in any order. An overlap, a gap or any other difference is refused.
+    """
+    if not isinstance(results, Iterable) or isinstance(results, str):
+        raise ModelError(f"merge takes a list of results, not {type(results).__name__}")
+    runs = list(results)
+    if not runs:
+        raise ModelError("there are no results to merge")
+    for run in runs:
+        if not isinstance(run, Result | LatticeResult):
+            hint = "; read it with load_result first" * isinstance(run, str | os.PathLike)
+            raise ModelError(f"merge takes results of simulate, not {type(run).__name__}{hint}")
+    return _public(merge_runs(runs))
+
+
+def merge_runs(runs: Sequence[host.Ensemble]) -> host.Run:
+    import xarray
+
+    runs = sorted(runs, key=lambda run: run.replicates.start)
+    parts = [to_dataset(run) for run in runs]
+    for run, part in zip(runs[1:], parts[1:], strict=True):
+        if difference := _difference(parts[0], part):
+            spans = f"{_span(runs[0].replicates)} and {_span(run.replicates)}"
+            raise ModelError(f"cannot merge {spans}: they differ in {difference}")
+    for earlier, later in itertools.pairwise(run.replicates for run in runs):
+        if later.start < earlier.stop:
+            twice = range(later.start, min(earlier.stop, later.stop))
+            raise ModelError(f"cannot merge: the results overlap in {_span(twice)}")
+        if later.start > earlier.stop:
+            # A job that ran out of time had the slow replicates, so the rest would be biased.
+            raise ModelError(
+                f"cannot merge: no result has {_span(range(earlier.stop, later.start))}"
+            )
+
+    attributes, replicates = dict(parts[0].attrs), sum(len(run.replicates) for run in runs)
+    for name in _LISTED:
+        versions = {each for part in parts for each in part.attrs[name].split(", ")}
+        attributes[name] = ", ".join(sorted(versions))
+    variables = {title: _joined(title, parts) for title in map(str, parts[0].variables)}
+    for title, variable in with_role(parts[0], "moments"):
+        tally = functools.reduce(sums.combine, (netcdf.read_tally(p, title) for p in parts))
+        axes, quantity = list(map(str, variable.dims[1:])), variable.attrs["quantity"]
+        variables |= netcdf.tally_variables(title, axes, quantity, tally, replicates)
+    if "replicates" in attributes:
+        attributes["replicates"] = replicates
+    return from_dataset(xarray.Dataset(variables, attrs=attributes))
+
+
+def _span(replicates: range) -> str:
+    first, last = replicates[0], replicates[-1]
+    return f"replicate {first}" if first == last else f"replicates {first} to {last}"
+
+
+def _joined(title: str, parts: Sequence["xarray.Dataset"]) -> tuple[Any, ...]:
+    first, arrays = parts[0].variables[title], [part.variables[title].values for part in parts]
+    values, role = arrays[0], first.attrs.get("role")
+    if "replicate" in first.dims:
+        if role == "initial_pending":
+            width = max(each.shape[1] for each in arrays)
+            gaps = [((0, 0), (0, width - each.shape[1])) for each in arrays]
+            arrays = [
+                np.pad(*each, constant_values=np.inf) for each in zip(arrays, gaps, strict=True)
+            ]
+        values = np.concatenate(arrays)
+    elif role == "histogram":
+        values = functools.reduce(add_bins, arrays)
+    elif title == "outputs_recorded":
+        values = np.min(arrays)
+    return first.dims, values, first.attrs
+
+
+def _difference(first: "xarray.Dataset", second: "xarray.Dataset") -> str | None:
+    """The first thing, other than the replicates, that one run would not have had."""
+    for name in dict.fromkeys(["save", "model", *first.attrs, *second.attrs]):
+        ours, theirs = first.attrs.get(name, ""), second.attrs.get(name, "")
+        if name in (*_LISTED, "replicates") or np.array_equal(ours, theirs):
+            continue
+        if name == "functions":
+            return "their models' Python functions, or in the version of Python that compiled them"
+        if name not in _JSON:
+            return f"{name}: {ours} and {theirs}"
+        if place := _where_unequal(json.loads(ours or "[]"), json.loads(theirs or "[]"), name):
+            return place
+    for title in sorted(first.variables.keys() ^ second.variables.keys(), key=str):
+        return f"what they hold: only one has {title!r}"
+    for title in sorted(map(str, first.variables), key=lambda title: title not in _ARGUMENTS):
+        one, other = first.variables[title], second.variables[title]
+        role = one.attrs.get("role")
+        if one.dims != other.dims:
+            same = False
+        elif "replicate" in one.dims:
+            same = one.shape[1:] == other.shape[1:] or role == "initial_pending"
+        elif role in _TOTALLED or title == "outputs_recorded":
+            same = one.shape == other.shape
+        else:
+            same = np.array_equal(one.values, other.values)
+        if not same:
+            return _ARGUMENTS.get(title, repr(title))
+    return None
+
+
+def _where_unequal(ours: Any, theirs: Any, place: str) -> str | None:
+    """Such as `model['reactions'][2]['rate']: "k" and "2*k"`."""
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        ours, theirs = dict(enumerate(ours)), dict(enumerate(theirs))
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        # The order of a model's kinds and species is part of it, unlike that of a run's values.
+        if place.startswith("model") and list(ours) != list(theirs):
+            return place
+        for key in ours.keys() ^ theirs.keys():
+            return f"{place}[{key!r}], which only one has as a value for all replicates"
+        places = (_where_unequal(ours[key], theirs[key], f"{place}[{key!r}]") for key in ours)
+        return next(filter(None, places), None)
+    texts = json.dumps(ours), json.dumps(theirs)
+    if ours == theirs or texts[0] == texts[1]:
+        return None
+    return f"{place}: {texts[0]} and {texts[1]}" if len("".join(texts)) < 100 else place

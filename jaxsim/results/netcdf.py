@@ -1,0 +1,308 @@
+"""Results as xarray datasets and NetCDF files, with all that is needed to repeat the run."""
+
+import io
+import json
+import platform
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jaxlib
+import numpy as np
+
+from jaxsim.backend.devices import platform_of
+from jaxsim.model.events import FIELDS
+from jaxsim.model.expression import Expression
+from jaxsim.model.values import as_numbers
+from jaxsim.results import host
+from jaxsim.results.arrays import GRIDS, Census, Curves, Trajectories
+from jaxsim.results.base import part_of
+from jaxsim.results.histograms import Binned
+from jaxsim.results.host import Run, host_paths, row_name
+from jaxsim.results.names import CONCENTRATION, firing_names, unused_name
+from jaxsim.results.provenance import describe, fingerprint
+from jaxsim.results.stand_ins import Recorded
+from jaxsim.results.status import Status
+from jaxsim.results.sums import DIGITS, LOW_BITS, Statistics, Tally, digits_for, statistics
+from jaxsim.version import __version__
+
+if TYPE_CHECKING:
+    import xarray
+
+# Raise it when a reader of older files would misread a new one.
+FORMAT_VERSION = 1
+VERSIONS = {
+    "jaxsim_version": __version__,
+    "jax_version": jax.__version__,
+    "jaxlib_version": jaxlib.__version__,
+    "numpy_version": np.__version__,
+    "python_version": platform.python_version(),
+}
+
+
+def write_netcdf(run: Run, path: Path) -> None:
+    write_dataset(to_dataset(run), path)
+
+
+def write_dataset(dataset: "xarray.Dataset", path: Path) -> None:
+    """By way of memory, since HDF5 crashes the process after a write to disk fails."""
+    content = io.BytesIO()
+    dataset.to_netcdf(content, engine="h5netcdf")  # type: ignore[call-overload]
+    path.write_bytes(content.getbuffer())
+
+
+def to_dataset(run: Run) -> "xarray.Dataset":
+    import xarray
+
+    host.require_one_run(run)
+    row, status = row_name(run), host.host_status(run)
+    tally = {"events": run.events} if isinstance(run, host.Ensemble) else {"steps": run.steps}
+    meanings = {
+        "flag_values": np.array(list(Status), status.dtype),
+        "flag_meanings": " ".join(member.name.lower() for member in Status),
+    }
+    quantities = _quantities(run)
+    doses, varying_doses = _doses(run, quantities)
+    variables: dict[str, Any] = {
+        **quantities,
+        **(_sites(run, quantities) if isinstance(run, Census) else _starting_pending(run)),
+        **(histogram_variables(run._histograms) if isinstance(run, host.Ensemble) else {}),
+        **varying_doses,
+        "status": (row, status, meanings),
+        **{name: (row, np.atleast_1d(values)) for name, values in tally.items()},
+        "outputs_recorded": (row, np.atleast_1d(run._recorded)),
+    }
+    coordinates: dict[str, Any] = {row: host.row_numbers(run), "time": host.host_times(run)}
+    if host.saves_moments(run):
+        variables["outputs_recorded"] = ((), np.asarray(run._recorded)[0])
+        coordinates["statistic"] = list(Statistics._fields)
+    attributes = _attributes(run) | ({"doses": _json(doses)} if doses else {})
+    dataset = xarray.Dataset(variables, coordinates, attributes)
+    return dataset if host.has_rows(run) else dataset.squeeze(row, drop=True)
+
+
+def _reported(run: Run) -> dict[str, tuple[str, str]]:
+    """For each quantity over time but the fields: its name in the model, and its role."""
+    model, tabled = host.model_of(run), set(host.saved_names(run))
+    found = {name: (name, "path") for name in run.names if name in tabled}
+    for label, name in zip(host.delayed_labels(model), host.pending_names(model), strict=True):
+        found[name] = (label, "pending")
+    if isinstance(run, Census):
+        found |= {name: (label, "firings") for label, name in firing_names(run._rules).items()}
+    if isinstance(run, Trajectories):
+        found |= {name: (name, "path") for name in run._kept if name.startswith(CONCENTRATION)}
+    return found
+
+
+def _quantities(run: Run) -> dict[str, Any]:
+    """Every path or its moments, and every starting value that differs by replicate or member."""
+    stored, variables, reported = host.stored_names(run), {}, _reported(run)
+    taken = set(stored.values())
+
+    def axes_of(title: str, count: int) -> list[str]:
+        axes = [unused_name(f"{title}_axis_{axis + 1}", taken) for axis in range(count)]
+        taken.update([title, *axes])
+        return axes
+
+    def add(title: str, leading: tuple[str, ...], array: np.ndarray, name: str, role: str) -> None:
+        axes = axes_of(title, array.ndim - len(leading))
+        variables[title] = ((*leading, *axes), array, {"quantity": _text(name), "role": role})
+
+    if isinstance(run, host.Ensemble) and host.saves_moments(run):
+        arrays = jax.device_get(run._arrays)
+        for name, (quantity, _) in reported.items():
+            tally = part_of(arrays, run._kept[name])
+            axes = ["time", *axes_of(stored[name], tally.top.ndim - 1)]
+            variables |= tally_variables(
+                stored[name], axes, _text(quantity), tally, len(run.replicates)
+            )
+    else:
+        for name, paths in host_paths(run, list(reported)).items():
+            add(stored[name], (row_name(run), "time"), paths, *reported[name])
+    for role, values in (("parameter", run.params), ("initial", host.initial_of(run))):
+        for name in sorted(run._batched.intersection(values)):
+            title = stored[name]
+            if role == "initial" or name in reported:
+                title = unused_name(f"initial_{title}", taken)
+            add(title, (row_name(run),), np.asarray(values[name]), name, role)
+    return variables
+
+
+def _sites(run: Census, others: Mapping[str, Any]) -> dict[str, Any]:
+    """The grids, the fields and the obstacles, if the grids were kept."""
+    if GRIDS not in run._kept:
+        return {}
+    stored, grid = host.stored_names(run), run._model.grid
+    taken = {*others, *stored.values()}
+    axes = [unused_name(axis, taken) for axis in "xyz"[: len(grid.shape)]]
+    dimensions, grids = ("replicate", "time", *axes), np.asarray(run.grids)
+    meanings = {
+        "flag_values": np.arange(1 + len(run.kinds), dtype=grids.dtype),
+        "flag_meanings": " ".join(["empty", *run.kinds]),
+    }
+    return {
+        unused_name("grid", taken): (dimensions, grids, meanings | {"role": "grid"}),
+        unused_name("obstacles", taken): (axes, grid.obstacles, {"role": "obstacles"}),
+        **{
+            stored[name]: (dimensions, values, {"quantity": name, "role": "field"})
+            for name, values in host_paths(run, list(run._model.fields)).items()
+        },
+    }
+
+
+def _starting_pending(run: Trajectories | Curves) -> dict[str, Any]:
+    """The completion times that each delayed reaction started with."""
+    variables: dict[str, Any] = {}
+    model = host.model_of(run)
+    for label, name in zip(host.delayed_labels(model), host.pending_names(model), strict=True):
+        times = np.asarray(run._pending.get(label, ()) if isinstance(run, Trajectories) else ())
+        if times.size:
+            axes = ("replicate", f"initial_{name}.entry")[-times.ndim :]
+            about = {"quantity": _text(label), "role": "initial_pending"}
+            variables[f"initial_{name}"] = (axes, times, about)
+    return variables
+
+
+def _doses(run: Run, taken: Mapping[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Each dose's arguments, in which a number that differs by row names its variable."""
+    doses, variables = [], {}
+    given = () if isinstance(run, Census) else run._doses
+    for index, ((species, numbers),) in enumerate(dose.items() for dose in given):
+        dose: dict[str, Any] = {"species": species}
+        for field in FIELDS:
+            array = np.asarray(numbers[field])
+            if array.ndim:
+                dose[field] = title = unused_name(f"dose.{index}.{field}", taken)
+                variables[title] = (
+                    row_name(run),
+                    array,
+                    {"quantity": _text(species), "role": "dose"},
+                )
+            else:
+                dose[field] = None if field == "count" and array == np.inf else array
+        doses.append(dose)
+    return doses, variables
+
+
+def _attributes(run: Run) -> dict[str, Any]:
+    def shared(values: Any) -> str:
+        return _json({name: value for name, value in values.items() if name not in run._batched})
+
+    model = host.model_of(run)
+    return {
+        "format_version": FORMAT_VERSION,
+        "model_name": _text(model.name),
+        **(
+            model.origin if isinstance(model, Recorded) else _origin(model, platform_of(run.status))
+        ),
+        "parameters": shared(run.params),
+        "initial": shared(host.initial_of(run)),
+        "t0": float(run.t0),
+        **(_sampling(run) if isinstance(run, host.Ensemble) else _solving(run)),
+    }
+
+
+def _origin(model: Any, device: str) -> dict[str, Any]:
+    """What a loaded result cannot make again, and so keeps."""
+    functions = fingerprint(model)
+    return {
+        "model": _json(describe(model)),
+        **({"functions": functions} if functions else {}),
+        "device": device,
+        **VERSIONS,
+    }
+
+
+def _sampling(run: host.Ensemble) -> dict[str, Any]:
+    return {
+        "key": np.asarray(jax.random.key_data(run.key)),
+        "key_implementation": str(jax.random.key_impl(run.key)),
+        "precision": run.precision,
+        **({"algorithm": run.algorithm} if isinstance(run, Trajectories) else {}),
+        "save": run._save,
+        **({"replicates": len(run.replicates)} if host.saves_moments(run) else {}),
+        **({"rules": _json(run._rules)} if isinstance(run, Census) else {}),
+    }
+
+
+def _solving(run: Curves) -> dict[str, Any]:
+    settings = zip(("rtol", "atol", "max_step"), run._inputs.settings, strict=True)
+    return {
+        "method": "stiff" if run._task.stiff else "explicit",
+        **{name: as_numbers(value, name).tolist() for name, value in settings},
+        "precision": "double" if run._values.dtype == np.float64 else "single",
+    }
+
+
+def _text(name: str) -> str:
+    """Escaped if need be, since HDF5 cannot hold every character."""
+    return name if name.isprintable() else repr(name)[1:-1]
+
+
+def _json(content: Any) -> str:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Expression):
+            return str(value)
+        array = np.asarray(value)
+        # The decimal that the user wrote, although `jit` has rounded it.
+        return (as_numbers(array, "a value") if array.dtype == np.float32 else array).tolist()
+
+    return json.dumps(content, default=plain)
+
+
+def tally_variables(
+    title: str, axes: Sequence[str], quantity: str, tally: Tally, replicates: int
+) -> dict[str, Any]:
+    """The statistics for people, and the exact sums behind them for `merge`."""
+    found = np.array(statistics(tally, replicates))
+    sums = (tally.high.astype(np.int64) << LOW_BITS) + tally.low
+    numbers = np.concatenate([tally.top[..., None], sums], -1)
+    # Sums that include a failure or an infinity mean nothing.
+    numbers[~np.isfinite(found[2:]).all(0)] = 0
+    return {
+        title: (("statistic", *axes), found, {"quantity": quantity, "role": "moments"}),
+        f"sums.{title}": (
+            (*axes, f"sums.{numbers.shape[-1]}"),
+            numbers,
+            {"quantity": quantity, "role": "sums"},
+        ),
+    }
+
+
+def read_tally(dataset: "xarray.Dataset", title: str) -> Tally:
+    found, numbers = (dataset.variables[name].values for name in (title, f"sums.{title}"))
+    (_, _, lowest, highest), sums = found, numbers[..., 1:]
+    failed, top = np.isnan(lowest), numbers[..., 0].astype(np.int32)
+    if digits_for(sums.shape[-1]) == DIGITS["int32"]:
+        lowest, highest = (
+            np.where(failed, -1, each).astype(np.int32) for each in (lowest, highest)
+        )
+    else:
+        lowest, highest = np.where(failed, -np.inf, lowest), np.where(failed, np.inf, highest)
+    words = (each.astype(np.int32) for each in (sums >> LOW_BITS, sums & (2**LOW_BITS - 1)))
+    return Tally(lowest, highest, top, *words)
+
+
+def histogram_variables(histograms: Mapping[str, Binned]) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    for name, (times, edges, counts) in sorted(histograms.items()):
+        title, about = f"histogram.{name}", {"quantity": name}
+        edges = np.concatenate([[-np.inf], as_numbers(edges, "edges"), [np.inf]])
+        variables |= {
+            "histograms.time": ("histograms.time", as_numbers(times, "times")),
+            title: (
+                ("histograms.time", f"{title}.bin"),
+                np.asarray(counts),
+                about | {"role": "histogram"},
+            ),
+            f"{title}.edges": (f"{title}.edge", edges, about | {"role": "edges"}),
+        }
+    return variables
+
+
+def read_histogram(dataset: "xarray.Dataset", title: str) -> Binned:
+    times, edges, counts = (
+        dataset.variables[name].values for name in ("histograms.time", f"{title}.edges", title)
+    )
+    return Binned(times, edges[1:-1], counts)

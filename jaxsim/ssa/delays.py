@@ -1,0 +1,202 @@
+"""Pending completions within a step. A fixed delay makes each queue first in, first out."""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.backend.control import choose
+from jaxsim.backend.hints import Stage
+from jaxsim.ensemble import clock
+from jaxsim.ensemble.clock import Clock
+from jaxsim.network.program import Numbers, Program
+from jaxsim.ssa.state import Entry, Queue, State, Stop
+
+# More than a block can add, so that one block never writes a slot twice.
+FEWEST_SLOTS = 64
+_SHIFTED_AT_ONCE = 8
+# Rings that start a power of two apart would compete for the same lines of the cache.
+_GAP = 16
+_UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def earliest(stops: Sequence[Stop]) -> Stop:
+    """Of stops at one time, the first listed."""
+    return functools.reduce(
+        lambda first, other: choose(clock.between(other.moment, first.moment) > 0, other, first),
+        stops,
+    )
+
+
+def next_completion(program: Program, fronts: Sequence[Entry]) -> Stop:
+    return earliest(
+        [
+            Stop(front.due, len(program.laws) + (front.completion if held[1:] else held[0]))
+            for front, held in zip(fronts, program.queues, strict=True)
+        ]
+    )
+
+
+def is_due(now: Clock, due: Clock) -> jax.Array:
+    return clock.between(now, due) <= clock.TIE * now.high
+
+
+def must_pause(state: State) -> jax.Array:
+    """Whether a queue's first entry is unknown until the ring has been written."""
+    unknown = [(each.head >= each.stored) & (each.tail - each.head > 1) for each in state.queues]
+    return _any(unknown if state.cancelling is None else [*unknown, state.cancelling >= 0])
+
+
+def _any(conditions: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.or_, conditions)
+
+
+def update_queues(program: Program, numbers: Numbers, state: State, action: jax.Array) -> State:
+    """The queues after `action`. A zero delay has completed already, and joins none."""
+    updated = []
+    for queue, held, delay in zip(state.queues, program.queues, numbers.delays, strict=True):
+        initiated = {index: action == program.completions[index].law for index in held}
+        joins = _any(initiated.values()) & (delay.high != 0)
+        leaves = _any(action == len(program.laws) + index for index in held)
+        which = queue.latest.completion
+        for index in held if which is not None else ():
+            which = jnp.where(initiated[index], index, which)
+        latest = choose(joins, Entry(clock.add(state.clock, delay), which), queue.latest)
+        updated.append(Queue(queue.head + leaves, queue.tail + joins, queue.stored, latest))
+    cancelling = state.cancelling
+    for index, law in enumerate(program.laws):
+        if law.cancels is not None and cancelling is not None:
+            cancelling = jnp.where(action == index, law.cancels, cancelling)
+    return state._replace(queues=tuple(updated), cancelling=cancelling)
+
+
+class Addition(NamedTuple):
+    place: jax.Array
+    entry: Entry
+
+
+def ring_cells(program: Program, slots: int) -> int:
+    """How many entries one lane's rings take."""
+    return len(program.queues) * (slots + _GAP)
+
+
+def entry_bytes(program: Program) -> int:
+    return 2 * np.dtype(program.dtype).itemsize + 4 * program.shares_queues
+
+
+def empty_ring(program: Program, lanes: int, slots: int) -> "Ring | None":
+    if not program.queues:
+        return None
+    # The last place of the last gap takes the writes of lanes that have nothing to store.
+    size = lanes * ring_cells(program, slots)
+    times = jnp.zeros(size, program.dtype)
+    which = jnp.zeros(size, jnp.int32) if program.shares_queues else None
+    return Ring(Entry(Clock(times, times), which), lanes, len(program.queues), slots)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Ring:
+    """`slots` is a power of two. Arrays of positions have the lanes on their last axis."""
+
+    entries: Entry
+    lanes: int = field(metadata={"static": True})
+    queues: int = field(metadata={"static": True})
+    slots: int = field(metadata={"static": True})
+
+    def place(self, queue: Any, position: jax.Array, wanted: Any = True) -> jax.Array:
+        first = (jnp.arange(self.lanes, dtype=jnp.int32) * self.queues + queue) * (
+            self.slots + _GAP
+        )
+        place = jnp.broadcast_to(first, position.shape) + (position & (self.slots - 1))
+        return jnp.where(wanted, place, len(self.entries.due.high) - 1)
+
+    def read(self, place: jax.Array) -> Entry:
+        return jax.tree.map(lambda part: part.at[place].get(**_UNCHECKED), self.entries)
+
+    def write(self, place: jax.Array, entry: Entry) -> "Ring":
+        entries = jax.tree.map(
+            lambda part, new: part.at[place].set(new, mode="drop", wrap_negative_indices=False),
+            self.entries,
+            entry,
+        )
+        return Ring(entries, self.lanes, self.queues, self.slots)
+
+    def begin(self, pending: Sequence[Entry], fresh: jax.Array) -> "Ring":
+        """Store what is pending at the start, in the lanes that take a new replicate."""
+        for queue, entries in enumerate(pending):
+            shape = (self.lanes, entries.due.high.shape[-1])
+            if shape[1]:
+                position = jax.lax.broadcasted_iota(jnp.int32, shape[::-1], 0)
+                entries = jax.tree.map(lambda part, to=shape: jnp.broadcast_to(part, to).T, entries)
+                self = self.write(self.place(queue, position, fresh[None, :]), entries)
+        return self
+
+    def fronts(self, state: State, stage: Stage) -> tuple[Entry, ...]:
+        """The first entry of each queue, due never if there is none."""
+        fronts = []
+        for index, queue in enumerate(state.queues):
+            stored = self.read(self.place(index, queue.head))
+            front = choose(queue.head < queue.stored, stored, queue.latest)
+            due = choose(queue.head < queue.tail, front.due, clock.never(front.due))
+            fronts.append(front._replace(due=due))
+        return stage(lambda: tuple(fronts))
+
+    def addition(self, before: State, after: State) -> Addition:
+        """What one step added; it adds to one queue at most."""
+        found = None
+        for index, (old, new) in enumerate(zip(before.queues, after.queues, strict=True)):
+            joined = new.tail != old.tail
+            here = Addition(self.place(index, old.tail, joined), new.latest)
+            found = here if found is None else choose(joined, here, found)
+        assert found is not None
+        return found
+
+    def sparing(self, added: Addition) -> Addition:
+        """Drop the writes to the spare place, for which a GPU's threads would have to queue."""
+        return added._replace(place=added.place + (added.place == len(self.entries.due.high) - 1))
+
+    def settle(self, state: State, added: Addition, word: jax.Array) -> tuple[State, "Ring"]:
+        """Store the additions, and carry out a cancellation, which `word` chooses."""
+        queues = tuple(queue._replace(stored=queue.tail) for queue in state.queues)
+        state, ring = state._replace(queues=queues), self.write(*added)
+        return (state, ring) if state.cancelling is None else ring._cancel(state, word)
+
+    def _cancel(self, state: State, word: jax.Array) -> tuple[State, "Ring"]:
+        """Move the entries ahead of the cancelled one back by a place, which keeps their order."""
+        target, head, length = cancelled_queue(state)
+        steps = jnp.arange(_SHIFTED_AT_ONCE, dtype=jnp.int32)[:, None]
+
+        def shift(loop: tuple[Ring, jax.Array]) -> tuple[Ring, jax.Array]:
+            ring, gap = loop
+            to = gap[None, :] - steps
+            moving = ring.read(ring.place(target, to - 1))
+            ring = ring.write(ring.place(target, to, to > head[None, :]), moving)
+            return ring, gap - _SHIFTED_AT_ONCE
+
+        gap = head + cancelled_rank(word, length)
+        ring, _ = jax.lax.while_loop(lambda loop: (loop[1] > head).any(), shift, (self, gap))
+        queues = tuple(
+            queue._replace(head=queue.head + ((target == index) & (length > 0)))
+            for index, queue in enumerate(state.queues)
+        )
+        return state._replace(queues=queues, cancelling=jnp.full_like(target, -1)), ring
+
+
+def cancelled_queue(state: State) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The queue that is to lose an entry, its head and its length; all zero if there is none."""
+    assert state.cancelling is not None
+    found = (jnp.zeros_like(state.steps),) * 3
+    for index, queue in enumerate(state.queues):
+        here = (jnp.full_like(queue.head, index), queue.head, queue.tail - queue.head)
+        found = choose(state.cancelling == index, here, found)
+    return found
+
+
+def cancelled_rank(word: jax.Array, length: jax.Array) -> jax.Array:
+    return (word % jnp.maximum(length, 1).astype(jnp.uint32)).astype(jnp.int32)

@@ -1,0 +1,273 @@
+"""A tile of lanes that works through a chunk of replicates and records their outputs."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.backend.control import choose, repeat
+from jaxsim.backend.devices import tracing
+from jaxsim.backend.division import with_exact_division
+from jaxsim.backend.hints import unsplit_lanes
+from jaxsim.ensemble.chunks import Chunk, Report
+from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.keys import Words, replicate_key
+from jaxsim.model.arguments import LARGEST_COUNT
+from jaxsim.model.expression import Expression
+from jaxsim.network.program import Completion, Law, Numbers, Program
+from jaxsim.ssa import failures
+from jaxsim.ssa.blocks import Form, run_block
+from jaxsim.ssa.delays import Ring, empty_ring, entry_bytes, ring_cells
+from jaxsim.ssa.failures import Ending, success
+from jaxsim.ssa.state import AT_HORIZON, FAILED, NOTHING, Entry, State, start
+from jaxsim.ssa.table import declared_counts
+
+_CPU_RING_BYTES = 2**28
+# On a CPU, a table's counts and sums should about fit the second cache.
+_CPU_TABLE_CELLS = 2**18
+
+
+class Own(NamedTuple):
+    """What may differ by replicate."""
+
+    numbers: Numbers
+    counts: tuple[Any, ...]
+    variables: tuple[Any, ...]
+    pending: tuple[Entry, ...]  # by queue, in order of time
+
+
+class Shared(NamedTuple):
+    key: jax.Array
+    outputs: Clock
+    wanted: Any  # how many of those; the last is repeated after them
+
+
+class Saved(NamedTuple):
+    """A row for each replicate."""
+
+    counts: jax.Array
+    variables: jax.Array
+    ending: Ending
+
+
+class Lanes(NamedTuple):
+    row: jax.Array  # of the chunk; past its end for an empty lane
+    output: jax.Array  # the next one to record
+    state: State
+
+
+class Carry(NamedTuple):
+    lanes: Lanes
+    started: jax.Array
+    saved: Saved
+    ring: Ring | None
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The job that `ensemble.chunks` runs. A lane that finishes takes the next replicate."""
+
+    program: Program
+    form: Form
+    capacity: int
+    slots: int = 0  # of each queue
+
+    def begin(self, chunk: Chunk) -> Carry:
+        program, lanes = self.program, self.form.lanes
+        rows = jnp.zeros(lanes, jnp.int32)
+        state = self._start(*chunk.take(rows))
+        ending = jax.eval_shape(lambda: self.diagnose(*chunk.take(rows), Lanes(rows, rows, state)))
+        shape = (self.capacity, len(chunk.shared.outputs.high))
+        # XLA takes time over an empty array in proportion to the axes before its empty one.
+        reals = (*shape, len(program.variables)) if program.variables else (self.capacity, 0, 0)
+        saved = Saved(
+            jnp.full((*shape, program.columns), -1, jnp.int32),
+            jnp.full(reals, jnp.nan, program.dtype),
+            jax.tree.map(lambda leaf: jnp.zeros(self.capacity, leaf.dtype), ending),
+        )
+        ring = empty_ring(program, lanes, self.slots)
+        return Carry(Lanes(rows + self.capacity, rows, state), jnp.int32(0), saved, ring)
+
+    def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
+        """Run until the chunk is done or `budget` blocks are spent."""
+        run = functools.partial(self._resume, chunk, carry, budget)
+        return run() if self.form.on_cpu else with_exact_division(run)
+
+    def _resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
+        def has_work(carry: Carry) -> jax.Array:
+            return (carry.started < chunk.count) | jnp.any(carry.lanes.row < chunk.count)
+
+        def serve(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+            carry, budget = self._refill(chunk, loop[0]), loop[1]
+            own, axes = chunk.take(carry.lanes.row)
+            keys = replicate_key(chunk.shared.key, chunk.first + carry.lanes.row)
+
+            def advance(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+                block = functools.partial(self.advance, chunk, own, axes, keys)
+                cost = self.form.unchecked * chunk.metered
+                return repeat(self.form.unchecked, block, loop[0]), loop[1] - cost
+
+            carry, budget = jax.lax.while_loop(
+                lambda loop: self._keep_going(chunk, loop[0]) & (loop[1] > 0),
+                advance,
+                (carry, budget),
+            )
+            return self._retire(chunk, own, axes, carry), budget
+
+        carry, _ = jax.lax.while_loop(
+            lambda loop: has_work(loop[0]) & (loop[1] > 0), serve, (carry, budget)
+        )
+        unfinished = jnp.where(
+            carry.lanes.row < chunk.count, self.share_left(chunk, carry.lanes), 0
+        ).sum()
+        done = carry.started.astype(unfinished.dtype) - unfinished
+        return carry, Report(has_work(carry), done, carry.saved.ending.status)
+
+    def finish(self, carry: Carry) -> Saved:
+        return carry.saved
+
+    def _start(self, own: Own, axes: Own) -> State:
+        begin = functools.partial(start, self.program)
+        each = jax.vmap(
+            begin, (axes.numbers, axes.counts, axes.variables), axis_size=self.form.lanes
+        )
+        return each(own.numbers, own.counts, own.variables)
+
+    def diagnose(self, own: Own, axes: Own, lanes: Lanes) -> Ending:
+        each = jax.vmap(functools.partial(failures.diagnose, self.program), (axes.numbers, 0, 0))
+        explain = functools.partial(each, own.numbers, lanes.state, lanes.output)
+        if self.program.tree is None:
+            return explain()
+        # Reading every reaction of a table in this way costs as much as a block.
+        fine = functools.partial(jax.vmap(success), lanes.state, lanes.output)
+        return jax.lax.cond((lanes.state.action == FAILED).any(), explain, fine)
+
+    def finished(self, chunk: Chunk, lanes: Lanes) -> jax.Array:
+        return (lanes.output == chunk.shared.wanted) | (lanes.state.action == FAILED)
+
+    def share_left(self, chunk: Chunk, lanes: Lanes) -> jax.Array:
+        """Judged by the clock, since a run may have only one output."""
+        times = chunk.shared.outputs.high
+        return 1 - jnp.clip(
+            lanes.state.clock.high / jnp.maximum(times[len(times) - 1], 1e-30), 0, 1
+        )
+
+    def _keep_going(self, chunk: Chunk, carry: Carry) -> jax.Array:
+        """Stop to refill once a sixteenth of the lanes could take new replicates."""
+        idle = (self.finished(chunk, carry.lanes) | (carry.lanes.row >= chunk.count)).sum()
+        lanes = self.form.lanes
+        return idle < jnp.where(carry.started < chunk.count, max(lanes // 16, 1), lanes)
+
+    def _refill(self, chunk: Chunk, carry: Carry) -> Carry:
+        empty = carry.lanes.row >= chunk.count
+        row = carry.started + jnp.cumsum(empty, dtype=jnp.int32) - 1
+        row = jnp.where(row < chunk.count, row, self.capacity)
+        own, axes = chunk.take(row)
+        fresh = Lanes(row, jnp.zeros_like(row), self._start(own, axes))
+        started = jnp.minimum(carry.started + empty.sum(dtype=jnp.int32), chunk.count)
+        ring = carry.ring and carry.ring.begin(own.pending, empty)
+        return Carry(choose(empty, fresh, carry.lanes), started, carry.saved, ring)
+
+    def advance(self, chunk: Chunk, own: Own, axes: Own, keys: Words, carry: Carry) -> Carry:
+        (row, output, state), saved, times = carry.lanes, carry.saved, chunk.shared.outputs
+        running = ~self.finished(chunk, carry.lanes) & (row < chunk.count)
+        halted = jnp.minimum(state.action, AT_HORIZON)
+        state = state._replace(action=jnp.where(running, NOTHING, halted))
+        horizon = jax.tree.map(lambda part: part.at[output].get(mode="clip"), times)
+        state, ring = run_block(
+            self.program, self.form, axes.numbers, own.numbers, keys, horizon, state, carry.ring
+        )
+
+        due = running & (state.action == AT_HORIZON)
+        saved = self.record(saved, Lanes(row, output, state), due)
+        return Carry(Lanes(row, output + due, state), carry.started, saved, ring)
+
+    def record(self, saved: Saved, lanes: Lanes, due: jax.Array) -> Saved:
+        def write(table: jax.Array, values: Callable[[], jax.Array]) -> jax.Array:
+            if not table.size:
+                return table
+            place = table.at[jnp.where(due, lanes.row, self.capacity), lanes.output]
+            return place.set(values(), mode="drop", wrap_negative_indices=False)
+
+        return saved._replace(
+            counts=write(saved.counts, lambda: declared_counts(self.program, lanes.state)),
+            variables=write(saved.variables, lambda: jnp.stack(lanes.state.variables, 1)),
+        )
+
+    def _retire(self, chunk: Chunk, own: Own, axes: Own, carry: Carry) -> Carry:
+        lanes = carry.lanes
+        finished = self.finished(chunk, lanes)
+        row = jnp.where(finished, lanes.row, self.capacity)
+        ending = jax.tree.map(
+            lambda table, values: table.at[row].set(values, mode="drop"),
+            carry.saved.ending,
+            self.diagnose(own, axes, lanes),
+        )
+        lanes = lanes._replace(row=jnp.where(finished, self.capacity, lanes.row))
+        return carry._replace(lanes=lanes, saved=carry.saved._replace(ending=ending))
+
+
+def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile:
+    # A lane stops for the rest of its block at each cancellation.
+    block = 8 if program.cancels else 32
+    if not on_cpu:
+        indexable = LARGEST_COUNT // max(ring_cells(program, slots), _table_cells(program), 1)
+        unchecked = 8 if program.tree is None else 1
+        form = Form(min(capacity, indexable), block, on_cpu=False, unchecked=unchecked)
+        return Tile(program, form, capacity, slots)
+    most = max(_CPU_RING_BYTES // max(len(program.queues) * slots * entry_bytes(program), 1), 1)
+    if program.tree is not None:
+        most = min(
+            most, max(1 << (_CPU_TABLE_CELLS // _table_cells(program)).bit_length() >> 1, 16)
+        )
+    elif tracing():
+        most = min(most, _lanes_under_jit(program))
+    # Under a caller's `jit`, XLA would split the operations over whole tables between threads.
+    hinted = program.tree is None or not tracing()
+    return Tile(
+        program, Form(min(_cpu_lanes(capacity), most), block, True, hinted), capacity, slots
+    )
+
+
+def lane_bytes(program: Program, slots: int) -> int:
+    """What a replicate needs while it runs, allowing for a copy."""
+    cells = 32 + program.columns + len(program.variables) + _table_cells(program)
+    return 2 * (ring_cells(program, slots) * entry_bytes(program) + 8 * cells)
+
+
+def _table_cells(program: Program) -> int:
+    tree = program.tree
+    return 0 if tree is None else 2 * len(tree.species) + tree.branches * math.prod(tree.fans[:-1])
+
+
+def _cpu_lanes(capacity: int) -> int:
+    # One lane is scalar code, which beats a vector that is mostly idle.
+    return 1 if capacity <= 2 else min(max(capacity, 8), 128)
+
+
+def _formulas(program: Program) -> list[Expression]:
+    formulas = [law.propensity for law in program.laws]
+    for rule in program.events:
+        formulas += rule.formulas
+    return formulas
+
+
+def _operations(program: Program) -> int:
+    """Roughly how many the model adds to a step."""
+    updates: list[Law | Completion] = [*program.laws, *program.completions]
+    formulas = _formulas(program)
+    operations = 4 * sum(each.size for each in formulas) + 4 * sum(len(u.change) for u in updates)
+    if program.timed or any("function" in each.operators for each in formulas):
+        return 20 * operations + 5000
+    return operations
+
+
+def _lanes_under_jit(program: Program) -> int:
+    names = frozenset(program.species).union(*(each.names for each in _formulas(program)))
+    arrays = 12 + len(names) + len(program.completions) + 8 * len(program.queues)
+    return unsplit_lanes(_operations(program), arrays * np.dtype(program.dtype).itemsize)

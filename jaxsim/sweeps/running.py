@@ -1,0 +1,157 @@
+"""`jaxsim.sweep`."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxsim.api import simulate, stochastic
+from jaxsim.backend.devices import require_memory, tracing
+from jaxsim.ensemble.progress import Progress, part_of
+from jaxsim.model.arguments import LARGEST_COUNT, positive_count
+from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.lattice.model import Model
+from jaxsim.model.network import Network
+from jaxsim.model.values import is_traced
+from jaxsim.sweeps import datasets
+from jaxsim.sweeps.datasets import as_grid, labelled
+from jaxsim.sweeps.sets import Sets, Settable, read_sets
+
+if TYPE_CHECKING:
+    import pandas
+    import xarray
+
+# Of paths that are held only until their moments have been taken.
+_MOST_VALUES, _MOST_REPLICATES = 2**24, 2**18
+
+
+def sweep(
+    model: Network | Model,
+    times: Any,
+    sets: "Mapping[str, Any] | pandas.DataFrame | str | os.PathLike[str]",
+    *,
+    key: jax.Array,
+    replicates: int = 1,
+    progress: Progress | None = None,
+    **options: Any,
+) -> "xarray.Dataset":
+    """Simulate replicates of each of many sets of parameters and initial counts.
+
+    Replicate `r` of set `s` is number `s * replicates + r` of the key, so sets are independent.
+
+    Args:
+        model: A `Network` or a lattice model.
+        times: The output times.
+        sets: A mapping of names to values, for every combination of them; or a table with a row
+            for each set, as a DataFrame or the path of a CSV, TSV or xlsx file.
+        key: A JAX key.
+        replicates: How many for each set.
+        progress: Called now and then with the fraction done.
+        options: Any other arguments of `simulate`, which all sets share.
+
+    Returns:
+        A dataset with a dimension for each name of a grid, or `set` for a table's rows, and then
+        `replicate` and `time`. With `save="moments"`, `statistic` takes the place of `replicate`.
+    """
+    planned = plan_sweep(model, sets, replicates, times=times, key=key, **options)
+    rows = planned.run(range(len(planned.sets)), progress)
+    return as_grid(labelled(rows, planned.sets), planned.sets)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """`arguments` are those of `simulate` that all sets share."""
+
+    model: Network | Model
+    sets: Sets
+    replicates: int
+    arguments: Mapping[str, Any]
+
+    def run(self, chosen: range, progress: Progress | None) -> "xarray.Dataset":
+        """A set's row is the same whichever others are run with it."""
+        if self.arguments.get("save") != "moments":
+            return self._simulate(chosen, progress)
+        return datasets.joined(self._moments(chosen, progress))
+
+    def _moments(self, chosen: range, progress: Progress | None) -> Iterator["xarray.Dataset"]:
+        """Small sets would leave lanes idle if each had a run, so they share one with paths."""
+        names = self.arguments.get("species") or Settable.of(self.model).species
+        values = max(np.size(self.arguments["times"]) * len(names), 1)
+        together = min(_MOST_VALUES // values, _MOST_REPLICATES) // self.replicates
+        alone = together < 2 or any(
+            self.arguments.get(name) is not None for name in ("histograms", "histogram_times")
+        )
+        size = 1 if alone else math.ceil(len(chosen) / math.ceil(len(chosen) / together))
+        for start in range(0, len(chosen), size):
+            group = chosen[start : start + size]
+            report = part_of(progress, start, len(group), len(chosen))
+            if alone:
+                yield self._simulate(group, report)
+            else:
+                yield datasets.moments_of(self._simulate(group, report, save="paths"))
+
+    def _simulate(self, chosen: range, progress: Progress | None, **other: Any) -> "xarray.Dataset":
+        part = slice(chosen.start, chosen.stop)
+        own = {name: np.repeat(v[part], self.replicates) for name, v in self.sets.values.items()}
+        numbers = range(chosen.start * self.replicates, chosen.stop * self.replicates)
+        arguments = {**self.arguments, **other}
+        for argument, values in self.sorted(own).items():
+            arguments[argument] = {**(arguments.get(argument) or {}), **values}
+        try:
+            result = simulate(self.model, **arguments, replicates=numbers, progress=progress)
+        except (SimulationError, ModelError) as error:
+            error.args = (self._naming_the_set(str(error)),)
+            raise
+        return datasets.by_set(result, len(chosen))
+
+    def sorted(self, values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """As `params` and `initial`, but for one that would be empty."""
+        species, found = Settable.of(self.model).species, dict[str, dict[str, Any]]()
+        for name, value in values.items():
+            found.setdefault("initial" if name in species else "params", {})[name] = value
+        return found
+
+    def _naming_the_set(self, message: str) -> str:
+        found = re.search(r"(?:^|\bin )replicate (\d+)", message)
+        if found is None:
+            return message
+        index = int(found[1]) // self.replicates
+        message = re.sub(r" replicates=range\(.*?\),", "", message)
+        for argument, values in self.sorted(self.sets.at(index)).items():
+            given = f"{argument} | " * bool(self.arguments.get(argument))
+            spelled = f"{argument}={given}{values}"
+            message = message.replace(f"{argument}={argument},", f"{spelled},")
+            message = message.replace("the same arguments, ", f"the same arguments, {spelled}, ")
+        return f"in {self.sets.describe(index)}, {message}"
+
+
+def plan_sweep(model: Any, sets: Any, replicates: int, **arguments: Any) -> Sweep:
+    if not isinstance(model, Model) and not isinstance(stochastic(model), Network):
+        raise ModelError(f"a model is needed, not {type(model).__name__}; see jaxsim.load")
+    if tracing() or is_traced(list(arguments.values())):
+        raise ModelError("sweep returns a dataset, so it cannot run under jit or vmap")
+    names = Settable.of(model)
+    sets = sets if isinstance(sets, Sets) else read_sets(sets, names)
+    replicates = positive_count(replicates, "replicates", LARGEST_COUNT // len(sets))
+    # Each replicate's values, number and ending. `simulate` checks for the paths.
+    require_memory(len(sets) * replicates * (8 * len(sets.values) + 20), "ask for fewer replicates")
+    for argument in ("params", "initial"):
+        shared = arguments.get(argument) or {}
+        if not isinstance(shared, Mapping):
+            raise ModelError(f"{argument} must map names to values, not {type(shared).__name__}")
+        for name, value in shared.items():
+            if name in sets.values:
+                raise ModelError(f"{name!r} is both swept and set; give it once")
+            is_sites = isinstance(model, Model) and np.ndim(value) > 1
+            if not is_sites and np.ndim(value) > np.ndim(names.declared.get(name, value)):
+                raise ModelError(f"{argument}[{name!r}] has several values; sweep it instead")
+    if isinstance(model, Model):
+        # Only a kind that is declared as a number can have one for each replicate.
+        placed = {kind: 0 for kind in sets.values if np.ndim(model.initial.get(kind, 0))}
+        model = dataclasses.replace(model, initial={**model.initial, **placed}) if placed else model
+    return Sweep(model, sets, replicates, arguments)

@@ -1,0 +1,168 @@
+"""The parameter sets of a sweep, from a grid or a table."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxsim.backend.devices import require_memory
+from jaxsim.model.arguments import LARGEST_COUNT
+from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.lattice.model import Model
+from jaxsim.model.network import Network
+from jaxsim.model.values import as_numbers
+from jaxsim.readers import cells
+from jaxsim.readers.sheets import Landmark, Sheet, read_sheet
+
+# Any other column of numbers is more likely a misspelt parameter. The last two are what a
+# DataFrame's index is saved and read back as.
+_LABELS = ("set", "id", "label", "name", "condition", "untitled 1", "unnamed: 0")
+
+
+class Settable(NamedTuple):
+    """A model's names, with their declared values."""
+
+    declared: Mapping[str, Any]
+    species: Sequence[str]
+    rules: Sequence[str]
+
+    @classmethod
+    def of(cls, model: Network | Model) -> "Settable":
+        if isinstance(model, Model):
+            return cls({**model.params, **dict.fromkeys(model.initial, 0)}, list(model.initial), ())
+        definition = model._definition
+        return cls(definition.start, definition.species, list(definition.rules))
+
+    def check(self, name: Any) -> None:
+        if name in self.rules:
+            raise ModelError(f"{name!r} is given by a rule; sweep what the rule reads instead")
+        if name not in self.declared:
+            unknown = describe_unknown("parameter or species", name, self.declared)
+            raise ModelError(f"cannot sweep an {unknown}")
+        if np.ndim(self.declared[name]):
+            raise ModelError(f"{name!r} is an array, and only single numbers can be swept")
+
+
+@dataclass(frozen=True)
+class Sets:
+    """Each array has an entry for every set. A grid's are in order, the last name fastest."""
+
+    values: Mapping[str, np.ndarray]
+    axes: Mapping[str, np.ndarray] = field(default_factory=dict)  # a table has none
+    labels: Mapping[str, np.ndarray] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(next(iter(self.values.values())))
+
+    def at(self, index: int) -> dict[str, float]:
+        return {name: float(column[index]) for name, column in self.values.items()}
+
+    def describe(self, index: int, digits: int = 12) -> str:
+        values = ", ".join(f"{name}={value:.{digits}g}" for name, value in self.at(index).items())
+        return f"set {index} ({values})"
+
+
+def read_sets(given: Any, names: Settable) -> Sets:
+    import pandas
+
+    if isinstance(given, Mapping):
+        sets = _read_grid(given, names)
+    elif isinstance(given, pandas.DataFrame | str | os.PathLike):
+        sets = _read_table(given, names)
+    else:
+        raise ModelError(
+            "the sets must be a mapping of names to values, a DataFrame, or the path of a CSV, "
+            f"TSV or xlsx file, not a {type(given).__name__}"
+        )
+    # Now, since a long sweep may not reach the set for hours.
+    for name in filter(sets.values.__contains__, names.species):
+        counts = sets.values[name]
+        whole = (counts >= 0) & np.isclose(counts, counts.round(), 1e-12, 0)
+        for index in np.flatnonzero(~whole).tolist():
+            raise ModelError(f"in {sets.describe(index)}, {name!r} does not start at a whole count")
+    return sets
+
+
+def _read_grid(grid: Mapping[str, Any], names: Settable) -> Sets:
+    if not grid:
+        raise ModelError("there is nothing to sweep; give values, as in {'k': [1, 2, 5]}")
+    axes = {}
+    for name, given in grid.items():
+        names.check(name)
+        what = f"the values of {name!r}"
+        axes[name] = values = np.atleast_1d(as_numbers(given, what))
+        if not isinstance(values, np.ndarray) or values.ndim > 1 or not values.size:
+            raise ModelError(f"{what} must be a list of at least one number, not {given!r}")
+        for value in values[~np.isfinite(values)]:
+            raise ModelError(f"{what} must be finite, but one is {value}")
+        distinct, uses = np.unique(values, return_counts=True)
+        for value in distinct[uses > 1]:
+            raise ModelError(
+                f"{what} have {value:g} more than once. A grid runs every combination; "
+                "for chosen combinations, give a table"
+            )
+    if (size := math.prod(map(len, axes.values()))) > LARGEST_COUNT:
+        raise ModelError(f"the grid has {size:,} sets, and the most is {LARGEST_COUNT:,}")
+    require_memory(size * 8 * len(axes), "sweep fewer values")
+    mesh = np.meshgrid(*axes.values(), indexing="ij")
+    return Sets({name: each.ravel() for name, each in zip(axes, mesh, strict=True)}, axes)
+
+
+def _read_table(table: Any, names: Settable) -> Sets:
+    # Results call a starting value `initial_X`, so a table made from one can be run again.
+    spellings = {f"initial_{name}": name for name in names.declared}
+    spellings |= {name: name for name in names.declared}
+    folded = {spelling.casefold() for spelling in spellings}
+
+    def find(titles: Sequence[str]) -> list[str]:
+        return [title for title in titles if cells.without_unit(title).casefold() in folded]
+
+    index: Any = getattr(table, "index", None)
+    if getattr(index, "inferred_type", None) == "string" and index.name is None:
+        table = table.rename_axis("label")
+    sheet = read_sheet(table, Landmark(find, 1))
+    everywhere = np.ones(len(sheet.row_numbers), bool)
+    titles: dict[str, str] = {}
+    labels = {}
+    for title in sheet.columns:
+        found = cells.alike(cells.without_unit(title), spellings)
+        if not found:
+            _check_label(sheet, title, names)
+            labels[title] = sheet.labels(title)
+            continue
+        if len(found) > 1:
+            raise ModelError(f"column {title!r} could be {found[0]!r} or {found[1]!r}")
+        names.check(name := spellings[found[0]])
+        if titles.setdefault(name, title) != title:
+            raise ModelError(f"columns {titles[name]!r} and {title!r} both give {name!r}")
+        sheet.refuse(~sheet.filled(title), title, "gives no value, and every set needs one")
+    if not titles:
+        raise ModelError(
+            f"no column names a parameter or a species; the titles are {list(sheet.columns)}"
+        )
+    values = {name: sheet.numbers(title, everywhere) for name, title in titles.items()}
+    if all(np.isclose(column[-1], column[:-1].sum(), 1e-3, 0) for column in values.values()):
+        for title, column in labels.items():
+            is_total = re.fullmatch(r"(grand )?(totals?|sum):?", column[-1], re.IGNORECASE)
+            last = np.arange(len(column)) == len(column) - 1
+            sheet.refuse(last & bool(is_total), title, "adds up the other rows; remove it")
+    kept = [f"Columns kept as labels: {', '.join(map(repr, labels))}."] if labels else []
+    return Sets(values, labels=labels, notes=[*sheet.notes, *kept])
+
+
+def _check_label(sheet: Sheet, title: str, names: Settable) -> None:
+    if title.casefold() not in _LABELS and any(map(_is_quantity, sheet.columns[title])):
+        unknown = describe_unknown("parameter or species", title, names.declared)
+        raise ModelError(
+            f"column {title!r} has numbers for an {unknown} (to keep it as a label, title it 'id')"
+        )
+
+
+def _is_quantity(cell: cells.Cell) -> bool:
+    """A number, also as in `0.5 h`, `5%` or `1/2`."""
+    return bool(cells.readings(cell) or re.match(r"[-+]?[.,]?\d", str(cell)))

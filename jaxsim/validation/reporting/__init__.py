@@ -1,1 +1,0 @@
-"""The verdict on a suite, as text, plots, a page and JSON."""
