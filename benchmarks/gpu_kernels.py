@@ -80,16 +80,15 @@ def program_of(name):
     model, times = js.load(name), WORKLOADS[name]
     if name == "mackey_glass":
         delays = {"tau": np.linspace(10, 16, REPLICATES)}
-        *static, inputs = arguments_of(
-            batches, "_at_once", lambda: js.solve(model, times, params=delays)
+        work, whole, *_ = arguments_of(
+            batches, "run_job", lambda: js.solve(model, times, params=delays)
         )
-        return lambda inputs: batches.accelerators.all_at_once(*static, inputs), (inputs,)
-    make_job, whole = arguments_of(
-        simulation,
-        "run_job",
-        lambda: js.simulate(model, times, key=jax.random.key(0), replicates=REPLICATES),
-    )
-    job, chunk = make_job(False, REPLICATES), replace(whole, metered=1)
+    else:
+        options = {"key": jax.random.key(0), "replicates": REPLICATES}
+        work, whole, *_ = arguments_of(
+            simulation, "run_job", lambda: js.simulate(model, times, **options)
+        )
+    job, chunk = work.job(False, REPLICATES), replace(whole, metered=1)
     return job.resume, (chunk, jax.eval_shape(job.begin, chunk), np.int32(1))
 
 

@@ -3,13 +3,14 @@
 import functools
 import os
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxsim.dde.solving import MAX_STEPS, solve_model
-from jaxsim.ensemble.progress import Progress
+from jaxsim.dde.solving import MAX_STEPS, Options, solve_model
+from jaxsim.ensemble.progress import Progress, shown_progress
 from jaxsim.ensemble.saving import read_keeping
 from jaxsim.lattice import request as lattice_request
 from jaxsim.lattice.simulation import simulate_lattice
@@ -89,29 +90,59 @@ def stochastic(model: Network | DDE | Model) -> Network:
     return model
 
 
+class _SimulateOptions(TypedDict, total=False):
+    """The optional arguments of `simulate`, for its overloads."""
+
+    replicates: int | range | None
+    params: Mapping[str, ArrayLike] | None
+    initial: Mapping[str, ArrayLike] | None
+    pending: Mapping[str, ArrayLike] | None
+    doses: Sequence[Dose] | None
+    t0: ArrayLike
+    save: str
+    species: Sequence[str] | None
+    histograms: Mapping[str, ArrayLike] | None
+    histogram_times: ArrayLike | None
+    precision: str
+    algorithm: str
+    throw: bool
+    max_events: int
+    capacity: int | None
+    progress: Progress | bool | None
+    audit: bool
+
+
+@overload
+def simulate(
+    model: Network, times: ArrayLike, *, key: jax.Array, **options: Unpack[_SimulateOptions]
+) -> Result: ...
+@overload
+def simulate(
+    model: Model, times: ArrayLike, *, key: jax.Array, **options: Unpack[_SimulateOptions]
+) -> LatticeResult: ...
 def simulate(
     model: Network | Model,
-    times: Any,
+    times: ArrayLike,
     *,
     key: jax.Array,
     replicates: int | range | None = None,
-    params: Mapping[str, Any] | None = None,
-    initial: Mapping[str, Any] | None = None,
-    pending: Mapping[str, Any] | None = None,
+    params: Mapping[str, ArrayLike] | None = None,
+    initial: Mapping[str, ArrayLike] | None = None,
+    pending: Mapping[str, ArrayLike] | None = None,
     doses: Sequence[Dose] | None = None,
-    t0: Any = 0,
+    t0: ArrayLike = 0,
     save: str = "paths",
     species: Sequence[str] | None = None,
-    histograms: Mapping[str, Any] | None = None,
-    histogram_times: Any = None,
+    histograms: Mapping[str, ArrayLike] | None = None,
+    histogram_times: ArrayLike | None = None,
     precision: str = "single",
     algorithm: str = "auto",
     throw: bool = True,
     max_events: int = MAX_EVENTS,
     capacity: int | None = None,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     audit: bool = False,
-) -> Any:
+) -> Result | LatticeResult:
     """Run independent exact replicates of a model, for a `Result` or a `LatticeResult`.
 
     Args:
@@ -144,13 +175,20 @@ def simulate(
         capacity: The most completions that each delayed reaction may have pending. By default
             it grows as needed, except under `jit`, where it is 1,024. For a lattice, the most
             agents.
-        progress: Called now and then with the fraction done.
+        progress: True shows a bar, and a function is given the fraction done now and then.
         audit: For a lattice, whether to check its invariants at every step.
+
+    Examples:
+        Births at the rate 100 for one unit of time give a Poisson count with mean and variance 100:
+
+        >>> births = js.Network({"X": 0}, [js.Reaction("-> X", rate=100)])
+        >>> run = js.simulate(births, [0, 1], replicates=50_000, key=jax.random.key(0))
+        >>> run["X"].shape, round(float(run.mean("X")[1])), round(float(run.std("X")[1]))
+        ((50000, 2), 100, 10)
     """
     choices = ["paths", "moments", *["grids"] * isinstance(model, Model)]
     keep = functools.partial(read_keeping, save, choices, species, histograms, histogram_times)
-    if not (progress is None or callable(progress)):
-        raise ModelError(f"progress must be a function of the fraction done, not {progress!r}")
+    showing = shown_progress(progress or False, getattr(model, "name", ""))
     if isinstance(model, Model):
         _refuse_for_lattice(
             pending=pending,
@@ -169,8 +207,8 @@ def simulate(
             precision=precision,
             capacity=capacity,
         )
-        found = simulate_lattice(model, asked, keep(asked.times), bool(audit), throw, progress)
-        return LatticeResult(**vars(found))
+        with showing as report:
+            return simulate_lattice(model, asked, keep(asked.times), bool(audit), throw, report)
     if audit:
         raise ModelError("audit= is for lattice models; a network's counts are always checked")
     request = read_request(
@@ -188,7 +226,8 @@ def simulate(
         max_events=max_events,
         capacity=capacity,
     )
-    return Result(**vars(simulate_network(request, keep(request.times), throw, progress)))
+    with showing as report:
+        return simulate_network(request, keep(request.times), throw, report)
 
 
 def _refuse_for_lattice(**arguments: Any) -> None:
@@ -199,17 +238,17 @@ def _refuse_for_lattice(**arguments: Any) -> None:
 
 def trace(
     model: Network | Model,
-    times: Any,
+    times: ArrayLike,
     *,
     key: jax.Array,
     replicate: int = 0,
     replicates: int | range | None = None,
     last: int | None = None,
-    params: Mapping[str, Any] | None = None,
-    initial: Mapping[str, Any] | None = None,
-    pending: Mapping[str, Any] | None = None,
+    params: Mapping[str, ArrayLike] | None = None,
+    initial: Mapping[str, ArrayLike] | None = None,
+    pending: Mapping[str, ArrayLike] | None = None,
     doses: Sequence[Dose] | None = None,
-    t0: Any = 0,
+    t0: ArrayLike = 0,
     precision: str = "single",
     algorithm: str = "auto",
     max_events: int = MAX_EVENTS,
@@ -266,11 +305,11 @@ def _for_one(
 
 def solve(
     model: Network | DDE,
-    times: Any,
+    times: ArrayLike,
     *,
-    params: Mapping[str, Any] | None = None,
-    initial: Mapping[str, Any] | None = None,
-    t0: Any = 0,
+    params: Mapping[str, ArrayLike] | None = None,
+    initial: Mapping[str, ArrayLike] | None = None,
+    t0: ArrayLike = 0,
     rtol: float | None = None,
     atol: float | Mapping[str, float] | None = None,
     method: str = "explicit",
@@ -280,6 +319,7 @@ def solve(
     max_step: float | None = None,
     max_steps: int = MAX_STEPS,
     capacity: int | None = None,
+    progress: Progress | bool | None = None,
 ) -> Solution:
     """Solve a DDE, or the mean field of a network. Results have the precision that JAX is set to.
 
@@ -304,6 +344,36 @@ def solve(
         max_steps: A member that tries more steps than this fails.
         capacity: How many steps of the past are stored. By default it grows as needed, except
             under `jit` or `vmap`, where it is 4,096.
+        progress: For a batch, True shows a bar, and a function is given the fraction done.
+
+    Examples:
+        The equation y' = -y(t - tau), with y = 1 before the start, and its gradient by the delay:
+
+        >>> model = js.DDE(
+        ...     lambda t, y, past, p: {"y": -past(p["tau"])["y"]},
+        ...     history={"y": 1},
+        ...     params={"tau": 1},
+        ... )
+        >>> def at_the_end(tau):
+        ...     return js.solve(model, [1.5], params={"tau": tau})["y"][0]
+        >>> [round(float(each), 3) for each in jax.value_and_grad(at_the_end)(1.0)]
+        [-0.375, -0.5]
     """
     continuous(model)
-    return Solution(**vars(solve_model(**locals())))
+    with shown_progress(progress or False, getattr(model, "name", "")) as report:
+        options = Options(
+            params=params,
+            initial=initial,
+            t0=t0,
+            rtol=rtol,
+            atol=atol,
+            method=method,
+            doses=doses,
+            throw=throw,
+            dense=dense,
+            max_step=max_step,
+            max_steps=max_steps,
+            capacity=capacity,
+            progress=report,
+        )
+        return solve_model(model, times, options)

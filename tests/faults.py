@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxsim.backend.control import choose
 from jaxsim.dde import evaluation
-from jaxsim.ensemble import clock, keys
+from jaxsim.ensemble import chunks, clock, keys
 from jaxsim.model import expression as ex
 from jaxsim.model.lattice import definition as lattice_program
 from jaxsim.network import planning
-from jaxsim.ssa import blocks, loop
+from jaxsim.ssa import simulation
 from jaxsim.ssa.state import AT_HORIZON, Reader
 from jaxsim.ssa.step import step
 
@@ -42,13 +42,13 @@ def recording_after_the_next_event(patch):
         horizon = choose(passed, horizon, horizon._replace(high=horizon.high + 1e3))
         return step(program, numbers, horizon, state, *rest, **options)
 
-    patch(blocks, "step", late)
+    patch(simulation, "step", late)
 
 
 def replicates_that_share_a_key(patch):
     """Only in pairs, which no mean or variance would show."""
     right = keys.replicate_key
-    patch(loop, "replicate_key", lambda key, replicate: right(key, replicate // 2))
+    patch(chunks, "replicate_key", lambda key, replicate: right(key, replicate // 2))
 
 
 def _completed(program, state, action, times):
@@ -69,7 +69,7 @@ def a_proposal_kept_after_a_completion(patch):
         after = step(program, numbers, horizon, before, *rest, **options)
         return _completed(program, after, state.last_reaction, 1)
 
-    patch(blocks, "step", stale)
+    patch(simulation, "step", stale)
 
 
 def a_completion_applied_twice(patch):
@@ -77,7 +77,7 @@ def a_completion_applied_twice(patch):
         after = step(program, *arguments, **options)
         return _completed(program, after, jnp.maximum(after.action, AT_HORIZON), 1)
 
-    patch(blocks, "step", twice)
+    patch(simulation, "step", twice)
 
 
 def a_delay_rounded_to_the_grid(patch):
@@ -87,7 +87,7 @@ def a_delay_rounded_to_the_grid(patch):
         )
         return step(program, numbers._replace(delays=delays), *rest, **options)
 
-    patch(blocks, "step", rounded)
+    patch(simulation, "step", rounded)
 
 
 def a_history_read_one_step_late(patch):

@@ -19,7 +19,7 @@ from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.network import Network
 from jaxsim.results.atomic import check_destination
 from jaxsim.results.plots import PLOT_SUFFIXES
-from jaxsim.results.saving import WRITERS
+from jaxsim.results.result import WRITERS
 
 DEFAULT_DURATION = 100
 DEFAULT_POINTS = 201

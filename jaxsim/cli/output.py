@@ -10,6 +10,7 @@ import typer
 from jaxsim.cli.experiment import spell_dose
 from jaxsim.model.events import Dose
 from jaxsim.results import host
+from jaxsim.results.base import Ensemble, Run
 from jaxsim.results.plots import save_figure
 
 _MOST_PENDING_SHOWN = 6
@@ -61,7 +62,7 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return [" ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
 
 
-def ensemble_summary(result: host.Ensemble) -> list[str]:
+def ensemble_summary(result: Ensemble) -> list[str]:
     """A table of each quantity's spread at the last time."""
     counts = host.count_names(result)
 
@@ -74,13 +75,15 @@ def ensemble_summary(result: host.Ensemble) -> list[str]:
 
 
 def summary(
-    result: host.Run,
+    result: Run,
     heading: Sequence[str],
     cells: Callable[[str, np.ndarray], list[str]],
-    read: Callable[[Any, list[str]], dict[str, np.ndarray]] = host.host_paths,
+    read: Callable[[Any, list[str]], dict[str, np.ndarray]] = lambda run, names: run._host_paths(
+        names
+    ),
 ) -> list[str]:
     """A row for each quantity that there is room for, with `cells` of what `read` gives for it."""
-    pending = host.pending_names(host.model_of(result))
+    pending = result._model.pending
     names = [*host.shown_names(result), *pending[:_MOST_PENDING_SHOWN]]
     rows, hidden = [list(heading)], len(host.saved_names(result)) - len(names)
     for name, paths in read(result, names).items():

@@ -26,7 +26,7 @@ from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.lattice.model import Model
 from jaxsim.results.atomic import check_destination
 from jaxsim.results.grid_plots import ANIMATION_SUFFIXES
-from jaxsim.results.host import model_of
+from jaxsim.results.names import ModelNames
 from jaxsim.results.plots import check_plotted
 from jaxsim.results.result import Solution
 from jaxsim.sweeps.running import Sweep
@@ -255,7 +255,7 @@ def _check_pictures(
     sweep: Sweep | None,
 ) -> None:
     """Before the run, which a misspelt name would waste."""
-    check_plotted(model if isinstance(model, Model) else model._definition, show or ())
+    check_plotted(ModelNames.of(model), show or ())
     names, kept = Settable.of(model), arguments["species"]
     changed = () if isinstance(model, Model) else model._definition.variables
     for name in show or ():
@@ -289,7 +289,7 @@ def merge(
             raise ModelError(f"{file} is from jaxsim solve, and has no replicates to merge")
     result = jaxsim.merge(parts)
     headline = (
-        f"{model_of(result).name}: {output.replicates_in_words(result.replicates)}, "
+        f"{result._model.title}: {output.replicates_in_words(result.replicates)}, "
         f"from {output.counted(len(files), 'file')}"
     )
     with jax.enable_x64(result.precision == "double"):

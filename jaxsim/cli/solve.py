@@ -18,6 +18,7 @@ from jaxsim.dde.systems import problem_for
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.dde import DDE
 from jaxsim.model.network import Network
+from jaxsim.results.names import ModelNames
 from jaxsim.results.plots import check_shown
 
 
@@ -92,7 +93,11 @@ def _cells(name: str, curves: np.ndarray) -> list[str]:
 def _check_shown(model: Network | DDE, names: list[str]) -> None:
     """Before the solve, which a misspelt name would waste."""
     if isinstance(model, Network):
-        check_shown(model._definition, model._definition.start, names)
+        check_shown(ModelNames.of(model), model._definition.start, names)
     else:
         problem, _ = problem_for(system_for(model), jax.numpy.result_type(float))
-        check_shown(model, [*problem.states.names, *problem.observed.names, *model.params], names)
+        check_shown(
+            ModelNames.of(model),
+            [*problem.states.names, *problem.observed.names, *model.params],
+            names,
+        )

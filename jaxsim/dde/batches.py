@@ -1,9 +1,12 @@
-"""Members on an accelerator: as the threads of one kernel, or side by side in XLA's loops."""
+"""A batch of solves as a job for the driver.
 
-import concurrent.futures
+On a CPU core the members are solved one after another, each by one piece of machine code. On an
+NVIDIA card each is a thread of a kernel, and on any other accelerator they go side by side.
+"""
+
 import dataclasses
 import functools
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,200 +16,114 @@ from jax import lax
 
 from jaxsim.backend import jaxprs
 from jaxsim.backend.compilers import Compiler
-from jaxsim.backend.devices import (
-    cores,
-    default_device,
-    most_at_once,
-    on_cpu_if,
-    tracing,
-    with_callers_settings,
-)
-from jaxsim.backend.hints import fits_one_kernel, hinted_if_accepted, jit_for_cpu
-from jaxsim.backend.kernels import as_threads, on_host_if_asked, preferring_kernels
+from jaxsim.backend.devices import default_device, on_cpu_if, tracing
+from jaxsim.backend.hints import fits_one_kernel, jit_for_cpu
+from jaxsim.backend.kernels import SelfTest, as_threads, on_host_if_asked, preferring_kernels
 from jaxsim.backend.writer import LONGEST_UNROLLED
 from jaxsim.dde.derivatives import Wanted, count_directions, differentiable, with_jacobian
 from jaxsim.dde.loop import Solved
 from jaxsim.dde.past import TERMS
 from jaxsim.dde.problem import Inputs, Rows, Task, axes_of, count_members, map_rows
 from jaxsim.dde.stiff import LARGEST_IN_ONE_KERNEL
-from jaxsim.model.dde import DDE
+from jaxsim.ensemble.chunks import Chunk, Report, Workload
+from jaxsim.ensemble.driver import run_job
+from jaxsim.ensemble.progress import Progress
 from jaxsim.model.values import is_traced
 
-# Beyond this many states and sensitivities, a thread would work in memory and not in registers.
-_MOST_FOR_A_THREAD = 256
-
-_CHUNK = 64
 # A card's thread is far slower than a core, and XLA's form makes dozens of launches a step.
 FEWEST_FOR_A_CARD, _FEWEST_FOR_XLA_ON_A_CARD = 256, 4096
+# Beyond this many states and sensitivities, a thread would work in memory and not in registers.
+_MOST_FOR_A_THREAD = 256
+_CPU_CHUNK, _CPU_CHUNK_BYTES = 256, 2**24
+_STEPS_OF_A_BLOCK = 1024  # the unit of a budget
+
+# Jitted, so that the solver is traced once however many loops are put around it.
+_solve_one = jax.jit(with_jacobian, static_argnums=(0, 1))
+_solve_alone = jit_for_cpu(with_jacobian, static=2)
 
 
-def _directions(rows: Rows, wanted: Wanted, inputs: Inputs) -> int:
-    return count_directions(
-        wanted, map_rows(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows, inputs)
-    )
+@dataclasses.dataclass(frozen=True)
+class InTurn:
+    """A CPU's job. It carries the next row, and the results so far."""
 
+    task: Task
+    wanted: Wanted
+    capacity: int
 
-def suits_a_thread(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> bool:
-    size = task.problem.states.size
-    fits = (
-        size <= LONGEST_UNROLLED and size * _directions(rows, wanted, inputs) <= _MOST_FOR_A_THREAD
-    )
-    return fits and not task.stiff
+    def _solve(self, chunk: Chunk, row: jax.Array) -> Any:
+        return _solve_one(self.task, self.wanted, chunk.take(row)[0])
 
+    def begin(self, chunk: Chunk) -> Any:
+        shapes = jax.eval_shape(self._solve, chunk, jnp.int32(0))
+        tables = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), shapes)
+        return jnp.int32(0), tables
 
-def chunk_size(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> int:
-    """Equal chunks, each of which fits in the device's free memory."""
-    problem, size = task.problem, task.problem.states.size
-    past = task.capacity * (TERMS * size + 5)
-    outputs = (inputs.outputs.shape[-1] + 1) * (size + problem.observed.size)
-    stages = size * (64 + 8 * size * task.stiff)
-    each = (
-        2 * (past + outputs + stages) * _directions(rows, wanted, inputs) * problem.dtype.itemsize
-    )
-    members, most = count_members(rows, inputs), most_at_once(each, default_device())
-    return math.ceil(members / math.ceil(members / most))
+    def resume(self, chunk: Chunk, carry: Any, budget: jax.Array) -> tuple[Any, Report]:
+        def next_member(loop: Any) -> Any:
+            row, tables, budget = loop
+            found: Any = self._solve(chunk, row)
+            tables = jax.tree.map(
+                lambda table, x: lax.dynamic_update_index_in_dim(table, x, row, 0), tables, found
+            )
+            blocks = 1 + found[0].ending.attempts // _STEPS_OF_A_BLOCK
+            return row + 1, tables, budget - chunk.metered * blocks
 
-
-def all_at_once(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
-    return (as_kernel if task.compiler else side_by_side)(task, rows, wanted, inputs)
-
-
-def in_chunks(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
-    """The same in traced code, with only one chunk's steps held at a time."""
-    members, size = count_members(rows, inputs), chunk_size(task, rows, wanted, inputs)
-    if size == members:
-        return all_at_once(task, rows, wanted, inputs)
-
-    def chunk(first: jax.Array) -> Any:
-        taken = first + jnp.arange(size, dtype=jnp.int32)
-        own = map_rows(lambda leaf: jnp.take(leaf, taken, 0, mode="clip"), rows, inputs)
-        return all_at_once(task, rows, wanted, own)
-
-    chunks = lax.map(chunk, np.arange(0, members, size, dtype=np.int32))
-    return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:members], chunks)
-
-
-def side_by_side(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
-    member = functools.partial(with_jacobian, dataclasses.replace(task, lockstep=True), wanted)
-    return (jax.vmap(member, (axes_of(inputs, rows),)) if any(rows) else member)(inputs)
-
-
-def as_kernel(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
-    """One launch for all the solves. Each thread chooses its own steps."""
-    members = count_members(rows, inputs)
-
-    @jax.custom_batching.custom_vmap
-    def launch(inputs: Inputs) -> Any:
-        assert task.compiler is not None
-        kernel = as_threads(
-            task.compiler,
-            lambda nothing, own: (nothing, with_jacobian(task, wanted, own)),
-            (0, axes_of(inputs, rows)),
-            members,
-            "solve",
+        row, tables, _ = lax.while_loop(
+            lambda loop: (loop[0] < chunk.count) & (loop[2] > 0), next_member, (*carry, budget)
         )
-        return kernel((), inputs)[1]
+        return (row, tables), Report(row < chunk.count, row, tables[0].ending.status)
 
-    @launch.def_vmap
-    def as_more_members(size: int, mapped: Any, inputs: Inputs) -> tuple[Any, Any]:
-        def folded(leaf: Any, has_rows: bool, is_mapped: bool) -> Any:
-            if not (has_rows or is_mapped):
-                return leaf
-            leaf = jnp.expand_dims(leaf, [0] * (not is_mapped) + [1] * (not has_rows))
-            return lax.collapse(jnp.broadcast_to(leaf, (size, members, *leaf.shape[2:])), 0, 2)
-
-        (leaves, structure), axes = jax.tree.flatten(inputs), jax.tree.leaves(mapped)
-        more = jax.tree.unflatten(structure, map(folded, leaves, rows, axes))
-        found = in_chunks(task, tuple(map(max, rows, axes)), wanted, more)
-        found = jax.tree.map(lambda leaf: leaf.reshape(size, members, *leaf.shape[1:]), found)
-        return found, jax.tree.map(lambda _: True, found)
-
-    found = launch(inputs)
-    return found if any(rows) else jax.tree.map(lambda leaf: leaf[0], found)
+    def finish(self, carry: Any) -> Any:
+        return carry[1]
 
 
-def solve_batch(task: Task, inputs: Inputs, rows: Rows) -> Solved:
-    if not (tracing() or is_traced(inputs)):
-        return _run(task, rows, (False,) * len(rows), inputs)[0]
-    axes = axes_of(inputs, rows) if any(rows) else None
-    return differentiable(functools.partial(_run, task, rows), axes)(inputs)
+@dataclasses.dataclass(frozen=True)
+class AtOnce:
+    """An accelerator's job: a kernel if the task has a compiler, and otherwise XLA's loops."""
+
+    task: Task
+    wanted: Wanted
+    capacity: int
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _solve(self, chunk: Chunk) -> Any:
+        rows = jnp.arange(self.capacity, dtype=jnp.int32)
+        inputs, axes = chunk.take(rows)
+        # A member past the end fails at its first step.
+        inputs = inputs._replace(max_steps=jnp.where(rows < chunk.count, inputs.max_steps, 0))
+        axes, compiler = axes._replace(max_steps=0), self.task.compiler
+        if compiler is None:
+            task = dataclasses.replace(self.task, lockstep=True)
+            return jax.vmap(functools.partial(with_jacobian, task, self.wanted), (axes,))(inputs)
+
+        def thread(nothing: tuple[()], inputs: Inputs) -> Any:
+            return nothing, with_jacobian(self.task, self.wanted, inputs)
+
+        return as_threads(compiler, thread, (0, axes), self.capacity, "solve")((), inputs)[1]
+
+    def begin(self, chunk: Chunk) -> Any:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(self._solve, chunk))
+
+    def resume(self, chunk: Chunk, carry: Any, budget: jax.Array) -> tuple[Any, Report]:
+        found, wanted = self._solve(chunk), jnp.arange(self.capacity, dtype=jnp.int32) < chunk.count
+        return found, Report(jnp.bool_(False), chunk.count, found[0].ending.status * wanted)
+
+    def finish(self, carry: Any) -> Any:
+        return carry
 
 
-def _run(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
-    traced, members = tracing() or is_traced(inputs), count_members(rows, inputs)
-
-    def run(compiler: Compiler | None) -> Any:
-        chosen = dataclasses.replace(task, compiler=compiler) if compiler else task
-        if traced:
-            return _traced(chosen, rows, wanted, inputs)
-        with on_cpu_if(not compiler and members < _FEWEST_FOR_XLA_ON_A_CARD):
-            return _at_once(chosen, rows, wanted, inputs)
-
-    with on_host_if_asked(), on_cpu_if(not traced and members < FEWEST_FOR_A_CARD):
-        if not suits_a_thread(task, rows, wanted, inputs):
-            return run(None)
-        return preferring_kernels(run, (task, wanted), _self_test)
+def make_job(
+    task: Task, wanted: Wanted, directions: int, cpu_rows: int, on_cpu: bool, rows: int
+) -> InTurn | AtOnce:
+    if not on_cpu or task.compiler is Compiler.HOST:
+        return AtOnce(task, wanted, rows)
+    # Outside tracing, chunks of one size let batches of all sizes share compiled code.
+    return InTurn(_for_cpu(task, directions), wanted, rows if tracing() else cpu_rows)
 
 
-def _self_test() -> np.ndarray:
-    """A delayed decay, with a lag for each member and more of those than fill whole blocks."""
-    from jaxsim.dde.solving import (
-        MAX_STEPS,
-        solve_model,  # which imports this module
-    )
-
-    unset = dict.fromkeys(["initial", "rtol", "atol", "doses", "max_step", "capacity"])
-    curves = solve_model(
-        DDE(lambda t, y, past, p: {"y": -past(p["tau"])["y"]}, history={"y": 1}, params={"tau": 1}),
-        np.arange(4.0),
-        params={"tau": np.linspace(0.5, 1.5, 200)},
-        t0=0,
-        method="explicit",
-        throw=True,
-        dense=False,
-        max_steps=MAX_STEPS,
-        **unset,
-    )
-    return np.asarray(curves["y"])
-
-
-def _at_once(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
-    on_cpu, members = default_device().platform == "cpu", count_members(rows, inputs)
-    in_turn = on_cpu and task.compiler is None
-    if on_cpu and jax.default_backend() != "cpu":
-        inputs = jax.device_get(
-            inputs
-        )  # An input that is tied to a card would take the work there.
-    if not any(rows):
-        if in_turn:
-            return _on_cpu(task, rows, wanted, inputs, np.int32(1))
-        return _on_accelerator(task, rows, wanted, inputs)
-    size = _CHUNK if on_cpu else chunk_size(task, rows, wanted, inputs)
-    inputs = map_rows(jax.device_put, tuple(not has for has in rows), inputs)
-    inputs = map_rows(np.asarray, rows, inputs)
-
-    @with_callers_settings
-    def chunk(first: int) -> Any:
-        taken, count = np.arange(first, first + size), np.int32(min(size, members - first))
-        own = map_rows(lambda leaf: leaf.take(taken, 0, mode="clip"), rows, inputs)
-        if in_turn:
-            solved = _on_cpu(task, rows, wanted, own, count)
-        else:
-            solved = jax.block_until_ready(_on_accelerator(task, rows, wanted, own))
-        return jax.tree.map(lambda part: (np.asarray(part) if on_cpu else part)[:count], solved)
-
-    # Chunks of one size share compiled code, use every core, and leave room for Ctrl-C.
-    chunks = [chunk(0)]
-    with concurrent.futures.ThreadPoolExecutor(cores() if on_cpu else 1, "jaxsim") as pool:
-        chunks += pool.map(chunk, range(size, members, size))
-    join: Any = np.concatenate if on_cpu else jnp.concatenate
-    return jax.device_put(jax.tree.map(lambda *parts: join(parts), *chunks))
-
-
-def _form(task: Task, wanted: Wanted, inputs: Inputs, splits: bool) -> Task:
-    """The task for a CPU, where XLA `splits` large operations over threads unless told not to."""
-    problem, directions = task.problem, count_directions(wanted, inputs)
-    size = problem.states.size
+def _for_cpu(task: Task, directions: int) -> Task:
+    """Under a caller's `jit`, XLA splits large operations over threads, and one kernel cannot."""
+    problem, size = task.problem, task.problem.states.size
     equations = [each for part in problem.functions for each in jaxprs.nested(part.jaxpr.eqns)]
     widest = max(
         (size + len(task.dosed))
@@ -215,49 +132,75 @@ def _form(task: Task, wanted: Wanted, inputs: Inputs, splits: bool) -> Task:
         *(getattr(atom.aval, "size", 1) for each in equations for atom in each.invars),
     )
     fits = fits_one_kernel(equations) and not (task.stiff and size > LARGEST_IN_ONE_KERNEL)
-    small = not splits or directions * widest * problem.dtype.itemsize <= 8192
-    return dataclasses.replace(task, one_kernel=fits and small)
+    small = not tracing() or directions * widest * problem.dtype.itemsize <= 8192
+    return dataclasses.replace(task, one_kernel=fits and small, compiler=None)
 
 
-def _in_turn(member: Any, rows: Rows, inputs: Inputs, count: Any = None) -> Any:
-    """Solve the first `count` members, or all of them, one after another."""
-
-    def one(index: jax.Array) -> Any:
-        given = map_rows(lambda leaf: leaf[index], rows, inputs)
-        # A member past the end fails at its first step.
-        return member(
-            given if count is None else given._replace(max_steps=given.max_steps * (index < count))
-        )
-
-    return lax.map(one, np.arange(count_members(rows, inputs), dtype=np.int32))
+_for_cpu_alone = functools.lru_cache(maxsize=128)(_for_cpu)
 
 
-@functools.partial(jit_for_cpu, static=3)
-def _on_cpu(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs, count: Any) -> Any:
-    def member(own: Inputs) -> Any:
-        return with_jacobian(_form(task, wanted, own, splits=False), wanted, own)
+def workload(task: Task, wanted: Wanted, directions: int, outputs: int) -> Workload:
+    problem, size = task.problem, task.problem.states.size
+    width = directions * problem.dtype.itemsize
+    past, stages = task.capacity * (TERMS * size + 5), size * (64 + 8 * size * task.stiff)
+    row_bytes = width * ((outputs + 1) * (size + problem.observed.size) + past * task.dense)
+    cpu_rows = min(1 << max(_CPU_CHUNK_BYTES // row_bytes, 1).bit_length() - 1, _CPU_CHUNK)
+    return Workload(
+        make_job,
+        (task, wanted, directions, cpu_rows),
+        row_bytes,
+        lane_bytes=row_bytes + 2 * width * (past + stages),
+        cpu_lanes=_CPU_CHUNK if task.compiler else 1,
+        most_rows=(cpu_rows, 2**31),
+        collective=False,
+        # The caller's `jit` may yet be run on the CPU, which could not launch a card's kernel.
+        portable=task.compiler is not Compiler.NVRTC,
+    )
 
-    return _in_turn(member, rows, inputs, count) if any(rows) else member(inputs)
 
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The members of one call of `solve`. `rows` says which inputs have a row for each."""
 
-_on_accelerator = jax.jit(all_at_once, static_argnums=(0, 1, 2))
+    task: Task
+    rows: Rows
+    self_test: SelfTest
 
+    def solve(self, inputs: Inputs, fatal: Sequence[int], progress: Progress | None) -> Solved:
+        if not (tracing() or is_traced(inputs)):
+            return self._run((False,) * len(self.rows), inputs, fatal, progress)[0]
+        axes = axes_of(inputs, self.rows) if any(self.rows) else None
+        return differentiable(self._run, axes)(inputs)
 
-@jax.jit(static_argnums=(0, 1, 2))
-def _traced(task: Task, rows: Rows, wanted: Wanted, inputs: Inputs) -> Any:
-    def in_turn(inputs: Inputs) -> Any:
-        @jax.custom_batching.sequential_vmap
-        def member(own: Inputs) -> Any:
-            solve = functools.partial(with_jacobian, _form(task, wanted, own, splits=True), wanted)
-            return hinted_if_accepted(solve, own)
+    def _run(
+        self,
+        wanted: Wanted,
+        inputs: Inputs,
+        fatal: Sequence[int] = (),
+        progress: Progress | None = None,
+    ) -> Any:
+        """The solutions, and their derivatives by the `wanted` inputs."""
+        rows, size = self.rows, self.task.problem.states.size
+        traced, members = tracing() or is_traced(inputs), count_members(rows, inputs)
+        first = map_rows(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows, inputs)
+        directions = count_directions(wanted, first)
+        if not traced and jax.default_backend() != "cpu":
+            inputs = jax.device_get(inputs)  # One that is tied to a card would take the work there.
 
-        return _in_turn(member, rows, inputs) if any(rows) else member(inputs)
+        def run(compiler: Compiler | None) -> Any:
+            task = dataclasses.replace(self.task, compiler=compiler) if compiler else self.task
+            with on_cpu_if(not (traced or compiler) and members < _FEWEST_FOR_XLA_ON_A_CARD):
+                if not (traced or compiler or any(rows)) and default_device().platform == "cpu":
+                    # The driver's threads would take longer to start than a small solve takes.
+                    return _solve_alone(_for_cpu_alone(task, directions), wanted, inputs)
+                work = workload(task, wanted, directions, inputs.outputs.shape[-1])
+                everything = Chunk(None, inputs, np.int32(0), np.int32(members), rows)
+                found = run_job(work, everything, fatal, progress)
+                found = found if traced else jax.device_put(found)
+                return found if any(rows) else jax.tree.map(lambda leaf: leaf[0], found)
 
-    at_once = functools.partial(in_chunks, task, rows, wanted)
-    if task.compiler is Compiler.NVRTC:
-        # The caller's `jit` may yet be run on the CPU, which could not launch the kernel.
-        plain = dataclasses.replace(task, compiler=None)
-        on_cpu = functools.partial(side_by_side, plain, rows, wanted)
-        return lax.platform_dependent(inputs, cpu=on_cpu, default=at_once)
-    # Tracing both forms would double the wait, and either is right on any device.
-    return (at_once if task.compiler or default_device().platform != "cpu" else in_turn)(inputs)
+        suits_a_thread = size <= LONGEST_UNROLLED and size * directions <= _MOST_FOR_A_THREAD
+        with on_host_if_asked(), on_cpu_if(not traced and members < FEWEST_FOR_A_CARD):
+            if self.task.stiff or not suits_a_thread:
+                return run(None)
+            return preferring_kernels(run, (self.task, wanted), self.self_test)

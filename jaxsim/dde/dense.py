@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxsim.dde.evaluation import Moment
 from jaxsim.dde.past import Store, tie
@@ -14,10 +16,32 @@ from jaxsim.dde.problem import Inputs, Rows, Task, axes_of
 from jaxsim.dde.recording import Reads
 from jaxsim.model.arguments import positive_count
 from jaxsim.model.errors import ModelError
-from jaxsim.model.values import is_traced
+from jaxsim.model.values import Array, is_traced
+from jaxsim.results.base import static
 
 if TYPE_CHECKING:
     import pandas
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Steps:
+    """Every step of each member, and the time that it `reached`. It serves `Solution.at`."""
+
+    inputs: Inputs
+    store: Store
+    reached: jax.Array
+    task: Task = static()
+    rows: Rows = static()
+
+    def at(self, time: Array, dtype: DTypeLike) -> dict[str, jax.Array]:
+        with jax.enable_x64(self.task.problem.dtype == np.float64):
+            flat = _states_at(self.task, self.rows, self.inputs, self.store, self.reached, time)
+            flat = flat.astype(dtype)
+        return self.task.problem.states.split(flat)
+
+    def table(self, member: int, names: Collection[str]) -> "pandas.DataFrame":
+        return _steps_table(self.task, self.rows, self.inputs, self.store, member, names)
 
 
 def _moment(task: Task, inputs: Inputs, store: Store, time: jax.Array) -> Moment:
@@ -37,7 +61,7 @@ def _state(moment: Moment, time: jax.Array, stored: jax.Array, before: jax.Array
 
 
 @jax.jit(static_argnums=(0, 1))
-def states_at(
+def _states_at(
     task: Task, rows: Rows, inputs: Inputs, store: Store, reached: jax.Array, times: Any
 ) -> jax.Array:
     def one(inputs: Inputs, store: Store, reached: jax.Array, time: jax.Array) -> jax.Array:
@@ -77,7 +101,7 @@ def _reads(task: Task, inputs: Inputs, store: Store) -> tuple[jax.Array, jax.Arr
     return jax.vmap(row)(store.segments.start, store.segments.terms[:, 0])
 
 
-def steps_table(
+def _steps_table(
     task: Task, rows: Rows, inputs: Inputs, store: Store, member: int, names: Collection[str]
 ) -> "pandas.DataFrame":
     import pandas

@@ -4,33 +4,39 @@ import dataclasses
 import math
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from jaxsim.backend.devices import away_from_tpu, require_memory, tracing
 from jaxsim.dde import mean_field, systems
-from jaxsim.dde.batches import solve_batch
+from jaxsim.dde.batches import Batch
+from jaxsim.dde.dense import Steps
 from jaxsim.dde.loop import Ending, Solved, smallest_rtol
 from jaxsim.dde.past import TERMS
-from jaxsim.dde.problem import Inputs, Problem, Task
+from jaxsim.dde.problem import Inputs, Problem, Rows, Task
 from jaxsim.dde.systems import System, problem_for
+from jaxsim.ensemble.driver import with_growing_buffer
+from jaxsim.ensemble.progress import Progress
 from jaxsim.model import expression as ex
 from jaxsim.model.arguments import one_of, output_times, padded_outputs, positive_count
-from jaxsim.model.dde import DDE
+from jaxsim.model.dde import DDE, Layout
 from jaxsim.model.errors import ModelError, SimulationError, require_known
-from jaxsim.model.events import FIELDS, check_dose, read_doses
+from jaxsim.model.events import FIELDS, Dose, check_dose, read_doses
 from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, compute, is_traced, read_overrides, resolve
 from jaxsim.network.timed_events import BAD_DELAY, ENDLESS
-from jaxsim.results.arrays import Curves
+from jaxsim.results.names import ModelNames
+from jaxsim.results.result import Solution
 from jaxsim.results.status import Status
 
 MAX_STEPS = 1_000_000
-_FIRST_CAPACITY, _TRACED_CAPACITY, _LARGEST_CAPACITY, _GROWTH = 512, 4096, 2**24, 8
+_FIRST_CAPACITY, _TRACED_CAPACITY, _LARGEST_CAPACITY = 512, 4096, 2**24
 
 _systems: weakref.WeakKeyDictionary[Any, dict[Any, System]] = weakref.WeakKeyDictionary()
 
@@ -54,50 +60,56 @@ def system_for(model: Any, overridden: Iterable[str] = ()) -> System:
     return known[fixed]
 
 
-def solve_model(model: Network | DDE, times: Any, **options: Any) -> Curves:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keyword arguments of `solve`, as they were given."""
+
+    params: Mapping[str, ArrayLike] | None = None
+    initial: Mapping[str, ArrayLike] | None = None
+    t0: ArrayLike = 0
+    rtol: float | None = None
+    atol: float | Mapping[str, float] | None = None
+    method: str = "explicit"
+    doses: Sequence[Dose] | None = None
+    throw: bool = True
+    dense: bool = False
+    max_step: float | None = None
+    max_steps: int = MAX_STEPS
+    capacity: int | None = None
+    progress: Progress | None = None
+
+
+def solve_model(model: Network | DDE, times: ArrayLike, options: Options) -> Solution:
     """Formulas are solved in double precision where they can be, whatever JAX returns.
 
     Real networks span more orders of magnitude, in amounts and in rates, than a single float can.
     """
-    wanted, doses = jnp.result_type(float), options["doses"]
+    wanted, doses = jnp.result_type(float), options.doses
     if wanted == np.float32 and isinstance(model, Network) and not tracing():
         listed = doses if isinstance(doses, list | tuple) else [doses]
         numbers = [getattr(dose, "__dict__", None) for dose in listed]
         functions = any("function" in each.law.operators for each in model._definition.channels)
-        if not (functions or is_traced(times, list(options.values()), numbers)):
+        if not (functions or is_traced(times, vars(options), numbers)):
             with jax.enable_x64(True):
-                return _solve(model, times, wanted, **options)
-    return _solve(model, times, wanted, **options)
+                return _solve(model, times, wanted, options)
+    return _solve(model, times, wanted, options)
 
 
 def _solve(
-    model: Network | DDE,
-    times: Any,
-    returned: Any,
-    *,
-    params: Mapping[str, Any] | None,
-    initial: Mapping[str, Any] | None,
-    t0: Any,
-    rtol: Any,
-    atol: Any,
-    method: str,
-    doses: Any,
-    throw: bool,
-    dense: bool,
-    max_step: Any,
-    max_steps: int,
-    capacity: int | None,
-) -> Curves:
+    model: Network | DDE, asked: ArrayLike, returned: DTypeLike, options: Options
+) -> Solution:
     system, dtype = system_for(model), jnp.result_type(float)
-    times, t0 = output_times(times, t0)
-    overrides = read_overrides(params, initial, system.parameters, system.species, system.rules)
+    times, t0 = output_times(asked, options.t0)
+    overrides = read_overrides(
+        options.params, options.initial, system.parameters, system.species, system.rules
+    )
     system = system_for(model, overrides)
     problem, closed = problem_for(system, dtype)
     values = resolve(system.declared, overrides, t0)
-    stiff = one_of(method, "method", ["explicit", "stiff"]) == "stiff"
+    stiff = one_of(options.method, "method", ["explicit", "stiff"]) == "stiff"
     steady = [name for name in system.parameters if name not in problem.states.names]
     listed = read_doses(
-        doses, system.species, [n for n in steady if not np.ndim(system.declared[n])]
+        options.doses, system.species, [n for n in steady if not np.ndim(system.declared[n])]
     )
     dosed, formulas, table, traced_numbers, given_doses = _dose_table(problem, listed, values, t0)
 
@@ -108,13 +120,13 @@ def _solve(
     shown = {k: v for k, v in values.by_name.items() if k not in system.hidden_from_functions}
     starts = system.starts | system.hidden_from_functions & values.overridden
     started = {name: values.by_name[name] for name in starts}
-    settings = _settings(problem, times, t0, rtol, atol, max_step)
+    settings = _settings(problem, times, t0, options.rtol, options.atol, options.max_step)
     outputs, width = times - t0, problem.states.size + problem.observed.size
     if not (tracing() or is_traced(outputs, values.by_name, traced_numbers, closed)):
         room = padded_outputs(times, (values.size or 1) * width * dtype.itemsize)
         outputs = np.concatenate([outputs, np.full(room - len(times), outputs[-1])])
     numbers = jax.tree.map(cast, (shown, started, table, traced_numbers, t0, outputs, settings))
-    limit = np.int32(positive_count(max_steps, "max_steps"))
+    limit = np.int32(positive_count(options.max_steps, "max_steps"))
     inputs = Inputs._make([*numbers[:2], closed, *numbers[2:], limit])
     rows = jax.tree.map(lambda _: False, inputs)._replace(
         params={name: name in values.batched for name in shown},
@@ -123,6 +135,8 @@ def _solve(
     require_memory(
         (values.size or 1) * len(times) * width * dtype.itemsize, "ask for fewer members or times"
     )
+    capacity, dense = options.capacity, options.dense
+    has_rows = tuple(jax.tree.leaves(rows))
     if capacity is not None:
         capacity = positive_count(capacity, "capacity", _LARGEST_CAPACITY)
     task = Task(
@@ -137,16 +151,14 @@ def _solve(
         "double precision" if dtype == np.float64 else "the stiff method" if stiff else None
     )
     with away_from_tpu(needs_double):
-        task, solved = _until_it_fits(
-            task, inputs, tuple(jax.tree.leaves(rows)), capacity is None, values.size
-        )
-    status = _known(solved.ending.status) if throw else None
+        task, solved = _until_it_fits(task, inputs, has_rows, options, values.size or 1)
+    status = _known(solved.ending.status) if options.throw else None
     if status is not None and status.any():
-        raise SimulationError(describe_failure(task, solved.ending, t0, max_steps))
+        raise SimulationError(describe_failure(task, solved.ending, t0, options.max_steps))
     found, recorded = solved.values, solved.ending.recorded
     if len(outputs) > len(times) or dtype != returned:
         found, recorded = _trimmed(found, recorded, len(times), returned)
-    return Curves(
+    return Solution(
         times=times,
         status=solved.ending.status,
         steps=solved.ending.steps,
@@ -156,13 +168,14 @@ def _solve(
         _doses=given_doses,
         _values=found,
         _recorded=recorded,
-        _reached=solved.ending.time,
-        _store=solved.store,
-        _inputs=inputs,
-        _task=task,
-        _rows=tuple(jax.tree.leaves(rows)),
+        _tolerances=inputs.settings,
+        _dense=solved.store and Steps(inputs, solved.store, solved.ending.time, task, has_rows),
+        _columns=Layout(problem.states.shapes + problem.observed.shapes),
+        _observed=problem.observed.names,
+        _method=options.method,
+        _is_batch=any(has_rows),
         _batched=values.batched,
-        _model=model,
+        _model=ModelNames.of(model),
     )
 
 
@@ -264,19 +277,29 @@ def _first_capacity(problem: Problem, capacity: int | None, dense: bool, inputs:
 
 
 def _until_it_fits(
-    task: Task, inputs: Inputs, rows: tuple[bool, ...], may_grow: bool, members: int | None
+    task: Task, inputs: Inputs, rows: Rows, options: Options, members: int
 ) -> tuple[Task, Solved]:
-    while True:
-        each = task.capacity * TERMS * task.problem.states.size * task.problem.dtype.itemsize
-        if task.dense or task.capacity > _TRACED_CAPACITY:
-            require_memory(
-                each * ((members or 1) if task.dense else 1), "loosen rtol, or end earlier"
-            )
-        solved = solve_batch(task, inputs, rows)
-        status = _known(solved.ending.status) if may_grow else None
-        if status is None or Status.BUFFER_FULL not in status or task.capacity >= _LARGEST_CAPACITY:
-            return task, solved
-        task = dataclasses.replace(task, capacity=min(task.capacity * _GROWTH, _LARGEST_CAPACITY))
+    """It starts again if the store of the past has to grow."""
+
+    def attempt(capacity: int, fatal: Sequence[Status]) -> tuple[tuple[Task, Solved], Any]:
+        sized = task if capacity == task.capacity else dataclasses.replace(task, capacity=capacity)
+        if task.dense or capacity > _TRACED_CAPACITY:
+            each = capacity * TERMS * task.problem.states.size * task.problem.dtype.itemsize
+            require_memory(each * (members if task.dense else 1), "loosen rtol, or end earlier")
+        solved = Batch(sized, rows, _self_test).solve(inputs, fatal, options.progress)
+        return (sized, solved), _known(solved.ending.status) if capacity < largest else None
+
+    largest = _LARGEST_CAPACITY if options.capacity is None else task.capacity
+    return with_growing_buffer(attempt, task.capacity, largest, options.throw)[0]
+
+
+def _self_test() -> np.ndarray:
+    """A delayed decay, with a lag for each member and more of those than fill whole blocks."""
+    decay = DDE(
+        lambda t, y, past, p: {"y": -past(p["tau"])["y"]}, history={"y": 1}, params={"tau": 1}
+    )
+    options = Options(params={"tau": np.linspace(0.5, 1.5, 200)})
+    return np.asarray(solve_model(decay, np.arange(4.0), options)["y"])
 
 
 def describe_failure(task: Task, ending: Ending, t0: Any, max_steps: int) -> str:

@@ -1,8 +1,9 @@
 """Runs a job over chunks of replicates, in slices short enough for Ctrl-C."""
 
 import functools
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -10,12 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.devices import default_device, most_at_once
+from jaxsim.ensemble.keys import Words, replicate_key
 from jaxsim.ensemble.schedule import Piece, Schedule
 from jaxsim.ensemble.sharding import Team
 
 # An idle core waits for the end of another's slice to be given some of its rows.
 _CPU_SLICE_SECONDS, _ACCELERATOR_SLICE_SECONDS = 0.05, 0.2
 _FIRST_BUDGET = 64
+_CPU_CHUNK_BYTES, _CPU_MOST_BYTES = 2**26, 2**28
+_CPU_CHUNK_REPLICATES, _ACCELERATOR_CHUNK_REPLICATES = 2**13, 2**20
 
 
 @jax.tree_util.register_dataclass
@@ -32,6 +37,14 @@ class Chunk:
     count: Any
     batched: tuple[bool, ...] = field(metadata={"static": True})
     metered: int = field(default=0, metadata={"static": True})  # what a block costs of the budget
+    key: Any = None  # the two words of the run's key; or a row with those of each replicate's own
+
+    def keys(self, rows: jax.Array) -> Words:
+        """The key of the replicate in each of these rows."""
+        if self.key.ndim == 1:
+            return replicate_key(self.key, self.first + rows)
+        words = jnp.asarray(self.key).at[rows].get(mode="clip")
+        return words[..., 0], words[..., 1]
 
     def map_rows(self, function: Callable[[Any], Any]) -> Any:
         leaves, structure = jax.tree.flatten(self.own)
@@ -52,7 +65,10 @@ class Chunk:
         module = jnp if isinstance(start, jax.Array) else np
         rows = start + module.arange(capacity, dtype=jnp.int32 if module is jnp else np.int64)
         own = self.map_rows(lambda leaf: module.take(leaf, rows, axis=0, mode="clip"))
-        return replace(self, own=own, first=self.first + start, count=count)
+        key = (
+            module.take(self.key, rows, axis=0, mode="clip") if np.ndim(self.key) > 1 else self.key
+        )
+        return replace(self, own=own, first=self.first + start, count=count, key=key)
 
 
 class Report(NamedTuple):
@@ -74,8 +90,53 @@ class Job(Protocol):
     def finish(self, carry: Any) -> Any: ...
 
 
-# Given whether it is for a CPU and the most replicates that a chunk will hold.
-JobFactory = Callable[[bool, int], Job]
+@dataclass(frozen=True)
+class Workload:
+    """What the driver must know of an engine's work, to cut it into chunks and make their job.
+
+    Attributes:
+        make_job: Called as `make_job(*structure, on_cpu, chunk_size)`. The job may hold more rows
+            than it was asked to.
+        structure: All that the compiled code depends on, but for the shapes of its inputs.
+        row_bytes: What one replicate's outputs take.
+        lane_bytes: What one replicate needs while it runs. On an accelerator a whole chunk runs
+            at once, and on a CPU core at most `cpu_lanes`.
+        fewest_for_a_core: Fewer replicates than this are not worth a thread or a device.
+        most_rows: The engine's own limits on a chunk, on a CPU and on an accelerator.
+        collective: Whether the processes of `jax.distributed` share the run.
+        portable: Whether either form of the job is right on any device. Traced code then holds
+            the default device's alone, which halves the time to trace.
+    """
+
+    make_job: Callable[..., Job]
+    structure: tuple[Hashable, ...]
+    row_bytes: int
+    lane_bytes: int = 0
+    cpu_lanes: int = 128
+    fewest_for_a_core: int = 16
+    most_rows: tuple[int, int] = (2**31, 2**31)
+    collective: bool = True
+    portable: bool = False
+
+    def job(self, on_cpu: bool, chunk_size: int) -> Job:
+        return self.make_job(*self.structure, on_cpu, chunk_size)
+
+    def largest_chunk(self, on_cpu: bool, devices: Sequence[jax.Device] = ()) -> int:
+        if not on_cpu:
+            each = self.row_bytes + self.lane_bytes
+            fitting = most_at_once(each, *devices or [default_device()])
+            return min(fitting, _ACCELERATOR_CHUNK_REPLICATES, self.most_rows[1])
+        # Large rows are given more memory, or a tile would have idle lanes.
+        to_fill_tiles = min(2 * self.cpu_lanes, _CPU_MOST_BYTES // self.row_bytes)
+        fitting = max(_CPU_CHUNK_BYTES // self.row_bytes, to_fill_tiles, 1)
+        return min(fitting, _CPU_CHUNK_REPLICATES, self.most_rows[0])
+
+    def chunk_size(
+        self, replicates: int, on_cpu: bool, slots: int = 1, devices: Sequence[jax.Device] = ()
+    ) -> int:
+        """Equal chunks, and equally many for each of so many cores or devices."""
+        rounds = math.ceil(replicates / (slots * self.largest_chunk(on_cpu, devices)))
+        return math.ceil(replicates / (slots * rounds))
 
 
 class Digest(NamedTuple):
@@ -92,7 +153,8 @@ class Digest(NamedTuple):
 
 def _shapes(tree: Any) -> tuple[Any, ...]:
     leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple((x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in leaves)
+    narrowed = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
+    return structure, tuple((x.shape, narrowed(x.dtype)) for x in leaves)
 
 
 class _Compiled(NamedTuple):

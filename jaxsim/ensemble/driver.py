@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,22 +15,20 @@ from jaxsim.backend.devices import (
     chosen_device,
     cores,
     default_device,
-    most_at_once,
     tracing,
     with_callers_settings,
 )
 from jaxsim.ensemble import hosts
-from jaxsim.ensemble.chunks import Chunk, Digest, JobFactory, Runner
+from jaxsim.ensemble.chunks import Chunk, Digest, Runner, Workload
 from jaxsim.ensemble.progress import Progress
 from jaxsim.ensemble.schedule import Piece, Schedule
 from jaxsim.ensemble.sharding import Team
 from jaxsim.ensemble.traced import run_traced
 from jaxsim.model.values import is_traced
+from jaxsim.results.status import Status
 
-_CPU_CHUNK_BYTES, _CPU_CHUNK_REPLICATES = 2**26, 2**13
-_CPU_MOST_BYTES = 2**28
-_ACCELERATOR_CHUNK_REPLICATES = 2**20
-_FEWEST_FOR_A_CORE = 16
+Found = TypeVar("Found")
+_GROWTH = 8
 
 
 class Collector:
@@ -85,61 +83,49 @@ class Collector:
         return jax.tree.map(lambda table: table[: self.total], rows), totals
 
 
-def _devices(replicates: int) -> tuple[Team, int]:
+def _devices(replicates: int, fewest: int, collective: bool) -> tuple[Team, int]:
     """This process's devices, and how many processes share the run."""
     chosen = chosen_device()
-    if replicates < 2 * _FEWEST_FOR_A_CORE or not isinstance(chosen, str | None):
+    if replicates < 2 * fewest or not isinstance(chosen, str | None):
         return Team((default_device(),)), 1
-    return Team(tuple(jax.local_devices(backend=chosen))), jax.process_count(chosen)
+    processes = jax.process_count(chosen) if collective else 1
+    return Team(tuple(jax.local_devices(backend=chosen))), processes
 
 
 def shared_between_processes(replicates: int) -> bool:
-    return _devices(replicates)[1] > 1
+    return _devices(replicates, Workload.fewest_for_a_core, True)[1] > 1
 
 
 def run_job(
-    make_job: JobFactory,
+    work: Workload,
     everything: Chunk,
-    row_bytes: int,
-    fatal: Sequence[int],
-    progress: Progress | None,
-    lane_bytes: int = 0,
-    cpu_lanes: int = 128,
+    fatal: Sequence[int] = (),
+    progress: Progress | None = None,
     digest: Digest | None = None,
 ) -> Any:
     """The job's saved rows for every replicate; or with a `digest`, its rows and its totals.
 
     They are on the host, unless one accelerator made them. Rows after the first with a `fatal`
-    status may be missing or unfinished. `lane_bytes` is what a replicate needs while it runs,
-    which on an accelerator all of a chunk do at once, and on a CPU at most `cpu_lanes`.
+    status may be missing or unfinished.
     """
-    replicates = int(everything.count)
-
-    def chunk_size(on_cpu: bool, slots: int = 1, devices: Sequence[Any] = ()) -> int:
-        """Equal chunks, and equally many for each core or device."""
-        if on_cpu:
-            largest = _largest_cpu_chunk(row_bytes, cpu_lanes)
-        else:
-            fitting = most_at_once(row_bytes + lane_bytes, *devices or [default_device()])
-            largest = min(fitting, _ACCELERATOR_CHUNK_REPLICATES)
-        rounds = math.ceil(replicates / (slots * largest))
-        return math.ceil(replicates / (slots * rounds))
-
     if tracing() or is_traced(everything, digest and digest.inputs):
-        return run_traced(make_job, everything, digest, chunk_size)
-    team, processes = _devices(replicates)
-    busy = min(cores(), math.ceil(replicates / (processes * _FEWEST_FOR_A_CORE)))
+        return run_traced(work, everything, digest, run_job)
+    replicates = int(everything.count)
+    team, processes = _devices(replicates, work.fewest_for_a_core, work.collective)
+    busy = min(cores(), math.ceil(replicates / (processes * work.fewest_for_a_core)))
     workers = max(busy // len(team.devices), 1) if team.on_cpu else 1
     slots = workers * len(team.devices)
-    size = chunk_size(team.on_cpu, slots * processes, team.devices)
+    size = work.chunk_size(replicates, team.on_cpu, slots * processes, team.devices)
     if processes > 1:
-        size = hosts.agree_on_size(size, (everything, digest and digest.inputs, row_bytes, fatal))
+        size = hosts.agree_on_size(
+            size, (everything, digest and digest.inputs, work.row_bytes, fatal)
+        )
     # Rounded up, so that similar numbers of replicates share compiled code.
-    job = make_job(team.on_cpu, 1 << (size - 1).bit_length())
+    job = work.job(team.on_cpu, 1 << (size - 1).bit_length())
     on_host = team.on_cpu or slots * processes > 1
     collector = Collector(replicates, size, processes, on_host, digest.combine if digest else None)
     chunks = collector.chunks(jax.process_index() if processes > 1 else 0)
-    schedule = Schedule(chunks, replicates, fatal, slots, cpu_lanes if team.on_cpu else size)
+    schedule = Schedule(chunks, replicates, fatal, slots, work.cpu_lanes if team.on_cpu else size)
     found = _supervise(
         lambda: Runner(job, everything, digest, team), workers, schedule, collector, progress
     )
@@ -188,7 +174,30 @@ def _supervise(
     return shared[0].result() if shared else collector.result()
 
 
-def _largest_cpu_chunk(row_bytes: int, lanes: int) -> int:
-    # Large rows are given more memory, or a tile would have idle lanes.
-    to_fill_tiles = min(2 * lanes, _CPU_MOST_BYTES // row_bytes)
-    return min(_CPU_CHUNK_REPLICATES, max(_CPU_CHUNK_BYTES // row_bytes, to_fill_tiles, 1))
+def with_growing_buffer(
+    attempt: Callable[[int, Sequence[Status]], tuple[Found, Any]],
+    size: int,
+    largest: int,
+    throw: bool,
+) -> tuple[Found, int]:
+    """The result of the first attempt whose buffer does not overflow, and that buffer's size.
+
+    Compiled code has buffers of fixed size: for pending completions, agents or a solver's past.
+    Draws depend on counters alone, so a run that starts again with more room takes the same paths.
+
+    Args:
+        attempt: Given a size, and the statuses at which it may stop early. It returns its result
+            and each replicate's status, or None for those if they are being traced.
+        throw: Whether any failure will be raised, so that nothing after it is needed.
+    """
+    while True:
+        may_grow = size < largest
+        fatal = list(Status)[1:] if throw else [Status.BUFFER_FULL] * may_grow
+        found, status = attempt(size, fatal)
+        if not may_grow or status is None:
+            return found, size
+        failures = np.atleast_1d(status)
+        failures = failures[failures != 0]
+        if Status.BUFFER_FULL not in failures[np.isin(failures, fatal)][:1]:
+            return found, size
+        size = min(size * _GROWTH, largest)

@@ -199,13 +199,6 @@ def run_and_keep(
     )
 
 
-def first_of(status: Any, wanted: Any) -> int | None:
-    """The first status that is among those wanted."""
-    status = np.asarray(status)
-    found = status[status != 0]
-    return next(map(int, found[np.isin(found, wanted)]), None)
-
-
 def result_fields(kept: Kept, keeping: Keeping, reader: Reader, times: Any) -> dict[str, Any]:
     """The fields of `Outputs` that hold what was kept, in the caller's precision."""
 

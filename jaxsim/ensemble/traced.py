@@ -1,7 +1,13 @@
-"""Runs a job as one piece of traced code, under a caller's `jit` or `vmap`."""
+"""Runs a job as one piece of traced code, under a caller's `jit` or `vmap`.
+
+Left to JAX, `vmap` would batch the job's loops, and each turn would then copy every output. So a
+mapped axis is folded into the replicates instead: 1,000 mapped calls of one replicate each become
+one call of 1,000. Each row keeps its own key and number, and so its path.
+"""
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,43 +15,148 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.control import choose
+from jaxsim.backend.devices import default_device
 from jaxsim.backend.hints import hinted_if_accepted
-from jaxsim.ensemble.chunks import Chunk, Digest, Job, JobFactory
+from jaxsim.ensemble.chunks import Chunk, Digest, Job, Workload
 from jaxsim.model.errors import ModelError
 
+RunJob = Callable[[Workload, Chunk], Any]
 
-def run_traced(
-    make_job: JobFactory,
-    everything: Chunk,
-    digest: Digest | None,
-    chunk_size: Callable[[bool], int],
-) -> Any:
-    replicates, x64 = int(everything.count), bool(jax.config.read("jax_enable_x64"))
+
+def run_traced(work: Workload, everything: Chunk, digest: Digest | None, run_job: RunJob) -> Any:
+    """What `run_job` gives. A folded call goes back to it, and outside `jit` has every core."""
+    call = _Call(work, int(everything.count), run_job)
+    chunks = _without_gradient(jax.tree.map(jnp.asarray, (everything, digest and digest.inputs)))
+    return call.rows(chunks[0]) if digest is None else call.reduced(digest, *chunks)
+
+
+class _Call:
+    """One traced call, and its rules for `vmap`."""
+
+    def __init__(self, work: Workload, replicates: int, run_job: RunJob) -> None:
+        self.work, self.replicates, self.run_job = work, replicates, run_job
+        # A rule may be applied long after the call, when its precision is no longer in force.
+        self.precision = functools.partial(jax.enable_x64, bool(jax.config.read("jax_enable_x64")))
+
+    def rows(self, everything: Chunk) -> Any:
+        @jax.custom_batching.custom_vmap
+        def run(everything: Chunk) -> Any:
+            with self.precision():
+                return _run(self.work, self.replicates, None, everything, None)
+
+        @run.def_vmap
+        def fold(size: int, mapped: Any, everything: Chunk) -> tuple[Any, Any]:
+            with self.precision():
+                if _shares_nothing(mapped[0]):
+                    return _all_mapped(_map(run, mapped, [everything]))
+                folded = _folded(everything, mapped[0], size, self.replicates)
+                found = self.run_job(replace(self.work, collective=False), folded)
+                shape = (size, self.replicates)
+                found = jax.tree.map(lambda x: jnp.reshape(x, shape + x.shape[1:]), found)
+                return _all_mapped(found)
+
+        return run(everything)
+
+    def reduced(self, digest: Digest, everything: Chunk, inputs: Chunk) -> Any:
+        @jax.custom_batching.custom_vmap
+        def run(everything: Chunk, inputs: Chunk) -> Any:
+            with self.precision():
+                return _run(self.work, self.replicates, digest[:2], everything, inputs)
+
+        def whole(everything: Chunk, inputs: Chunk) -> Any:
+            return _reduce(digest.reduce, self.rows(everything), inputs)
+
+        @run.def_vmap
+        def fold(size: int, mapped: Any, *chunks: Chunk) -> tuple[Any, Any]:
+            """Only as many calls at once as fill a chunk, since their paths are held meanwhile."""
+            on_cpu = default_device().platform == "cpu"
+            together = min(self.work.largest_chunk(on_cpu) // self.replicates, size)
+            with self.precision():
+                if together < 2 or _shares_nothing(mapped[0]):
+                    return _all_mapped(_map(run, mapped, chunks))
+                return _all_mapped(_map(whole, mapped, chunks, together))
+
+        return run(everything, inputs)
+
+
+def _shares_nothing(mapped: Chunk) -> bool:
+    """Whether the calls differ in what lanes must have in common, such as the output times."""
+    return any(jax.tree.leaves(mapped.shared))
+
+
+def _all_mapped(found: Any) -> tuple[Any, Any]:
+    return found, jax.tree.map(lambda _: True, found)
+
+
+def _map(function: Callable[..., Any], mapped: Any, arguments: Any, together: int = 1) -> Any:
+    """`function` over the leading axis of the `mapped` leaves, for so many rows at a time."""
+    (leaves, structure), flags = jax.tree.flatten(list(arguments)), jax.tree.leaves(mapped)
+    rows = [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)]
+
+    def one(row: list[Any]) -> Any:
+        merged = [leaf if own is None else own for leaf, own in zip(leaves, row, strict=True)]
+        return function(*jax.tree.unflatten(structure, merged))
+
+    if 1 < together == len(leaves[flags.index(True)]):
+        return jax.vmap(one)(rows)
+    return jax.lax.map(one, rows, batch_size=together if together > 1 else None)
+
+
+def _folded(chunk: Chunk, mapped: Chunk, size: int, replicates: int) -> Chunk:
+    """`size` chunks of so many replicates, as one."""
+    flags = jax.tree.leaves(mapped.own)
+    own, key = _folded_arrays(mapped.key, tuple(flags), size, replicates, chunk)
+    batched = tuple(map(max, chunk.batched, flags))
+    return Chunk(chunk.shared, own, np.int32(0), np.int32(size * replicates), batched, key=key)
+
+
+@jax.jit(static_argnums=(0, 1, 2, 3))
+def _folded_arrays(
+    mapped_key: bool | None, flags: tuple[bool, ...], size: int, replicates: int, chunk: Chunk
+) -> tuple[Any, Any]:
+    def fold(leaf: Any, has_rows: bool, is_mapped: bool) -> Any:
+        if not (has_rows or is_mapped):
+            return leaf
+        leaf = jnp.expand_dims(leaf, [0] * (not is_mapped) + [1] * (not has_rows))
+        return jax.lax.collapse(jnp.broadcast_to(leaf, (size, replicates, *leaf.shape[2:])), 0, 2)
+
+    def keys(key: jax.Array) -> jax.Array:
+        return jnp.stack(replace(chunk, key=key).keys(jnp.arange(replicates, dtype=jnp.int32)), -1)
+
+    leaves, structure = jax.tree.flatten(chunk.own)
+    own = jax.tree.unflatten(structure, map(fold, leaves, chunk.batched, flags))
+    if mapped_key is None:
+        return own, None
+    return own, fold((jax.vmap(keys) if mapped_key else keys)(chunk.key), True, mapped_key)
+
+
+@jax.jit(static_argnums=0)
+def _reduce(reduce: Callable[[Any, Chunk], Any], saved: Any, inputs: Chunk) -> Any:
+    return reduce(saved, inputs)
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _run(work: Workload, replicates: int, reducing: Any, everything: Chunk, inputs: Any) -> Any:
+    """`reducing` has the two functions of a `Digest`, if there is one."""
 
     def run_on(on_cpu: bool, everything: Chunk, inputs: Chunk) -> Any:
         # XLA would simplify arithmetic on constants, and so undo the clock's second float.
         everything = jax.lax.optimization_barrier(everything)
         # A CPU holds only a tile's lanes at a time, whereas an accelerator holds a chunk's.
-        size = replicates if on_cpu and digest is None else chunk_size(on_cpu)
-        job = make_job(on_cpu, size)
-        if digest is not None:
-            return _digested(job, everything, digest._replace(inputs=inputs), replicates, size)
+        size = replicates if on_cpu and not reducing else work.chunk_size(replicates, on_cpu)
+        job = work.job(on_cpu, size)
+        if reducing:
+            return _digested(job, everything, Digest._make([*reducing, inputs]), replicates, size)
         if size == replicates:
             return _whole(job, everything)
         keep_all = Digest(lambda saved, _: (saved, None), lambda *_: None, everything)
         return _digested(job, everything, keep_all, replicates, size)[0]
 
-    # A batched loop would copy every output at every block, so `vmap` runs one after another.
-    @jax.custom_batching.sequential_vmap
-    def run(chunks: tuple[Chunk, Chunk]) -> Any:
-        with jax.enable_x64(x64):
-            return jax.lax.platform_dependent(
-                *chunks,
-                cpu=functools.partial(hinted_if_accepted, functools.partial(run_on, True)),
-                default=functools.partial(run_on, False),
-            )
-
-    return run(_without_gradient(jax.tree.map(jnp.asarray, (everything, digest and digest.inputs))))
+    on_cpu = functools.partial(hinted_if_accepted, functools.partial(run_on, True))
+    elsewhere = functools.partial(run_on, False)
+    if work.portable:
+        return (on_cpu if default_device().platform == "cpu" else elsewhere)(everything, inputs)
+    return jax.lax.platform_dependent(everything, inputs, cpu=on_cpu, default=elsewhere)
 
 
 def _whole(job: Job, chunk: Chunk) -> Any:

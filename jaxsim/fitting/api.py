@@ -72,8 +72,6 @@ def fit(
             shown on a terminal or in a notebook.
         method: As for `solve`, like `rtol`, `atol`, `max_step` and `max_steps`.
     """
-    own = ("free", "key", "starts", "optimizer", "iterations", "progress")
-    options = {name: value for name, value in locals().items() if name not in (*own, "own")}
     from jaxsim.fitting.search import descend
 
     if tracing():
@@ -84,7 +82,25 @@ def fit(
         )
     iterations = positive_count(iterations, "iterations")
     with away_from_tpu("fit"), jax.enable_x64(True):
-        objective, seen, subjects = prepare(**options)
+        objective, seen, subjects = prepare(
+            model,
+            data,
+            columns=columns,
+            outputs=outputs,
+            rows=rows,
+            error=error,
+            params=params,
+            initial=initial,
+            doses=doses,
+            dosed=dosed,
+            dose_lag=dose_lag,
+            t0=t0,
+            method=method,
+            rtol=rtol,
+            atol=atol,
+            max_step=max_step,
+            max_steps=max_steps,
+        )
         box = make_box(free, objective)
         points = starting_points(
             box, objective, typed_key(key), positive_count(starts, "starts", 100_000)

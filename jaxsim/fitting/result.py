@@ -207,7 +207,7 @@ def _distinct(starts: "Start", errors: np.ndarray) -> dict[int, int]:
     return reached
 
 
-def _cautions(fit: "Fit") -> Iterator[str]:
+def _cautions(fit: Fit) -> Iterator[str]:
     from scipy import stats
 
     outcomes, losses = fit.starts["fit.outcome"], fit.minima["fit.loss"]
@@ -231,7 +231,7 @@ def _cautions(fit: "Fit") -> Iterator[str]:
                 yield f"{first} and {second} are strongly correlated ({value:+.3f})."
 
 
-def _as_text(fit: "Fit") -> str:
+def _as_text(fit: Fit) -> str:
     import pandas
 
     def remarks(name: str) -> str:
@@ -266,7 +266,7 @@ def _as_text(fit: "Fit") -> str:
     ).rstrip()
 
 
-def plot_fit(fit: "Fit", profiles: Sequence[str]) -> "Figure":
+def plot_fit(fit: Fit, profiles: Sequence[str]) -> "Figure":
     import matplotlib.pyplot as plt
 
     design, table = fit._objective.design, fit.residuals

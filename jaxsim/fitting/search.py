@@ -1,8 +1,8 @@
 """Runs an optimiser from many starts."""
 
-import concurrent.futures
 import functools
-import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +13,11 @@ import optax
 from jaxsim.backend.control import choose
 from jaxsim.backend.devices import (
     away_from_tpu,
-    cores,
-    default_device,
     on_cpu_if,
-    with_callers_settings,
 )
 from jaxsim.dde.batches import FEWEST_FOR_A_CARD
+from jaxsim.ensemble.chunks import Chunk, Report, Workload
+from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.ensemble.progress import Progress
 from jaxsim.fitting import marquardt, noise
 from jaxsim.fitting.bounds import Box
@@ -111,25 +110,40 @@ def _first(objective: Objective, box: Box, optimizer: Any, point: jax.Array) -> 
     )
 
 
-@jax.jit(static_argnums=2)
-def _begin(objective: Objective, box: Box, optimizer: Any, points: jax.Array) -> Start:
-    starts = jax.vmap(functools.partial(_first, objective, box, optimizer))(points)
-    return jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), starts)
+@dataclass(frozen=True)
+class _Starts:
+    """The driver's job: a round of iterations for each start, between looks at Ctrl-C."""
+
+    optimizer: optax.GradientTransformation
+    capacity: int
+
+    def begin(self, chunk: Chunk) -> Start:
+        objective, box, *_ = chunk.shared
+        starts = jax.vmap(functools.partial(_first, objective, box, self.optimizer))(chunk.own)
+        starts = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), starts)
+        return starts._replace(done=jnp.arange(self.capacity) >= chunk.count)
+
+    def resume(self, chunk: Chunk, starts: Start, budget: jax.Array) -> tuple[Start, Report]:
+        objective, box, held, limit = chunk.shared
+
+        def one(start: Start) -> Start:
+            until = start.iterations + _ROUND
+            return jax.lax.while_loop(
+                lambda each: ~each.done & (each.iterations < until),
+                functools.partial(_iterate, objective, box, self.optimizer, held, limit),
+                start,
+            )
+
+        starts = jax.vmap(one)(starts)
+        return starts, Report(~starts.done, chunk.count - (~starts.done).sum(), starts.status)
+
+    def finish(self, starts: Start) -> Start:
+        return starts._replace(state=None)
 
 
-@jax.jit(static_argnums=2)
-def _advance(
-    objective: Objective, box: Box, optimizer: Any, held: Any, limit: Any, starts: Start
-) -> Start:
-    def one(start: Start) -> Start:
-        until = start.iterations + _ROUND
-        return jax.lax.while_loop(
-            lambda each: ~each.done & (each.iterations < until),
-            functools.partial(_iterate, objective, box, optimizer, held, limit),
-            start,
-        )
-
-    return jax.vmap(one)(starts)
+def _make_job(optimizer: optax.GradientTransformation, on_cpu: bool, _: int) -> _Starts:
+    # A CPU solves one member after another, so a start that shared its loop would only wait.
+    return _Starts(optimizer, 1 if on_cpu else _ACCELERATOR_LANES)
 
 
 def descend(
@@ -142,48 +156,31 @@ def descend(
     progress: Progress | None = None,
 ) -> Start:
     """Each start's outcome, on the host. The parameter `held` stays where it starts."""
-    solves = min(len(points), _ACCELERATOR_LANES) * sum(len(g.times) for g in objective.groups)
-    with away_from_tpu("fit"), on_cpu_if(solves < FEWEST_FOR_A_CARD), jax.enable_x64(True):
-        return _descend(objective, box, points, iterations, optimizer, held, progress)
+    work = Workload(
+        _make_job,
+        (optimizer or marquardt.OPTIMIZER,),
+        row_bytes=1,
+        cpu_lanes=1,
+        fewest_for_a_core=1,
+        most_rows=(1, _ACCELERATOR_LANES),
+        collective=False,
+    )
+    mask, ended = np.arange(len(box.names)) == held, list[Start]()
 
-
-def _descend(
-    objective: Objective,
-    box: Box,
-    points: np.ndarray,
-    iterations: int,
-    optimizer: Any,
-    held: int | None,
-    progress: Progress | None,
-) -> Start:
-    optimizer, mask = optimizer or marquardt.OPTIMIZER, np.arange(len(box.names)) == held
-    # A CPU solves one member after another, so a start that shared its loop would only wait.
-    on_cpu = default_device().platform == "cpu"
-    lanes, stopping = 1 if on_cpu else _ACCELERATOR_LANES, threading.Event()
-
-    @with_callers_settings
-    def chunk(first: int) -> Start:
-        own, capacity = points.take(range(first, first + lanes), 0, mode="clip"), _FIRST_CAPACITY
-        while True:
-            sized = objective.with_solver(capacity=capacity)
-            starts = _begin(sized, box, optimizer, own)
-            while not (stopping.is_set() or np.asarray(starts.done).all()):
-                starts = _advance(sized, box, optimizer, mask, np.int32(iterations), starts)
-            if Status.BUFFER_FULL not in np.asarray(starts.status) or capacity >= _LARGEST_CAPACITY:
-                return jax.device_get(starts._replace(state=None))
-            capacity *= 8
+    def attempt(capacity: int, _: Sequence[Status]) -> tuple[Start, Any]:
+        """Only the starts that needed more of the past are run again."""
+        rows = np.flatnonzero(ended[0].status == _FULL) if ended else np.arange(len(points))
+        shared = (objective.with_solver(capacity=capacity), box, mask, np.int32(iterations))
+        chunk = Chunk(shared, points[rows], np.int32(0), np.int32(len(rows)), (True,))
+        found = jax.tree.map(np.array, run_job(work, chunk, progress=None if ended else progress))
+        if ended:
+            jax.tree.map(lambda old, new: old.__setitem__(rows, new), ended[0], found)
+        else:
+            ended.append(found)
+        return ended[0], ended[0].status
 
     if progress is not None:
         progress(0.0)
-    chunks = [chunk(0)]
-    with concurrent.futures.ThreadPoolExecutor(cores() if on_cpu else 1, "jaxsim") as pool:
-        try:
-            for outcome in pool.map(chunk, range(lanes, len(points), lanes)):
-                if progress is not None:
-                    progress(len(chunks) * lanes / len(points))
-                chunks.append(outcome)
-        finally:
-            stopping.set()
-    if progress is not None:
-        progress(1.0)
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(points)], *chunks)
+    solves = min(len(points), _ACCELERATOR_LANES) * sum(len(g.times) for g in objective.groups)
+    with away_from_tpu("fit"), on_cpu_if(solves < FEWEST_FOR_A_CARD), jax.enable_x64(True):
+        return with_growing_buffer(attempt, _FIRST_CAPACITY, _LARGEST_CAPACITY, throw=False)[0]

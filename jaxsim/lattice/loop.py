@@ -13,7 +13,6 @@ from jaxsim.backend.control import choose
 from jaxsim.backend.division import with_exact_division
 from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.ensemble.chunks import Chunk, Report
-from jaxsim.ensemble.keys import replicate_key
 from jaxsim.lattice.choices import Draws
 from jaxsim.lattice.fields import kinds_at_sites
 from jaxsim.lattice.state import Numbers, World
@@ -21,7 +20,6 @@ from jaxsim.lattice.step import Engine, counts_of, start, step
 
 
 class Shared(NamedTuple):
-    key: jax.Array
     outputs: jax.Array  # how many steps come before each
 
 
@@ -63,9 +61,7 @@ class Replicates:
         """Apply a function of a replicate's numbers, draws and world to the rows under way."""
 
         def one(numbers: Numbers, row: jax.Array, *world: World) -> Any:
-            return function(
-                numbers, *world, Draws(replicate_key(chunk.shared.key, chunk.first + row))
-            )
+            return function(numbers, *world, Draws(chunk.keys(row)))
 
         if not self.engine.form.parallel:
             return one(chunk.take(row)[0], row, *worlds)

@@ -26,7 +26,7 @@ from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.placement import Layout, lay_out, read_starts, replicates_in
 from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
 
-_FEWEST_SLOTS, GROWTH = 256, 8
+_FEWEST_SLOTS = 256
 
 
 @dataclass(frozen=True)

@@ -9,19 +9,18 @@ import jax
 import numpy as np
 
 from jaxsim.backend.devices import arithmetic, tracing
-from jaxsim.ensemble.chunks import Chunk
-from jaxsim.ensemble.driver import run_job
+from jaxsim.ensemble.chunks import Chunk, Workload
+from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.ensemble.progress import Progress
 from jaxsim.ensemble.saving import (
     Keeping,
     Kept,
-    first_of,
     require_room,
     result_fields,
     run_and_keep,
 )
 from jaxsim.lattice.loop import Ending, Replicates, Shared
-from jaxsim.lattice.request import GROWTH, Request
+from jaxsim.lattice.request import Request
 from jaxsim.lattice.state import Form
 from jaxsim.lattice.step import INVARIANTS, Engine, takes_turns_at_once
 from jaxsim.model.arguments import LARGEST_COUNT
@@ -32,9 +31,9 @@ from jaxsim.model.lattice.grid import site_count
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import label
 from jaxsim.model.values import is_traced
-from jaxsim.results.arrays import GRIDS, Census
 from jaxsim.results.base import Places
-from jaxsim.results.names import firing_names
+from jaxsim.results.names import GRIDS, ModelNames, firing_names
+from jaxsim.results.result import LatticeResult
 from jaxsim.results.status import Status
 from jaxsim.results.sums import module_of
 
@@ -113,7 +112,7 @@ def simulate_lattice(
     audit: bool,
     throw: bool,
     progress: Progress | None,
-) -> Census:
+) -> LatticeResult:
     reader = reader_for(request.program, keeping)
     with arithmetic(request.dtype):
         kept, capacity = _run(request, keeping, reader, audit, throw, progress)
@@ -125,7 +124,7 @@ def simulate_lattice(
             f"replicate={replicate} and last=20. With throw=False the other "
             "replicates are kept, and `status` marks the failed ones."
         )
-    return Census(
+    return LatticeResult(
         times=request.times,
         key=request.key,
         t0=request.t0,
@@ -133,8 +132,9 @@ def simulate_lattice(
         replicates=request.replicates,
         precision="double" if request.dtype == "float64" else "single",
         _initial=request.initial,
-        _rules=reader.rules,
-        _model=model,
+        _pending={},
+        _doses=(),
+        _model=ModelNames.of(model),
         _batched=request.varied,
         **result_fields(kept, keeping, reader, request.times),
     )
@@ -157,24 +157,22 @@ def _run(
     )
     require_room(keeping, len(replicates), row_bytes)
     inputs = Chunk(None, None, np.int32(replicates.start), np.int32(len(replicates)), ())
-    shared = Shared(jax.random.key_data(request.key), request.outputs)
-    everything = Chunk(shared, request.numbers, inputs.first, inputs.count, request.batched)
+    shared, key = Shared(request.outputs), jax.random.key_data(request.key)
+    everything = Chunk(
+        shared, request.numbers, inputs.first, inputs.count, request.batched, key=key
+    )
+
+    def attempt(capacity: int, fatal: Sequence[Status]) -> tuple[Kept, Any]:
+        columns = len(program.grid.directions) + len(program.attributes) + 8
+        structure = (program, request.dtype, capacity, audit, grids)
+        work = Workload(make_job, structure, 64 + row_bytes, 32 * (sites + capacity * columns), 1)
+        run = functools.partial(run_job, work, everything, fatal, progress)
+        kept = run_and_keep(run, keeping, reader, inputs, request.dtype)
+        return kept, kept.rows.status
+
     traced = tracing() or is_traced(everything)
     capacity = request.room if traced and program.grows else request.capacity
-    while True:
-        may_grow = capacity < request.room and not traced
-        fatal = list(Status)[1:] if throw else [Status.BUFFER_FULL] * may_grow
-        job = functools.partial(make_job, program, request.dtype, capacity, audit, grids)
-        working = 32 * (
-            sites + capacity * (len(program.grid.directions) + len(program.attributes) + 8)
-        )
-        run = functools.partial(
-            run_job, job, everything, 64 + row_bytes, fatal, progress, working, cpu_lanes=1
-        )
-        kept = run_and_keep(run, keeping, reader, inputs, request.dtype)
-        if not may_grow or first_of(kept.rows.status, fatal) != Status.BUFFER_FULL:
-            return kept, capacity
-        capacity = min(capacity * GROWTH, request.room)
+    return with_growing_buffer(attempt, capacity, capacity if traced else request.room, throw)
 
 
 def describe_fault(request: Request, ending: Ending, capacity: int) -> str:

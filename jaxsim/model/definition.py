@@ -94,7 +94,10 @@ class Definition:
 
 def find_channel(channels: Sequence[Channel], name: str, kind: str = "reaction") -> int:
     """The position of the one reaction with that name or, if it has none, that equation."""
-    labels = [channel.label for channel in channels]
+    return find_label([channel.label for channel in channels], name, kind)
+
+
+def find_label(labels: Sequence[str], name: str, kind: str) -> int:
     if name not in labels:
         raise UnknownNameError(describe_unknown(kind, name, labels))
     if labels.count(name) > 1:

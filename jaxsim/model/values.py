@@ -14,6 +14,9 @@ from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import TIME, ZERO, Expression, apply, rewrite, substitute
 from jaxsim.model.parsing import check_size
 
+# Numbers stay on the host, in double precision, unless they are being traced.
+Array = np.ndarray | jax.Array
+
 
 class Named(dict[str, Any]):
     """What a user's function is given: a mapping that suggests the nearest name."""

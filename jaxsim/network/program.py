@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.definition import Trigger
 from jaxsim.model.expression import Expression
-from jaxsim.ssa.selection import overreach
 
 Change = tuple[tuple[int, int], ...]  # (index of a count, molecules gained)
 
@@ -153,3 +152,12 @@ class Numbers(NamedTuple):
     table: Table | None = None
     rates: Spread | None = None  # the table's
     stock: Spread | None = None  # the table's counts at the start
+
+
+def overreach(channels: int) -> float:
+    """How far past 1 the range of a choice in single precision goes.
+
+    A rounded total can fall short of the last channel. A draw beyond every channel is drawn
+    again, which favours none of them.
+    """
+    return 2.0 ** (math.ceil(math.log2(max(channels, 1))) - 23)

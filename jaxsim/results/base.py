@@ -1,16 +1,22 @@
 """The arrays that a run returns, read by name."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
+from jaxsim.backend.devices import arithmetic
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
-from jaxsim.model.values import is_traced
+from jaxsim.model.evaluation import JUMPS, evaluate
+from jaxsim.model.expression import Expression
+from jaxsim.model.values import Array, is_traced
 from jaxsim.results.histograms import Binned, Histogram
+from jaxsim.results.names import ModelNames
 from jaxsim.results.sums import Statistics, is_tally, statistics
 
 # For each quantity that is kept: its array, and its column there unless it has the whole.
@@ -30,54 +36,116 @@ def part_of(arrays: Mapping[str, Any], place: Place) -> Any:
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Outputs:
-    """The paths of an ensemble, or their moments.
+class Run:
+    """What every result has. Files and plots are written against this and `Ensemble` alone.
 
     Attributes:
         times: The output times.
-        events: How many reactions, initiations and completions each replicate carried out; or
-            in a lattice, how many rules it followed.
-        status: A `Status` for each replicate; 0 is success.
-        key: The key of the run.
+        status: A `Status` for each replicate or member; 0 is success.
         t0: The start time.
-        params: Each parameter's value at `t0`, with a leading axis if it differs by replicate.
-        replicates: The replicates' numbers.
-        precision: "single" or "double".
+        params: Each parameter's value at `t0`, with a leading axis if it differs among them.
     """
 
-    times: Any
-    events: jax.Array
+    times: Array
     status: jax.Array
-    key: jax.Array
-    t0: Any
-    params: Mapping[str, Any]
-    _arrays: Mapping[str, Any]  # each is (replicates, times, ...), or the `Tally` of that
-    _histograms: Mapping[str, Binned]
+    t0: Array
+    params: Mapping[str, Array]
+    _initial: Mapping[str, Array]
+    _doses: tuple[Mapping[str, Mapping[str, Array]], ...]  # each as {species: its numbers}
     _recorded: jax.Array  # how many outputs came before a failure; with moments, only the fewest
-    replicates: range = static()
-    precision: str = static()
-    _save: str = static()
-    _places: Places = static()
-    _batched: frozenset[str] = static()
+    _model: ModelNames = static()
+    _batched: frozenset[str] = static()  # the parameters and initial values with a leading axis
 
     @property
     def names(self) -> tuple[str, ...]:
         raise NotImplementedError
 
-    @property
-    def _model_name(self) -> str:
+    def __contains__(self, name: str) -> bool:
+        return name in self.params or name in self.names
+
+    def __getitem__(self, name: str) -> jax.Array:
         raise NotImplementedError
+
+    @property
+    def _has_rows(self) -> bool:
+        """Whether its arrays have a leading axis of replicates or members."""
+        return True
+
+    @property
+    def _derived_outputs(self) -> Sequence[str]:
+        return [name for name in self.names if name in self._model.rules]
+
+    def _valid(self) -> jax.Array:
+        """Which outputs of each row came before any failure."""
+        numbers = jnp.arange(self.times.shape[-1], dtype=jnp.int32)
+        return jnp.expand_dims(numbers, range(self._recorded.ndim)) < self._recorded[..., None]
+
+    def _work(self) -> tuple[str, jax.Array]:
+        """The count of each row's events or steps, and what it is called."""
+        raise NotImplementedError
+
+    def _settings(self) -> dict[str, object]:
+        """How it was run, as the attributes of a file."""
+        raise NotImplementedError
+
+    def _host_paths(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Each quantity as `(rows, times)` and then any axes of its own. One member is one row.
+
+        They are sliced on the host, which compiles nothing and keeps a loaded result's precision.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Ensemble(Run):
+    """The paths of stochastic replicates, or their moments.
+
+    Attributes:
+        events: How many reactions, initiations and completions each replicate carried out; or
+            in a lattice, how many rules it followed.
+        key: The key of the run.
+        replicates: The replicates' numbers.
+        precision: "single" or "double".
+    """
+
+    events: jax.Array
+    key: jax.Array
+    _arrays: Mapping[str, Any]  # each is (replicates, times, ...), or the `Tally` of that
+    _histograms: Mapping[str, Binned]
+    _pending: Mapping[str, Array]  # completion times at `t0`, as they were given
+    replicates: range = static()
+    precision: str = static()
+    _save: str = static()
+    _places: Places = static()
 
     def _derived(self, name: str) -> jax.Array:
         """The paths of what is neither kept nor a parameter, or else the reason for having none."""
-        raise NotImplementedError
+        raise self._missing(name)
+
+    def _work(self) -> tuple[str, jax.Array]:
+        return "events", self.events
+
+    def _settings(self) -> dict[str, object]:
+        return {
+            "key": np.asarray(jax.random.key_data(self.key)),
+            "key_implementation": str(jax.random.key_impl(self.key)),
+            "precision": self.precision,
+            "save": self._save,
+            **({"replicates": len(self.replicates)} if self._save == "moments" else {}),
+        }
+
+    def _host_paths(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+        kept = {} if self._save == "moments" else self._kept
+        needed = {kept[name][0] for name in names if name in kept}
+        arrays = {group: np.asarray(self._arrays[group]) for group in needed}
+        return {
+            name: part_of(arrays, kept[name]) if name in kept else np.asarray(self[name])
+            for name in names
+        }
 
     @functools.cached_property
     def _kept(self) -> dict[str, Place]:
         return dict(self._places)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.params or name in self.names
 
     def __getitem__(self, name: str) -> jax.Array:
         """One quantity's paths, as `(replicates, times)` and then any axes of its own."""
@@ -95,9 +163,6 @@ class Outputs:
 
     def _parameter(self, name: str, valid: jax.Array) -> jax.Array:
         return constant_paths(self.params[name], valid, 1 if name in self._batched else 2)
-
-    def _valid(self) -> jax.Array:
-        return recorded_outputs(self._recorded, self.times.shape[-1])
 
     def mean(self, name: str) -> jax.Array:
         """The mean over replicates at each time; NaN once any replicate has failed."""
@@ -147,13 +212,7 @@ class Outputs:
         size += f" from number {self.replicates.start}" * (self.replicates.start > 0)
         kept = "moments of " * (self._save == "moments")
         times = self.times.shape[-1]
-        return f"<{type(self).__name__} of {self._model_name!r}: {kept}{size}, {times} times>"
-
-
-def recorded_outputs(recorded: jax.Array, outputs: int) -> jax.Array:
-    """Which outputs came before a failure, given how many did."""
-    numbers = jnp.arange(outputs, dtype=jnp.int32)
-    return jnp.expand_dims(numbers, range(recorded.ndim)) < recorded[..., None]
+        return f"<{type(self).__name__} of {self._model.title!r}: {kept}{size}, {times} times>"
 
 
 def constant_paths(value: Any, valid: jax.Array, lacking: int) -> jax.Array:
@@ -171,3 +230,19 @@ def moments(values: jax.Array, valid: jax.Array, ddof: int) -> tuple[jax.Array, 
     first = jnp.where(jnp.isfinite(first), first, 0)
     centred = jnp.where(valid, (values - first).astype(dtype), jnp.nan)
     return first.squeeze(axis).astype(dtype) + centred.mean(axis), centred.std(axis, ddof=ddof)
+
+
+def has_jumps(formula: Expression) -> bool:
+    """Whether it is evaluated in double precision, since a rounding could change it by a step."""
+    return not formula.operators.isdisjoint(JUMPS)
+
+
+def along_paths(
+    formula: Expression, read: Callable[[str], jax.Array], times: Array, dtype: DTypeLike
+) -> jax.Array:
+    """A formula at every output of every replicate. `read` gives the paths of a name."""
+    if dtype != jnp.float64 and has_jumps(formula):
+        with arithmetic("float64"):
+            return along_paths(formula, read, times, jnp.float64).astype(dtype)
+    time = jnp.asarray(times, dtype)[..., None, :]
+    return evaluate(formula, {name: read(name) for name in formula.names}, time, jnp, dtype)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxsim.results import host
+from jaxsim.results.base import Ensemble, Run
 from jaxsim.results.names import unused_name
 from jaxsim.results.sums import Statistics
 
@@ -16,12 +17,12 @@ _CELLS_AT_ONCE = 1_000_000
 _FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
-def write_csv(run: host.Run, path: Path) -> None:
+def write_csv(run: Run, path: Path) -> None:
     import pandas as pd
 
-    if isinstance(run, host.Ensemble) and host.saves_moments(run):
+    if isinstance(run, Ensemble) and host.saves_moments(run):
         return _write_moments(run, path)
-    columns = _columns(run, host.host_paths(run, host.saved_names(run)))
+    columns = _columns(run, run._host_paths(host.saved_names(run)))
     numbers = host.row_numbers(run)
     # Formatting floats is slow, so each time is formatted once.
     times = host.host_times(run).astype(str).astype(object)
@@ -33,14 +34,14 @@ def write_csv(run: host.Run, path: Path) -> None:
         for first in range(0, len(status), step):
             rows = numbers[first : first + step]
             table = {
-                **({host.row_name(run): np.repeat(rows, len(times))} if host.has_rows(run) else {}),
+                **({host.row_name(run): np.repeat(rows, len(times))} if run._has_rows else {}),
                 "time": np.tile(times, len(rows)),
                 **{name: paths[first : first + step].ravel() for name, paths in columns.items()},
             }
             pd.DataFrame(table).to_csv(file, header=first == 0, index=False)
 
 
-def _write_moments(run: host.Ensemble, path: Path) -> None:
+def _write_moments(run: Ensemble, path: Path) -> None:
     import pandas as pd
 
     table = {"time": host.host_times(run)}
@@ -51,7 +52,7 @@ def _write_moments(run: host.Ensemble, path: Path) -> None:
     pd.DataFrame(table).to_csv(path, index=False)
 
 
-def _columns(run: host.Run, quantities: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _columns(run: Run, quantities: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     stored = host.stored_names(run)
     taken, columns = set(stored.values()), {}
     for name, paths in quantities.items():

@@ -1,5 +1,6 @@
 """Results from their datasets and files. Only arrays and JSON are read; nothing is run."""
 
+import dataclasses
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -9,17 +10,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxsim.dde.problem import Inputs, Problem, Task
 from jaxsim.model.arguments import read_replicates
 from jaxsim.model.dde import Layout
 from jaxsim.model.errors import ModelError
 from jaxsim.model.events import FIELDS
-from jaxsim.results import host, netcdf, stand_ins
-from jaxsim.results.arrays import GRIDS, Census, Curves, Trajectories
-from jaxsim.results.names import pending_state
+from jaxsim.results import netcdf
+from jaxsim.results.names import GRIDS, ModelNames, pending_state
 from jaxsim.results.netcdf import FORMAT_VERSION, VERSIONS
 from jaxsim.results.result import LatticeResult, Result, Solution
-from jaxsim.results.stand_ins import only
 
 if TYPE_CHECKING:
     import xarray
@@ -27,12 +25,22 @@ if TYPE_CHECKING:
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-def read_run(source: str | os.PathLike[str]) -> host.Run:
+def load_result(path: str | os.PathLike[str]) -> Any:
+    """The `Result`, `LatticeResult` or `Solution` that was saved in a `.nc` file.
+
+    The model is not needed, and nothing in the file is run.
+
+    Examples:
+        >>> decay = js.Network({"X": 50}, [js.Reaction("X ->", rate=1)])
+        >>> js.simulate(decay, [0, 99], replicates=3, key=jax.random.key(0)).save("decay.nc")
+        >>> js.load_result("decay.nc")
+        <Result of 'network': 3 replicates, 2 times>
+    """
     import xarray
 
-    if not isinstance(source, str | os.PathLike):
-        raise ModelError(f"load_result takes the path of a .nc file, not {type(source).__name__}")
-    path = Path(os.path.expanduser(source))
+    if not isinstance(path, str | os.PathLike):
+        raise ModelError(f"load_result takes the path of a .nc file, not {type(path).__name__}")
+    path = Path(os.path.expanduser(path))
     try:
         with path.open("rb") as file:
             signature = file.read(len(_SIGNATURE))
@@ -71,7 +79,7 @@ def read_run(source: str | os.PathLike[str]) -> host.Run:
         ) from error
 
 
-def from_dataset(dataset: "xarray.Dataset") -> host.Run:
+def from_dataset(dataset: "xarray.Dataset") -> Result | LatticeResult | Solution:
     attributes = dataset.attrs
     leading = ("replicate", "member", "statistic", "histograms.time", "time")
     dataset = dataset.transpose(*(name for name in leading if name in dataset.dims), ...)
@@ -85,7 +93,9 @@ def from_dataset(dataset: "xarray.Dataset") -> host.Run:
     times = dataset["time"].values
     if (outputs > len(times)).any() or not status.any() and (outputs < len(times)).any():
         raise ValueError("it does not have the times that were run")
-    common = {
+    model = ModelNames.from_file(described, origin)
+    common: dict[str, Any] = {
+        "_doses": _doses(dataset),
         "times": times,
         "status": jax.device_put(status),
         "t0": np.asarray(attributes["t0"], np.float64),
@@ -93,26 +103,21 @@ def from_dataset(dataset: "xarray.Dataset") -> host.Run:
         "_batched": varied | started,
     }
     if "key" not in attributes:
-        model = stand_ins.solved_for(described, origin)
-        return _solution(dataset, model, common | {"_initial": initial}, described.get("rules", ()))
+        return _solution(dataset, model, common | {"_initial": initial})
     common |= _sampled(dataset)
-    if "grid" in described:
-        rules = tuple(json.loads(attributes["rules"]))
-        lattice = stand_ins.lattice_for(described, origin)
-        return Census(**common, _initial=initial, _rules=rules, _model=lattice)
-    definition = stand_ins.definition_for(described, origin)
-    labels = zip(host.pending_names(definition), host.delayed_labels(definition), strict=True)
-    return Trajectories(
+    if model.is_lattice:
+        model = dataclasses.replace(model, lattice_rules=tuple(json.loads(attributes["rules"])))
+        return LatticeResult(**common, _initial=initial, _pending={}, _model=model)
+    return Result(
         **common,
-        initial={name: initial[name].astype(np.int32) for name in definition.species},
+        _initial={name: initial[name].astype(np.int32) for name in model.species},
         _pending={
             label: dataset[f"initial_{name}"].values
-            for name, label in labels
+            for name, label in zip(model.pending, model.delayed, strict=True)
             if f"initial_{name}" in dataset
         },
-        _doses=_doses(dataset),
         algorithm=attributes["algorithm"],
-        _definition=definition,
+        _model=model,
     )
 
 
@@ -146,7 +151,7 @@ def _placed(array: np.ndarray) -> Any:
 
 
 def _sampled(dataset: "xarray.Dataset") -> dict[str, Any]:
-    """The fields of `Outputs` that a solution lacks."""
+    """The fields of `Ensemble` that a solution lacks."""
     attributes, numbers = dataset.attrs, dataset["replicate"].values
     replicates = range(
         int(numbers[0]), int(numbers[0]) + attributes.get("replicates", len(numbers))
@@ -178,44 +183,23 @@ def _sampled(dataset: "xarray.Dataset") -> dict[str, Any]:
     }
 
 
-def _solution(dataset: "xarray.Dataset", model: Any, common: dict[str, Any], rules: Any) -> Curves:
+def _solution(dataset: "xarray.Dataset", model: ModelNames, common: dict[str, Any]) -> Solution:
     attributes, leading = dataset.attrs, 1 + ("member" in dataset.dims)
     paths = {each.attrs["quantity"]: each.values for _, each in with_role(dataset, "path")}
     for index, (_, each) in enumerate(with_role(dataset, "pending")):
         paths[pending_state(index)] = each.values
-    states, observed = (
-        Layout(
-            tuple((n, each.shape[leading:]) for n, each in paths.items() if (n in rules) == rule)
-        )
-        for rule in (False, True)
-    )
-    columns = [paths[name] for name in (*states.names, *observed.names)]
-    values = np.concatenate([each.reshape(*each.shape[:leading], -1) for each in columns], -1)
-    problem = only(Problem, dtype=values.dtype, states=states, observed=observed, identity=object())
-    settings = [np.asarray(attributes[name]) for name in ("rtol", "atol", "max_step")]
-    return Curves(
+    columns = Layout(tuple((name, each.shape[leading:]) for name, each in paths.items()))
+    flat = [each.reshape(*each.shape[:leading], -1) for each in paths.values()]
+    return Solution(
         **common,
         steps=jax.device_put(dataset["steps"].values),
-        _doses=_doses(dataset),
-        _values=_placed(values),
+        _values=_placed(np.concatenate(flat, -1)),
         _recorded=jax.device_put(dataset["outputs_recorded"].values),
-        _reached=jax.device_put(np.full(common["status"].shape, np.nan)),
-        _store=None,
-        _inputs=Inputs._make([None] * len(Inputs._fields))._replace(settings=settings),
-        _task=only(Task, problem=problem, stiff=attributes["method"] == "stiff"),
-        _rows=("member" in dataset.dims,),
+        _tolerances=[np.asarray(attributes[name]) for name in ("rtol", "atol", "max_step")],
+        _dense=None,
+        _columns=columns,
+        _observed=tuple(name for name in paths if name in model.rules),
+        _method=attributes["method"],
+        _is_batch="member" in dataset.dims,
         _model=model,
     )
-
-
-def load_result(path: str | os.PathLike[str]) -> Any:
-    """The `Result`, `LatticeResult` or `Solution` that was saved in a `.nc` file.
-
-    The model is not needed, and nothing in the file is run.
-    """
-    return _public(read_run(path))
-
-
-def _public(run: host.Run) -> Result | LatticeResult | Solution:
-    kinds: dict[type, Any] = {Trajectories: Result, Census: LatticeResult}
-    return kinds.get(type(run), Solution)(**vars(run))

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxsim.model.errors import ModelError
-from jaxsim.results import host, netcdf, sums
+from jaxsim.results import netcdf, sums
+from jaxsim.results.base import Ensemble, Run
 from jaxsim.results.histograms import add_bins
-from jaxsim.results.loading import _public, from_dataset, with_role
+from jaxsim.results.loading import from_dataset, with_role
 from jaxsim.results.netcdf import VERSIONS, to_dataset
 from jaxsim.results.result import LatticeResult, Result
 
@@ -30,6 +31,13 @@ def merge(results: Iterable[Result | LatticeResult]) -> Any:
     """What one call of `simulate` would give, from calls with adjoining ranges of replicates.
 
     They may come in any order. An overlap, a gap or any other difference is refused.
+
+    Examples:
+        >>> decay = js.Network({"X": 50}, [js.Reaction("X ->", rate=1)])
+        >>> def part(numbers):
+        ...     return js.simulate(decay, [0, 1], replicates=numbers, key=jax.random.key(0))
+        >>> js.merge([part(range(3, 6)), part(range(3))]).replicates
+        range(0, 6)
     """
     if not isinstance(results, Iterable) or isinstance(results, str):
         raise ModelError(f"merge takes a list of results, not {type(results).__name__}")
@@ -40,10 +48,10 @@ def merge(results: Iterable[Result | LatticeResult]) -> Any:
         if not isinstance(run, Result | LatticeResult):
             hint = "; read it with load_result first" * isinstance(run, str | os.PathLike)
             raise ModelError(f"merge takes results of simulate, not {type(run).__name__}{hint}")
-    return _public(merge_runs(runs))
+    return _merged(runs)
 
 
-def merge_runs(runs: Sequence[host.Ensemble]) -> host.Run:
+def _merged(runs: Sequence[Ensemble]) -> Run:
     import xarray
 
     runs = sorted(runs, key=lambda run: run.replicates.start)

@@ -16,13 +16,11 @@ from jaxsim.model.events import FIELDS
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import as_numbers
 from jaxsim.results import host
-from jaxsim.results.arrays import GRIDS, Census, Curves, Trajectories
-from jaxsim.results.base import part_of
+from jaxsim.results.base import Ensemble, Run, part_of
 from jaxsim.results.histograms import Binned
-from jaxsim.results.host import Run, host_paths, row_name
-from jaxsim.results.names import CONCENTRATION, firing_names, unused_name
+from jaxsim.results.host import row_name
+from jaxsim.results.names import CONCENTRATION, GRIDS, SavedOrigin, firing_names, unused_name
 from jaxsim.results.provenance import describe, fingerprint
-from jaxsim.results.stand_ins import Recorded
 from jaxsim.results.status import Status
 from jaxsim.results.sums import DIGITS, LOW_BITS, Statistics, Tally, digits_for, statistics
 from jaxsim.version import __version__
@@ -57,7 +55,7 @@ def to_dataset(run: Run) -> "xarray.Dataset":
 
     host.require_one_run(run)
     row, status = row_name(run), host.host_status(run)
-    tally = {"events": run.events} if isinstance(run, host.Ensemble) else {"steps": run.steps}
+    work, amounts = run._work()
     meanings = {
         "flag_values": np.array(list(Status), status.dtype),
         "flag_meanings": " ".join(member.name.lower() for member in Status),
@@ -66,11 +64,10 @@ def to_dataset(run: Run) -> "xarray.Dataset":
     doses, varying_doses = _doses(run, quantities)
     variables: dict[str, Any] = {
         **quantities,
-        **(_sites(run, quantities) if isinstance(run, Census) else _starting_pending(run)),
-        **(histogram_variables(run._histograms) if isinstance(run, host.Ensemble) else {}),
+        **(_ensemble_variables(run, quantities) if isinstance(run, Ensemble) else {}),
         **varying_doses,
         "status": (row, status, meanings),
-        **{name: (row, np.atleast_1d(values)) for name, values in tally.items()},
+        work: (row, np.atleast_1d(amounts)),
         "outputs_recorded": (row, np.atleast_1d(run._recorded)),
     }
     coordinates: dict[str, Any] = {row: host.row_numbers(run), "time": host.host_times(run)}
@@ -79,18 +76,24 @@ def to_dataset(run: Run) -> "xarray.Dataset":
         coordinates["statistic"] = list(Statistics._fields)
     attributes = _attributes(run) | ({"doses": _json(doses)} if doses else {})
     dataset = xarray.Dataset(variables, coordinates, attributes)
-    return dataset if host.has_rows(run) else dataset.squeeze(row, drop=True)
+    return dataset if run._has_rows else dataset.squeeze(row, drop=True)
+
+
+def _ensemble_variables(run: Ensemble, others: Mapping[str, Any]) -> dict[str, Any]:
+    return _sites(run, others) | _starting_pending(run) | histogram_variables(run._histograms)
 
 
 def _reported(run: Run) -> dict[str, tuple[str, str]]:
     """For each quantity over time but the fields: its name in the model, and its role."""
-    model, tabled = host.model_of(run), set(host.saved_names(run))
+    model, tabled = run._model, set(host.saved_names(run))
     found = {name: (name, "path") for name in run.names if name in tabled}
-    for label, name in zip(host.delayed_labels(model), host.pending_names(model), strict=True):
+    for label, name in zip(model.delayed, model.pending, strict=True):
         found[name] = (label, "pending")
-    if isinstance(run, Census):
-        found |= {name: (label, "firings") for label, name in firing_names(run._rules).items()}
-    if isinstance(run, Trajectories):
+    if isinstance(run, Ensemble):
+        found |= {
+            name: (label, "firings")
+            for label, name in firing_names(run._model.lattice_rules).items()
+        }
         found |= {name: (name, "path") for name in run._kept if name.startswith(CONCENTRATION)}
     return found
 
@@ -109,7 +112,7 @@ def _quantities(run: Run) -> dict[str, Any]:
         axes = axes_of(title, array.ndim - len(leading))
         variables[title] = ((*leading, *axes), array, {"quantity": _text(name), "role": role})
 
-    if isinstance(run, host.Ensemble) and host.saves_moments(run):
+    if isinstance(run, Ensemble) and host.saves_moments(run):
         arrays = jax.device_get(run._arrays)
         for name, (quantity, _) in reported.items():
             tally = part_of(arrays, run._kept[name])
@@ -118,9 +121,9 @@ def _quantities(run: Run) -> dict[str, Any]:
                 stored[name], axes, _text(quantity), tally, len(run.replicates)
             )
     else:
-        for name, paths in host_paths(run, list(reported)).items():
+        for name, paths in run._host_paths(list(reported)).items():
             add(stored[name], (row_name(run), "time"), paths, *reported[name])
-    for role, values in (("parameter", run.params), ("initial", host.initial_of(run))):
+    for role, values in (("parameter", run.params), ("initial", run._initial)):
         for name in sorted(run._batched.intersection(values)):
             title = stored[name]
             if role == "initial" or name in reported:
@@ -129,34 +132,35 @@ def _quantities(run: Run) -> dict[str, Any]:
     return variables
 
 
-def _sites(run: Census, others: Mapping[str, Any]) -> dict[str, Any]:
+def _sites(run: Ensemble, others: Mapping[str, Any]) -> dict[str, Any]:
     """The grids, the fields and the obstacles, if the grids were kept."""
-    if GRIDS not in run._kept:
+    obstacles, kinds = run._model.obstacles, run._model.species
+    if obstacles is None or GRIDS not in run._kept:
         return {}
-    stored, grid = host.stored_names(run), run._model.grid
+    stored = host.stored_names(run)
     taken = {*others, *stored.values()}
-    axes = [unused_name(axis, taken) for axis in "xyz"[: len(grid.shape)]]
-    dimensions, grids = ("replicate", "time", *axes), np.asarray(run.grids)
+    axes = [unused_name(axis, taken) for axis in "xyz"[: obstacles.ndim]]
+    dimensions, grids = ("replicate", "time", *axes), np.asarray(run[GRIDS])
     meanings = {
-        "flag_values": np.arange(1 + len(run.kinds), dtype=grids.dtype),
-        "flag_meanings": " ".join(["empty", *run.kinds]),
+        "flag_values": np.arange(1 + len(kinds), dtype=grids.dtype),
+        "flag_meanings": " ".join(["empty", *kinds]),
     }
     return {
         unused_name("grid", taken): (dimensions, grids, meanings | {"role": "grid"}),
-        unused_name("obstacles", taken): (axes, grid.obstacles, {"role": "obstacles"}),
+        unused_name("obstacles", taken): (axes, obstacles, {"role": "obstacles"}),
         **{
             stored[name]: (dimensions, values, {"quantity": name, "role": "field"})
-            for name, values in host_paths(run, list(run._model.fields)).items()
+            for name, values in run._host_paths(list(run._model.fields)).items()
         },
     }
 
 
-def _starting_pending(run: Trajectories | Curves) -> dict[str, Any]:
+def _starting_pending(run: Ensemble) -> dict[str, Any]:
     """The completion times that each delayed reaction started with."""
     variables: dict[str, Any] = {}
-    model = host.model_of(run)
-    for label, name in zip(host.delayed_labels(model), host.pending_names(model), strict=True):
-        times = np.asarray(run._pending.get(label, ()) if isinstance(run, Trajectories) else ())
+    model = run._model
+    for label, name in zip(model.delayed, model.pending, strict=True):
+        times = np.asarray(run._pending.get(label, ()))
         if times.size:
             axes = ("replicate", f"initial_{name}.entry")[-times.ndim :]
             about = {"quantity": _text(label), "role": "initial_pending"}
@@ -167,8 +171,7 @@ def _starting_pending(run: Trajectories | Curves) -> dict[str, Any]:
 def _doses(run: Run, taken: Mapping[str, Any]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Each dose's arguments, in which a number that differs by row names its variable."""
     doses, variables = [], {}
-    given = () if isinstance(run, Census) else run._doses
-    for index, ((species, numbers),) in enumerate(dose.items() for dose in given):
+    for index, ((species, numbers),) in enumerate(dose.items() for dose in run._doses):
         dose: dict[str, Any] = {"species": species}
         for field in FIELDS:
             array = np.asarray(numbers[field])
@@ -189,17 +192,19 @@ def _attributes(run: Run) -> dict[str, Any]:
     def shared(values: Any) -> str:
         return _json({name: value for name, value in values.items() if name not in run._batched})
 
-    model = host.model_of(run)
+    origin = run._model.origin
     return {
         "format_version": FORMAT_VERSION,
-        "model_name": _text(model.name),
+        "model_name": _text(run._model.title),
         **(
-            model.origin if isinstance(model, Recorded) else _origin(model, platform_of(run.status))
+            origin.attributes
+            if isinstance(origin, SavedOrigin)
+            else _origin(origin, platform_of(run.status))
         ),
         "parameters": shared(run.params),
-        "initial": shared(host.initial_of(run)),
+        "initial": shared(run._initial),
         "t0": float(run.t0),
-        **(_sampling(run) if isinstance(run, host.Ensemble) else _solving(run)),
+        **run._settings(),
     }
 
 
@@ -211,27 +216,6 @@ def _origin(model: Any, device: str) -> dict[str, Any]:
         **({"functions": functions} if functions else {}),
         "device": device,
         **VERSIONS,
-    }
-
-
-def _sampling(run: host.Ensemble) -> dict[str, Any]:
-    return {
-        "key": np.asarray(jax.random.key_data(run.key)),
-        "key_implementation": str(jax.random.key_impl(run.key)),
-        "precision": run.precision,
-        **({"algorithm": run.algorithm} if isinstance(run, Trajectories) else {}),
-        "save": run._save,
-        **({"replicates": len(run.replicates)} if host.saves_moments(run) else {}),
-        **({"rules": _json(run._rules)} if isinstance(run, Census) else {}),
-    }
-
-
-def _solving(run: Curves) -> dict[str, Any]:
-    settings = zip(("rtol", "atol", "max_step"), run._inputs.settings, strict=True)
-    return {
-        "method": "stiff" if run._task.stiff else "explicit",
-        **{name: as_numbers(value, name).tolist() for name, value in settings},
-        "precision": "double" if run._values.dtype == np.float64 else "single",
     }
 
 

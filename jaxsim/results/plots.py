@@ -7,15 +7,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxsim.model.dde import DDE
-from jaxsim.model.definition import Definition
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
-from jaxsim.model.lattice.definition import TALLIES
-from jaxsim.model.lattice.model import Model
 from jaxsim.results import host
-from jaxsim.results.arrays import Census, Curves
 from jaxsim.results.atomic import check_destination, replacing
-from jaxsim.results.names import CONCENTRATION, FIRINGS
+from jaxsim.results.base import Ensemble, Run
+from jaxsim.results.names import CONCENTRATION, FIRINGS, ModelNames
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,10 +26,8 @@ _MEMBERS = 50
 _MOST_ELEMENTS = 10  # as many as Matplotlib has colours for
 
 
-def check_shown(
-    model: Definition | DDE | Model, quantities: Collection[str], names: Sequence[str]
-) -> None:
-    by_label = dict(zip(host.delayed_labels(model), host.pending_names(model), strict=True))
+def check_shown(model: ModelNames, quantities: Collection[str], names: Sequence[str]) -> None:
+    by_label = dict(zip(model.delayed, model.pending, strict=True))
     known = [*quantities, *by_label.values()]
     for name in names:
         if name in by_label and name not in known:
@@ -42,35 +36,24 @@ def check_shown(
             raise UnknownNameError(describe_unknown("name", name, known))
 
 
-def check_plotted(model: Definition | Model, names: Sequence[str]) -> None:
-    if isinstance(model, Model):
-        fields = dict.fromkeys(model.fields, model.grid.obstacles)
-        start = {
-            **dict.fromkeys([*model.initial, *TALLIES], 0),
-            **model.params,
-            **model.state,
-            **fields,
-        }
-    else:
-        start = dict(model.start)
-    check_shown(model, start, names)
-    for name in names:
-        if np.ndim(start.get(name, 0)):
-            raise ModelError(f"{name!r} is an array, and only single numbers can be plotted")
+def check_plotted(model: ModelNames, names: Sequence[str]) -> None:
+    check_shown(model, model.declared, names)
+    for name in filter(model.arrays.__contains__, names):
+        raise ModelError(f"{name!r} is an array, and only single numbers can be plotted")
 
 
-def chosen_names(run: host.Run, names: str | Sequence[str] | None) -> Sequence[str]:
+def chosen_names(run: Run, names: str | Sequence[str] | None) -> Sequence[str]:
     host.require_one_run(run)
     if names is None:
         return host.shown_names(run)
     return [names] if isinstance(names, str) else list(names)
 
 
-def plot_ensemble(run: host.Ensemble, names: str | Sequence[str] | None = None) -> "Figure":
+def plot_ensemble(run: Ensemble, names: str | Sequence[str] | None = None) -> "Figure":
     chosen = chosen_names(run, names)
     # The result itself says what is wrong with the others.
     declared = [name for name in chosen if not str(name).startswith((CONCENTRATION, FIRINGS))]
-    check_plotted(run._model if isinstance(run, Census) else run._definition, declared)
+    check_plotted(run._model, declared)
     times, failed = host.host_times(run), host.host_status(run) != 0
     valid, counts = np.asarray(run._valid()), host.count_names(run)
 
@@ -90,15 +73,15 @@ def plot_ensemble(run: host.Ensemble, names: str | Sequence[str] | None = None) 
 
 
 def panels(
-    run: host.Run, names: Sequence[str], draw: Callable[["Axes", str, np.ndarray], None]
+    run: Run, names: Sequence[str], draw: Callable[["Axes", str, np.ndarray], None]
 ) -> "Figure":
     import matplotlib.pyplot as plt
 
     times = host.host_times(run)
-    if isinstance(run, host.Ensemble) and host.saves_moments(run):
+    if isinstance(run, Ensemble) and host.saves_moments(run):
         quantities = host.host_statistics(run, names)
     else:
-        quantities = host.host_paths(run, names)
+        quantities = run._host_paths(names)
     if not quantities:
         raise ModelError("there is nothing to plot")
     columns = 2 if len(quantities) == 4 else min(len(quantities), _COLUMNS)
@@ -122,9 +105,9 @@ def save_figure(figure: "Figure", path: str | os.PathLike[str]) -> None:
         figure.savefig(draft, format=suffix[1:], dpi=130)
 
 
-def add_title(figure: "Figure", run: host.Run, by_default: bool, on_failure: str) -> None:
-    title, failed = host.model_of(run).name, host.host_status(run) != 0
-    if host.has_rows(run):
+def add_title(figure: "Figure", run: Run, by_default: bool, on_failure: str) -> None:
+    title, failed = run._model.title, host.host_status(run) != 0
+    if run._has_rows:
         title += f": {len(failed):,} {host.row_name(run)}{'s' if len(failed) > 1 else ''}"
     shown = len(host.shown_names(run))
     if by_default and shown == host.MOST_QUANTITIES_SHOWN and (hidden := len(run.names) - shown):
@@ -180,12 +163,12 @@ def _draw(axes: "Axes", times: np.ndarray, paths: np.ndarray, failed: np.ndarray
         mark_failure(axes, times, paths[replicate])
 
 
-def plot_curves(run: Curves, names: str | Sequence[str] | None = None) -> "Figure":
+def plot_curves(run: Run, names: str | Sequence[str] | None = None) -> "Figure":
     from matplotlib.cm import ScalarMappable
     from matplotlib.ticker import MaxNLocator
 
     chosen = chosen_names(run, names)
-    check_shown(host.model_of(run), [*run.names, *run.params], chosen)
+    check_shown(run._model, [*run.names, *run.params], chosen)
     times, failed = host.host_times(run), host.host_status(run) != 0
     label, shades = _what_varies(run)
     order, is_batch = np.argsort(shades, kind="stable"), len(failed) > 1
@@ -225,7 +208,7 @@ def plot_curves(run: Curves, names: str | Sequence[str] | None = None) -> "Figur
     return figure
 
 
-def _what_varies(run: Curves) -> tuple[str, np.ndarray]:
+def _what_varies(run: Run) -> tuple[str, np.ndarray]:
     """The one number that tells the members apart, or else their position."""
     given = {**run.params, **run._initial}
     if len(varying := sorted(run._batched.intersection(given))) == 1:

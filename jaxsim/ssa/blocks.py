@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,22 @@ from jaxsim.network.program import Numbers, Program
 from jaxsim.ssa import table
 from jaxsim.ssa.delays import Addition, Ring
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
-from jaxsim.ssa.state import State, Stock
-from jaxsim.ssa.step import step
+from jaxsim.ssa.state import Entry, State, Stock
+
+
+class Step(Protocol):
+    """One step of one replicate, such as the direct method's. The loop knows nothing else of it."""
+
+    def __call__(
+        self,
+        program: Program,
+        numbers: Numbers,
+        horizon: Clock,
+        state: State,
+        fronts: Sequence[Entry],
+        uniforms: Uniforms,
+        stage: Stage = ...,
+    ) -> State: ...
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,7 @@ class Form:
 
 
 def step_lanes(
+    step: Step,
     program: Program,
     axes: Any,
     numbers: Numbers,
@@ -52,17 +67,24 @@ def step_lanes(
 
 
 def step_and_store(
-    program: Program, numbers: Numbers, keys: Words, horizon: Clock, state: State, ring: Ring | None
+    step: Step,
+    program: Program,
+    numbers: Numbers,
+    keys: Words,
+    horizon: Clock,
+    state: State,
+    ring: Ring | None,
 ) -> tuple[State, Ring | None]:
     """One step of a thread, which can write to its ring at once."""
     uniforms = uniforms_from(random_words(keys, state.steps, program.dtype), len(program.laws))
-    state, added = step_lanes(program, None, numbers, horizon, state, ring, uniforms)
+    state, added = step_lanes(step, program, None, numbers, horizon, state, ring, uniforms)
     if ring is None or added is None:
         return state, ring
     return ring.settle(state, ring.sparing(added), cancellation_word(keys, state.steps - 1))
 
 
 def _step_table(
+    step: Step,
     program: Program,
     axes: Any,
     numbers: Numbers,
@@ -80,12 +102,15 @@ def _step_table(
     limit = jnp.where(stock.signs < 0, -1, numbers.step_limit)
     axes = table.with_branches(axes, [0] * len(sums.levels[0]), 0)
     numbers = table.with_branches(numbers, sums.levels[0], limit)
-    state, added = step_lanes(program, axes, numbers, horizon, state, ring, uniforms[0], stage)
+    state, added = step_lanes(
+        step, program, axes, numbers, horizon, state, ring, uniforms[0], stage
+    )
     leaf = table.descend(program, rows, rates, sums, state.action, uniforms[1:], stage)
     return table.fire(program, rows, state, stock, leaf, stage), added
 
 
 def run_block(
+    step: Step,
     program: Program,
     form: Form,
     axes: Any,
@@ -110,9 +135,13 @@ def run_block(
     ) -> tuple[Any, Addition | None]:
         uniforms = [*map(uniforms_from, draws, choices)]
         if rates is not None:
-            return _step_table(program, axes, numbers, rates, horizon, lanes, ring, uniforms, stage)
+            return _step_table(
+                step, program, axes, numbers, rates, horizon, lanes, ring, uniforms, stage
+            )
         state = lanes[0]
-        after, added = step_lanes(program, axes, numbers, horizon, state, ring, uniforms[0], stage)
+        after, added = step_lanes(
+            step, program, axes, numbers, horizon, state, ring, uniforms[0], stage
+        )
         return (after, None), added
 
     lanes = (state._replace(stock=None), stock)

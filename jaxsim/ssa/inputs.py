@@ -22,7 +22,6 @@ from jaxsim.ssa.loop import Own, Shared
 from jaxsim.ssa.state import Entry
 
 _FIRST_SLOTS = 1024
-_GROWTH = 8
 
 
 def whole_ensemble(plan: Plan, request: Request, slots: int, room: int = 0) -> Chunk:
@@ -36,8 +35,9 @@ def whole_ensemble(plan: Plan, request: Request, slots: int, room: int = 0) -> C
     outputs = clock.elapsed(times, t0, dtype, clock.AFTER_EVERYTHING)
     if room > len(times):
         outputs = jax.tree.map(lambda part: np.pad(part, (0, room - len(times)), "edge"), outputs)
-    shared = Shared(jax.random.key_data(request.key), outputs, np.int32(len(times)))
-    return Chunk(shared, own, np.int32(0), np.int32(request.values.size or 1), batched)
+    shared = Shared(outputs, np.int32(len(times)))
+    first, count = np.int32(request.first), np.int32(request.values.size or 1)
+    return Chunk(shared, own, first, count, batched, key=jax.random.key_data(request.key))
 
 
 def _failing_unless(
@@ -242,8 +242,6 @@ def first_slots(program: Program, request: Request) -> int:
     return 1 << (wanted - 1).bit_length()
 
 
-def more_slots(request: Request, slots: int) -> int | None:
-    """The size to try after an overflow, or None if the overflow stands."""
-    if request.capacity is not None or not 0 < slots < LARGEST_CAPACITY:
-        return None
-    return min(slots * _GROWTH, LARGEST_CAPACITY)
+def most_slots(request: Request, slots: int) -> int:
+    """What a queue of this size may grow to."""
+    return LARGEST_CAPACITY if slots and request.capacity is None else slots

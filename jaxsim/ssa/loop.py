@@ -16,12 +16,12 @@ from jaxsim.backend.division import with_exact_division
 from jaxsim.backend.hints import unsplit_lanes
 from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.keys import Words, replicate_key
+from jaxsim.ensemble.keys import Words
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.expression import Expression
 from jaxsim.network.program import Completion, Law, Numbers, Program
 from jaxsim.ssa import failures
-from jaxsim.ssa.blocks import Form, run_block
+from jaxsim.ssa.blocks import Form, Step, run_block
 from jaxsim.ssa.delays import Ring, empty_ring, entry_bytes, ring_cells
 from jaxsim.ssa.failures import Ending, success
 from jaxsim.ssa.state import AT_HORIZON, FAILED, NOTHING, Entry, State, start
@@ -42,7 +42,6 @@ class Own(NamedTuple):
 
 
 class Shared(NamedTuple):
-    key: jax.Array
     outputs: Clock
     wanted: Any  # how many of those; the last is repeated after them
 
@@ -72,6 +71,7 @@ class Carry(NamedTuple):
 class Tile:
     """The job that `ensemble.chunks` runs. A lane that finishes takes the next replicate."""
 
+    step: Step
     program: Program
     form: Form
     capacity: int
@@ -105,7 +105,7 @@ class Tile:
         def serve(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
             carry, budget = self._refill(chunk, loop[0]), loop[1]
             own, axes = chunk.take(carry.lanes.row)
-            keys = replicate_key(chunk.shared.key, chunk.first + carry.lanes.row)
+            keys = chunk.keys(carry.lanes.row)
 
             def advance(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
                 block = functools.partial(self.advance, chunk, own, axes, keys)
@@ -180,7 +180,15 @@ class Tile:
         state = state._replace(action=jnp.where(running, NOTHING, halted))
         horizon = jax.tree.map(lambda part: part.at[output].get(mode="clip"), times)
         state, ring = run_block(
-            self.program, self.form, axes.numbers, own.numbers, keys, horizon, state, carry.ring
+            self.step,
+            self.program,
+            self.form,
+            axes.numbers,
+            own.numbers,
+            keys,
+            horizon,
+            state,
+            carry.ring,
         )
 
         due = running & (state.action == AT_HORIZON)
@@ -212,14 +220,14 @@ class Tile:
         return carry._replace(lanes=lanes, saved=carry.saved._replace(ending=ending))
 
 
-def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile:
+def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile:
     # A lane stops for the rest of its block at each cancellation.
     block = 8 if program.cancels else 32
     if not on_cpu:
         indexable = LARGEST_COUNT // max(ring_cells(program, slots), _table_cells(program), 1)
         unchecked = 8 if program.tree is None else 1
         form = Form(min(capacity, indexable), block, on_cpu=False, unchecked=unchecked)
-        return Tile(program, form, capacity, slots)
+        return Tile(step, program, form, capacity, slots)
     most = max(_CPU_RING_BYTES // max(len(program.queues) * slots * entry_bytes(program), 1), 1)
     if program.tree is not None:
         most = min(
@@ -230,7 +238,7 @@ def make_tile(program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile
     # Under a caller's `jit`, XLA would split the operations over whole tables between threads.
     hinted = program.tree is None or not tracing()
     return Tile(
-        program, Form(min(_cpu_lanes(capacity), most), block, True, hinted), capacity, slots
+        step, program, Form(min(_cpu_lanes(capacity), most), block, True, hinted), capacity, slots
     )
 
 

@@ -5,7 +5,6 @@ in two parts and the propensities are taken away from the coarse one, so that th
 small, and so finely resolved, just where the choice is made. That resolves about 3e-11.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.ensemble.keys import Words, double_uniform, single_uniform, threefry
+from jaxsim.network.program import overreach
 
 COARSE_BITS = 12
 
@@ -49,15 +49,6 @@ def uniforms_from(draws: Sequence[Words], channels: int) -> Uniforms:
     coarse = spare.astype(jnp.int32).astype(jnp.float32) * 2.0**-COARSE_BITS
     fine = single_uniform(words[1]) * 2.0**-COARSE_BITS
     return Uniforms(single_uniform(words[0]), coarse, fine + (coarse + fine) * overreach(channels))
-
-
-def overreach(channels: int) -> float:
-    """How far past 1 the range of a choice in single precision goes.
-
-    A rounded total can fall short of the last channel. A draw beyond every channel is drawn
-    again, which favours none of them.
-    """
-    return 2.0 ** (math.ceil(math.log2(max(channels, 1))) - 23)
 
 
 def largest_total(dtype: Any) -> float:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,13 +14,12 @@ import numpy as np
 from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.devices import arithmetic, device_for, tracing
 from jaxsim.backend.kernels import on_host_if_asked, preferring_kernels
-from jaxsim.ensemble.chunks import Chunk
-from jaxsim.ensemble.driver import run_job, shared_between_processes
+from jaxsim.ensemble.chunks import Chunk, Workload
+from jaxsim.ensemble.driver import run_job, shared_between_processes, with_growing_buffer
 from jaxsim.ensemble.progress import Progress
 from jaxsim.ensemble.saving import (
     Keeping,
     Kept,
-    first_of,
     read_keeping,
     require_room,
     result_fields,
@@ -38,13 +37,15 @@ from jaxsim.network.planning import Plan
 from jaxsim.network.program import Program
 from jaxsim.network.request import Request, read_request
 from jaxsim.network.table import plan_for, without_idle_species
-from jaxsim.results.arrays import Trajectories, _evaluated, _volume, has_jumps, pending_names
-from jaxsim.results.base import Places
-from jaxsim.results.names import CONCENTRATION
+from jaxsim.results.base import Places, along_paths, has_jumps
+from jaxsim.results.names import CONCENTRATION, ModelNames
+from jaxsim.results.result import Result
 from jaxsim.results.status import Status
+from jaxsim.ssa.blocks import Step
 from jaxsim.ssa.failures import describe_failure
-from jaxsim.ssa.inputs import first_slots, initial_counts, more_slots, spread, whole_ensemble
+from jaxsim.ssa.inputs import first_slots, initial_counts, most_slots, spread, whole_ensemble
 from jaxsim.ssa.loop import Tile, lane_bytes, make_tile
+from jaxsim.ssa.step import step
 from jaxsim.ssa.threads import Threads
 
 # So that a model's next run does not overflow, and start again, all over.
@@ -84,7 +85,7 @@ class NetworkReader:
             return counts[..., self.counts.index(name)]
 
         if self.formulas:
-            found = [_evaluated(each, read, times, reals.dtype) for _, each in self.formulas]
+            found = [along_paths(each, read, times, reals.dtype) for _, each in self.formulas]
             found = [jnp.broadcast_to(values, shape)[..., None] for values in found]
             found = [reals, *found] if self.variables else found
             valid = jax.lax.broadcasted_iota(jnp.int32, shape, 1) < saved.ending.recorded[:, None]
@@ -120,19 +121,19 @@ def reader_for(definition: Definition, keeping: Keeping, batched: frozenset[str]
             formulas[CONCENTRATION + name] = ex.substitute(ratio, definition.rules)
     for name in keeping.wanted:
         if str(name).startswith(CONCENTRATION):
-            _volume(definition, name.removeprefix(CONCENTRATION))
+            ModelNames.of(definition).volume_of(name.removeprefix(CONCENTRATION))
         if name in definition.parameters and name not in definition.variables:
             if np.ndim(definition.start[name]):
                 raise ModelError(f"{name!r} is an array, and only single numbers have a histogram")
             formulas[name] = ex.name(name)
-    counts = (*definition.species, *pending_names(definition))
+    counts = (*definition.species, *ModelNames.of(definition).pending)
     columns = tuple(column for column, name in enumerate(counts) if name not in dropped)
     return NetworkReader(counts, columns, definition.variables, tuple(formulas.items()))
 
 
 def simulate_network(
     request: Request, keeping: Keeping, throw: bool, progress: Progress | None
-) -> Trajectories:
+) -> Result:
     definition, values = request.declared, request.values
     initial = initial_counts(request)
     if request.algorithm == "unrolled":
@@ -153,18 +154,18 @@ def simulate_network(
         raise SimulationError(describe_failure(request, int(replicate), ending))
     with on_host_if_asked(), device_for(dtype):
         fields = result_fields(kept, keeping, reader, request.times)
-    return Trajectories(
+    return Result(
         times=request.times,
         key=request.key,
         t0=request.t0,
         params={name: values.by_name[name] for name in definition.parameters},
-        initial=initial,
+        _initial=initial,
         replicates=request.replicates,
         precision="double" if plan.program.dtype == "float64" else "single",
         algorithm=request.algorithm,
         _pending=request.pending,
         _doses=tuple({dose.species: dose.numbers} for dose in request.doses),
-        _definition=definition,
+        _model=ModelNames.of(definition),
         _batched=batched,
         **fields,
     )
@@ -176,11 +177,11 @@ def with_best_form(run: Callable[[Compiler | None], Any], program: Program) -> A
 
 
 def make_job(
-    program: Program, slots: int, compiler: Compiler | None, on_cpu: bool, capacity: int
+    step: Step, program: Program, slots: int, compiler: Compiler | None, on_cpu: bool, capacity: int
 ) -> Tile | Threads:
     if compiler is not None and on_cpu == (compiler is Compiler.HOST):
-        return Threads(program, compiler, capacity, slots)
-    return make_tile(program, slots, on_cpu, capacity)
+        return Threads(step, program, compiler, capacity, slots)
+    return make_tile(step, program, slots, on_cpu, capacity)
 
 
 def _self_test() -> np.ndarray:
@@ -230,26 +231,23 @@ def _run(
     # Another process may remember another size.
     if request.capacity is None and not (traced or shared_between_processes(len(replicates))):
         slots = max(slots, _slots_needed.get(definition, 0))
-    while True:
+
+    def attempt(slots: int, fatal: Sequence[Status]) -> tuple[Kept, Any]:
         with numbered_from(replicates.start):
-            everything = dataclasses.replace(
-                whole_ensemble(plan, request, slots, room), first=inputs.first
-            )
-        larger = None if traced else more_slots(request, slots)
-        fatal = list(Status)[1:] if throw else [Status.BUFFER_FULL] * (larger is not None)
-        job = functools.partial(make_job, program, slots, compiler)
-        sizes = {"row_bytes": row_bytes, "lane_bytes": lane_bytes(program, slots)}
+            everything = whole_ensemble(plan, request, slots, room)
+        structure, running = (step, program, slots, compiler), lane_bytes(program, slots)
+        work = Workload(make_job, structure, row_bytes, running)
         if compiler is Compiler.HOST:  # It too runs all of a chunk at once.
-            sizes = {"row_bytes": sum(sizes.values()), "cpu_lanes": LARGEST_COUNT}
-        run = functools.partial(run_job, job, everything, fatal=fatal, progress=progress, **sizes)
+            work = Workload(make_job, structure, row_bytes + running, cpu_lanes=LARGEST_COUNT)
+        run = functools.partial(run_job, work, everything, fatal, progress)
         kept = run_and_keep(run, keeping, reader, inputs, program.dtype)
-        if larger is not None:
-            if first_of(kept.rows.status, fatal) == Status.BUFFER_FULL:
-                slots = larger
-                continue
-            if kept.totals.failure.replicate == LARGEST_COUNT:
-                _slots_needed[definition] = slots
-        return kept
+        return kept, kept.rows.status
+
+    largest = slots if traced else most_slots(request, slots)
+    kept, needed = with_growing_buffer(attempt, slots, largest, throw)
+    if needed > slots and kept.totals.failure.replicate == LARGEST_COUNT:
+        _slots_needed[definition] = needed
+    return kept
 
 
 def _read_by(reader: NetworkReader, request: Request, idle: Mapping[str, Any]) -> Chunk:

@@ -30,78 +30,123 @@ def step(
     uniforms: Uniforms,
     stage: Stage = inline,
 ) -> State:
-    """Do the next thing that happens: complete, fire events, reach a deadline, or react.
+    """Take one step of the direct method, or whatever `Interruptions` finds to come first.
 
-    If that lies past `horizon`, the replicate halts with its uniforms unspent and makes the same
-    proposal when it resumes. So the path depends on neither the outputs nor the block length.
-    `fronts` has the first entry of each queue. `stage` only groups arithmetic for the compiler.
+    Args:
+        program: The network's structure.
+        numbers: This replicate's rates, delays and limits.
+        horizon: The next output time. If the next reaction lies past it, the replicate halts with
+            its uniforms unspent, and makes the same proposal when it resumes. So the path depends
+            on neither the outputs nor the length of a block.
+        fronts: The first pending completion of each queue.
+        stage: Groups arithmetic for the compiler, and changes no result.
     """
-    read = Reader(program, numbers, state)
-    rate = total = stage(lambda: Reader(program, numbers, state).total())
-    stops = []
-    if program.completions:
-        stops.append(completion := delays.next_completion(program, fronts))
-        completing = delays.is_due(state.clock, completion.moment)
-    if program.deadlines:
-        stops.append(Stop(events.next_deadline(read), NOTHING))
-    if program.timed:
-        rate = stage(lambda: thinning.total_bound(program, numbers, state))
-        stops.append(Stop(thinning.window_end(state), NOTHING))
+    total = stage(lambda: Reader(program, numbers, state).total())
+    rate = stage(lambda: thinning.total_bound(program, numbers, state)) if program.timed else total
     wait = -jnp.log(uniforms.time) / rate
-    lapse = wait
-    if stops:
-        stop = delays.earliest(stops)
-        interrupted = clock.between(state.clock, stop.moment) <= wait
-    if program.events:
-        allowed = (state.action > AT_HORIZON) & state_is_sound(program, state)
-        triggered, after_events = events.fire(
-            read, allowed & ~completing if program.completions else allowed
-        )
-    seen = state
-    if program.timed:
-        limit = delays.earliest([stop, Stop(horizon, NOTHING)]).moment
-        lapse, faulty = thinning.probe(program, numbers, state, wait, rate, limit)
-        seen = state._replace(clock=clock.after(state.clock, lapse))
-        interrupted = interrupted & ~faulty
+    others = Interruptions(program, numbers, horizon, state, fronts, wait, rate)
 
     def decide() -> jax.Array:
-        sizes = map(unfused, Reader(program, numbers, seen).propensities())
-        channel = select(sizes, rate, uniforms)
-        action = jnp.where(channel < len(program.laws), channel, NOTHING)
+        propensities = Reader(program, numbers, others.at_proposal).propensities()
+        reaction = select(map(unfused, propensities), rate, uniforms)
+        action = jnp.where(reaction < len(program.laws), reaction, NOTHING)
         action = jnp.where(wait <= clock.between(state.clock, horizon), action, AT_HORIZON)
-        if stops:
-            in_reach = clock.between(stop.moment, horizon) >= 0
-            action = jnp.where(interrupted, jnp.where(in_reach, stop.action, AT_HORIZON), action)
+        return others.overrule(action, total)
+
+    action = stage(decide)
+    return carry_out(program, numbers, others.advance(action), action)
+
+
+class Interruptions:
+    """All that can come before the proposed reaction. A network has code only for what it uses.
+
+    Waiting times have no memory, so a proposal that is overtaken is dropped and drawn afresh.
+
+    | What comes first | Where it is defined |
+    |---|---|
+    | A delayed reaction completes (Barrio et al. 2006) | `delays` |
+    | An event or a dose fires, or the time of a trigger is reached | `events` |
+    | The bound on a time-dependent rate runs out (Lewis and Shedler 1979) | `thinning` |
+    | The replicate fails | `failures` |
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        numbers: Numbers,
+        horizon: Clock,
+        state: State,
+        fronts: Sequence[Entry],
+        wait: jax.Array,
+        rate: jax.Array,
+    ) -> None:
+        self.program, self.numbers, self.horizon, self.state = program, numbers, horizon, state
+        self.rate, self.lapse, self.at_proposal = rate, wait, state
+        read, self.stops = Reader(program, numbers, state), list[Stop]()
+        if program.completions:
+            self.stops.append(delays.next_completion(program, fronts))
+            self.completing = delays.is_due(state.clock, self.stops[0].moment)
+        if program.deadlines:
+            self.stops.append(Stop(events.next_deadline(read), NOTHING))
         if program.timed:
-            action = jnp.where(faulty, NOTHING, action)
-            action = jnp.where(thinning.cannot_bound(numbers, state, rate), FAILED, action)
+            self.stops.append(Stop(thinning.window_end(state), NOTHING))
+        if self.stops:
+            self.stop = delays.earliest(self.stops)
+            self.interrupted = clock.between(state.clock, self.stop.moment) <= wait
+        if program.events:
+            allowed = (state.action > AT_HORIZON) & state_is_sound(program, state)
+            self.triggered, self.after_events = events.fire(read, self._unless_completing(allowed))
+        if program.timed:
+            limit = delays.earliest([self.stop, Stop(horizon, NOTHING)]).moment
+            self.lapse, self.faulty = thinning.probe(program, numbers, state, wait, rate, limit)
+            self.at_proposal = state._replace(clock=clock.after(state.clock, self.lapse))
+            self.interrupted = self.interrupted & ~self.faulty
+
+    def overrule(self, action: jax.Array, total: jax.Array) -> jax.Array:
+        """The action that is taken in place of the proposed one. Each line outranks those above."""
+        program, numbers, state = self.program, self.numbers, self.state
+        if self.stops:
+            in_reach = clock.between(self.stop.moment, self.horizon) >= 0
+            instead = jnp.where(in_reach, self.stop.action, AT_HORIZON)
+            action = jnp.where(self.interrupted, instead, action)
+        if program.timed:
+            action = jnp.where(self.faulty, NOTHING, action)
+            action = jnp.where(thinning.cannot_bound(numbers, state, self.rate), FAILED, action)
         action = jnp.where(total < largest_total(program.dtype), action, FAILED)
         if program.events:
-            action = jnp.where(triggered, EVENTS, action)
+            action = jnp.where(self.triggered, EVENTS, action)
         action = jnp.where(state_is_sound(program, state), action, FAILED)
         if program.completions:
             # Completions at one time are a batch: nothing looks at the state between them.
-            action = jnp.where(completing, completion.action, action)
+            action = jnp.where(self.completing, self.stops[0].action, action)
         action = jnp.where(within_limits(program, numbers, state), action, FAILED)
         if program.completions:
             action = jnp.where(delays.must_pause(state), PAUSED, action)
         return jnp.where(state.action <= AT_HORIZON, state.action, action)
 
-    action = stage(decide)
-    # Of the steps that change nothing, only a thinned proposal lets time pass.
-    waited = (action >= 0) | (action == NOTHING) if program.timed else action >= 0
-    now = choose(waited, clock.after(state.clock, lapse), state.clock)
-    if stops:
-        now = choose(interrupted & (action >= NOTHING), stop.moment, now)
-    if program.completions:
-        now = choose(completing, state.clock, now)
-    if program.events:
-        looked = (action > AT_HORIZON) & ~completing if program.completions else action > AT_HORIZON
-        state = choose(looked, after_events, state)
-    if program.timed:
-        expired = interrupted & (clock.between(stop.moment, stops[-1].moment) <= 0)
-        state = thinning.adapt(numbers, state, action == NOTHING, interrupted, expired)
-    return carry_out(program, numbers, state._replace(clock=now), action)
+    def advance(self, action: jax.Array) -> State:
+        """The state at the time of `action`, with any events done."""
+        program, state = self.program, self.state
+        # Of the steps that change nothing, only a thinned proposal lets time pass.
+        waited = (action >= 0) | (action == NOTHING) if program.timed else action >= 0
+        now = choose(waited, clock.after(state.clock, self.lapse), state.clock)
+        if self.stops:
+            now = choose(self.interrupted & (action >= NOTHING), self.stop.moment, now)
+        if program.completions:
+            now = choose(self.completing, state.clock, now)
+        if program.events:
+            state = choose(self._unless_completing(action > AT_HORIZON), self.after_events, state)
+        if program.timed:
+            expired = self.interrupted & (
+                clock.between(self.stop.moment, self.stops[-1].moment) <= 0
+            )
+            state = thinning.adapt(
+                self.numbers, state, action == NOTHING, self.interrupted, expired
+            )
+        return state._replace(clock=now)
+
+    def _unless_completing(self, condition: jax.Array) -> jax.Array:
+        return condition & ~self.completing if self.program.completions else condition
 
 
 def carry_out(program: Program, numbers: Numbers, state: State, action: jax.Array) -> State:

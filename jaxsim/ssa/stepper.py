@@ -25,10 +25,10 @@ from jaxsim.network.table import plan_for
 from jaxsim.ssa.blocks import step_lanes
 from jaxsim.ssa.delays import Ring, cancelled_queue, empty_ring
 from jaxsim.ssa.failures import describe_fault, diagnose
-from jaxsim.ssa.inputs import first_slots, gather, more_slots
+from jaxsim.ssa.inputs import first_slots, gather, most_slots
 from jaxsim.ssa.selection import COARSE_BITS, Uniforms
 from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, Reader, State, start
-from jaxsim.ssa.step import carry_out
+from jaxsim.ssa.step import carry_out, step
 from jaxsim.ssa.trace import kind_of, reaction_names
 
 _FAR = 1e30
@@ -220,7 +220,7 @@ class Stepper:
         state, old = self._lane
         if old is None or all(queue.tail - queue.head < old.slots for queue in state.queues):
             return
-        slots = more_slots(self._request, old.slots) or old.slots
+        slots = min(8 * old.slots, most_slots(self._request, old.slots))
         ring = empty_ring(self._program, 1, slots)
         assert ring is not None
         for queue in range(ring.queues):
@@ -254,7 +254,7 @@ def _step(
     program: Program, numbers: Numbers, horizon: Clock, lane: _Lane, uniforms: Uniforms
 ) -> tuple[State, Any]:
     state = lane.state._replace(action=jnp.full(1, NOTHING, jnp.int32))
-    return step_lanes(program, None, numbers, horizon, state, lane.ring, uniforms)
+    return step_lanes(step, program, None, numbers, horizon, state, lane.ring, uniforms)
 
 
 @jax.jit(static_argnums=0)

@@ -15,9 +15,9 @@ from jaxsim.backend.division import with_exact_division
 from jaxsim.backend.kernels import as_threads
 from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.clock import Clock
-from jaxsim.ensemble.keys import replicate_key
+from jaxsim.ensemble.keys import Words
 from jaxsim.network.program import Program
-from jaxsim.ssa.blocks import Form, step_and_store
+from jaxsim.ssa.blocks import Form, Step, step_and_store
 from jaxsim.ssa.loop import Carry, Lanes, Own, Saved, Shared, Tile
 from jaxsim.ssa.state import AT_HORIZON, NOTHING
 
@@ -30,6 +30,7 @@ _STEPS_UNDER_JIT = 2**13
 class Threads:
     """The job that `ensemble.chunks` runs. A thread's state is that of a tile with one lane."""
 
+    step: Step
     program: Program
     compiler: Compiler
     capacity: int
@@ -37,7 +38,7 @@ class Threads:
 
     @property
     def tile(self) -> Tile:
-        return Tile(self.program, Form(lanes=1, block=1), 1, self.slots)
+        return Tile(self.step, self.program, Form(lanes=1, block=1), 1, self.slots)
 
     def begin(self, chunk: Chunk) -> Carry:
         def one(own: Own) -> Carry:
@@ -75,20 +76,19 @@ class Threads:
         rows = jnp.arange(self.capacity, dtype=jnp.int32)
         own, axes = chunk.take(rows)
 
-        def thread(carry: Carry, own: Own, row: jax.Array, *common: Any) -> tuple[Carry, None]:
-            shared, first, count, steps = common
-            mine = _alone(dataclasses.replace(chunk, shared=shared, first=first + row), own)
-            return self._thread(mine, carry, jnp.where(row < count, steps, 0)), None
+        def thread(
+            carry: Carry, own: Own, keys: Words, steps: jax.Array, shared: Shared
+        ) -> tuple[Carry, None]:
+            mine = _alone(dataclasses.replace(chunk, shared=shared), own)
+            return self._thread(mine, keys, carry, steps), None
 
-        kernel = as_threads(
-            self.compiler, thread, (0, axes, 0, None, None, None, None), self.capacity, "ssa"
-        )
-        return kernel(carry, own, rows, chunk.shared, chunk.first, chunk.count, steps)[0]
+        kernel = as_threads(self.compiler, thread, (0, axes, 0, 0, None), self.capacity, "ssa")
+        allowed = jnp.where(rows < chunk.count, steps, 0)
+        return kernel(carry, own, chunk.keys(rows[:, None]), allowed, chunk.shared)[0]
 
-    def _thread(self, chunk: Chunk, carry: Carry, steps: jax.Array) -> Carry:
+    def _thread(self, chunk: Chunk, keys: Words, carry: Carry, steps: jax.Array) -> Carry:
         """One flat loop, so that the threads of a warp never wait for each other at an output."""
         tile, own = self.tile, chunk.own
-        keys = replicate_key(chunk.shared.key, chunk.first[None])
 
         def record(lanes: Lanes, saved: Saved, _: Clock) -> tuple[Lanes, Saved, Clock]:
             saved = tile.record(saved, lanes, jnp.ones(1, bool))
@@ -98,7 +98,9 @@ class Threads:
         def turn(loop: tuple[Carry, Clock, jax.Array]) -> tuple[Carry, Clock, jax.Array]:
             (lanes, started, saved, ring), horizon, steps = loop
             state = lanes.state._replace(action=jnp.full(1, NOTHING, jnp.int32))
-            state, ring = step_and_store(self.program, own.numbers, keys, horizon, state, ring)
+            state, ring = step_and_store(
+                self.step, self.program, own.numbers, keys, horizon, state, ring
+            )
             lanes, saved, horizon = _if(
                 state.action[0] == AT_HORIZON, record, lanes._replace(state=state), saved, horizon
             )

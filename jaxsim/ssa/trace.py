@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,10 +18,9 @@ from jaxsim.backend.division import with_exact_division
 from jaxsim.backend.hints import inline
 from jaxsim.backend.kernels import on_host_if_asked
 from jaxsim.ensemble import clock
-from jaxsim.ensemble.chunks import Chunk, Report
+from jaxsim.ensemble.chunks import Chunk, Report, Workload
 from jaxsim.ensemble.clock import Clock, to_float
-from jaxsim.ensemble.driver import run_job
-from jaxsim.ensemble.keys import replicate_key
+from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
 from jaxsim.model.definition import Definition
 from jaxsim.model.errors import ModelError
@@ -33,11 +33,12 @@ from jaxsim.results.status import Status
 from jaxsim.ssa import delays, table
 from jaxsim.ssa.delays import cancelled_rank
 from jaxsim.ssa.failures import Ending, describe_fault, event_label
-from jaxsim.ssa.inputs import first_slots, more_slots, whole_ensemble
+from jaxsim.ssa.inputs import first_slots, most_slots, whole_ensemble
 from jaxsim.ssa.loop import Carry, Tile
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
 from jaxsim.ssa.simulation import make_job, with_best_form
 from jaxsim.ssa.state import AT_HORIZON, EVENTS, NOTHING, State
+from jaxsim.ssa.step import step
 from jaxsim.ssa.threads import Threads
 
 if TYPE_CHECKING:
@@ -87,11 +88,11 @@ class _Replay:
         """With the ensemble's own arithmetic, since a last bit can change a path."""
         if isinstance(self.job, Threads):
             return _first_row(self.job.launch(chunk, _as_row(carry), jnp.int32(1)))
-        keys = replicate_key(chunk.shared.key, chunk.first + carry.lanes.row)
-        step = functools.partial(
+        keys = chunk.keys(carry.lanes.row)
+        advance = functools.partial(
             self.tile.advance, chunk, *chunk.take(carry.lanes.row), keys, carry
         )
-        return step() if self.job.form.on_cpu else with_exact_division(step)
+        return advance() if self.job.form.on_cpu else with_exact_division(advance)
 
     def log(self, chunk: Chunk, carry: Carry) -> tuple[Carry, Log]:
         def one(carry: Carry, _: None) -> tuple[Carry, Log]:
@@ -103,7 +104,7 @@ class _Replay:
     def row(self, chunk: Chunk, before: State, after: Carry) -> Log:
         program, state = self.job.program, after.lanes.state
         own, axes = chunk.take(after.lanes.row)
-        keys = replicate_key(chunk.shared.key, chunk.first + after.lanes.row)
+        keys = chunk.keys(after.lanes.row)
         read = jax.vmap(functools.partial(table.declared_propensities, program), (axes.numbers, 0))
         taken = jax.vmap(functools.partial(table.declared_action, program), (axes.numbers, 0, 0))
         draws = random_words(keys, before.steps, program.dtype)
@@ -150,12 +151,14 @@ def replay(plan: Plan, request: Request, replicate: int, last: int | None) -> tu
 def _replay(
     plan: Plan, request: Request, replicate: int, last: int | None, compiler: Compiler | None
 ) -> tuple[Log, Ending]:
-    slots: int | None = first_slots(plan.program, request)
-    while slots is not None:
+    def attempt(slots: int, _: Sequence[Status]) -> tuple[Any, Any]:
         chunk = _only(whole_ensemble(plan, request, slots), replicate)
         job, end = _run(plan, slots, compiler, chunk)
-        ending = jax.tree.map(lambda column: np.asarray(column)[0], end.saved.ending)
-        slots = more_slots(request, slots) if ending.status == Status.BUFFER_FULL else None
+        return (chunk, job, end), end.saved.ending.status
+
+    slots = first_slots(plan.program, request)
+    (chunk, job, end), _ = with_growing_buffer(attempt, slots, most_slots(request, slots), False)
+    ending = jax.tree.map(lambda column: np.asarray(column)[0], end.saved.ending)
     steps = end.lanes.state.steps.item()
     skipped = 0 if last is None else max(steps - last, 0)
     columns = plan.program.columns + len(request.definition.channels)
@@ -184,11 +187,13 @@ def _only(everything: Chunk, replicate: int) -> Chunk:
 
 
 def _run(plan: Plan, slots: int, compiler: Compiler | None, chunk: Chunk) -> tuple[_Replay, Carry]:
-    def make(on_cpu: bool, capacity: int) -> _Replay:
-        return _Replay(make_job(plan.program, slots, compiler, on_cpu, capacity))
+    structure = (step, plan.program, slots, compiler)
+    carry = run_job(Workload(_make_replay, structure, row_bytes=1), chunk)
+    return _make_replay(*structure, default_device().platform == "cpu", 1), _first_row(carry)
 
-    carry = run_job(make, chunk, row_bytes=1, fatal=(), progress=None)
-    return make(default_device().platform == "cpu", 1), _first_row(carry)
+
+def _make_replay(*arguments: Any) -> _Replay:
+    return _Replay(make_job(*arguments))
 
 
 def _as_row(carry: Carry) -> Carry:

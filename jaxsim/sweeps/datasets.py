@@ -13,7 +13,7 @@ from jaxsim.results.atomic import check_destination, replacing
 from jaxsim.results.csv import as_text
 from jaxsim.results.names import CONCENTRATION, FIRINGS, unused_name
 from jaxsim.results.netcdf import write_dataset
-from jaxsim.results.saving import WRITERS
+from jaxsim.results.result import WRITERS
 from jaxsim.results.sums import Statistics
 from jaxsim.sweeps.sets import Sets
 
@@ -99,7 +99,7 @@ def labelled(data: "xarray.Dataset", sets: Sets) -> "xarray.Dataset":
     )
     for title, labels in sets.labels.items():
         taken = {*map(str, data.variables), *map(str, data.dims), *_RESERVED}
-        name = unused_name(host._safe_name(title), taken)
+        name = unused_name(host.safe_name(title), taken)
         data = data.assign_coords({name: ("set", labels, {"role": "label"})})
     about = {"names": list(swept_titles(data, sets).values()), "grid": bool(sets.axes)}
     return data.assign_attrs(sweep=json.dumps(about | {"notes": list(sets.notes)}))

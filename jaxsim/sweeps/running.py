@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxsim.api import simulate, stochastic
 from jaxsim.backend.devices import require_memory, tracing
-from jaxsim.ensemble.progress import Progress, part_of
+from jaxsim.ensemble.progress import Progress, part_of, shown_progress
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.lattice.model import Model
@@ -37,7 +37,7 @@ def sweep(
     *,
     key: jax.Array,
     replicates: int = 1,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     **options: Any,
 ) -> "xarray.Dataset":
     """Simulate replicates of each of many sets of parameters and initial counts.
@@ -51,7 +51,7 @@ def sweep(
             for each set, as a DataFrame or the path of a CSV, TSV or xlsx file.
         key: A JAX key.
         replicates: How many for each set.
-        progress: Called now and then with the fraction done.
+        progress: True shows a bar, and a function is given the fraction done now and then.
         options: Any other arguments of `simulate`, which all sets share.
 
     Returns:
@@ -59,7 +59,8 @@ def sweep(
         `replicate` and `time`. With `save="moments"`, `statistic` takes the place of `replicate`.
     """
     planned = plan_sweep(model, sets, replicates, times=times, key=key, **options)
-    rows = planned.run(range(len(planned.sets)), progress)
+    with shown_progress(progress or False, model.name) as report:
+        rows = planned.run(range(len(planned.sets)), report)
     return as_grid(labelled(rows, planned.sets), planned.sets)
 
 

@@ -9,7 +9,7 @@ from jaxsim.model.definition import Definition, find_channel
 from jaxsim.model.network import Network
 from jaxsim.network.propensities import whole_gains
 from jaxsim.network.request import refuse_deterministic
-from jaxsim.results.arrays import pending_names
+from jaxsim.results.names import ModelNames
 
 Row = dict[int, Fraction]
 
@@ -22,7 +22,7 @@ def conservation_laws(model: Network) -> list[dict[str, int]]:
     """
     definition = api.stochastic(model)._definition
     refuse_deterministic(definition)
-    names = [*definition.species, *pending_names(definition)]
+    names = [*definition.species, *ModelNames.of(definition).pending]
     columns = {name: column for column, name in enumerate(names)}
     # Each pivot is a row's last column, so the first species, usually the free forms, lead laws.
     pivots: dict[int, Row] = {}
@@ -47,7 +47,7 @@ def conservation_laws(model: Network) -> list[dict[str, int]]:
 
 
 def _jumps(definition: Definition) -> Iterator[dict[str, int]]:
-    queues = pending_names(definition)
+    queues = ModelNames.of(definition).pending
     own = iter(queues)
     for channel in definition.channels:
         source = f"reaction {channel.label!r}"

@@ -18,7 +18,7 @@ from jaxsim.readers import cells
 from jaxsim.readers.columns import time_titles
 from jaxsim.readers.sheets import Landmark, Sheet, read_sheet
 from jaxsim.results import host
-from jaxsim.results.base import Outputs
+from jaxsim.results.base import Ensemble
 from jaxsim.results.loading import load_result
 from jaxsim.validation.checks import Reference
 
@@ -47,7 +47,7 @@ def read_data(source: Any, times: Any, known: Sequence[str] = ()) -> Samples | d
 
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".nc":
         source = load_result(source)
-    if isinstance(source, Outputs):
+    if isinstance(source, Ensemble):
         return _from_run(source)
     if isinstance(source, str | os.PathLike | pandas.DataFrame):
         with timed_sheet(source, known) as (sheet, time):
@@ -93,7 +93,7 @@ def _from_run(run: Any) -> Samples:
     host.require_one_run(run)
     if failed := np.count_nonzero(host.host_status(run)):
         raise ModelError(f"{failed:,} replicates of the run failed, and the rest would be biased")
-    paths = host.host_paths(run, host.saved_names(run))
+    paths = run._host_paths(host.saved_names(run))
     return _from_arrays({k: v for k, v in paths.items() if v.ndim == 2}, host.host_times(run))
 
 

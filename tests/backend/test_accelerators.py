@@ -62,13 +62,13 @@ def test_a_batch_of_solves_is_cut_to_the_free_memory(monkeypatch):
     model = js.DDE(
         lambda t, y, past, p: {"y": -past(p["k"])["y"]}, history={"y": np.ones(20)}, params={"k": 1}
     )
-    sol = jax.eval_shape(
-        lambda k: js.solve(model, [1], params={"k": k}, capacity=512), np.ones(10**5)
-    )
+    seen, run_job = [], batches.run_job
+    monkeypatch.setattr(batches, "run_job", lambda *given: seen.append(given[0]) or run_job(*given))
+    jax.eval_shape(lambda k: js.solve(model, [1], params={"k": k}, capacity=512), np.ones(10**5))
     statistics = {"bytes_limit": 8 * 10**9, "bytes_in_use": 2 * 10**9}
-    card = SimpleNamespace(memory_stats=lambda: statistics)
-    monkeypatch.setattr(batches, "default_device", lambda: card)
-    size = batches.chunk_size(sol._task, sol._rows, (False,) * len(sol._rows), sol._inputs)
+    size = seen[0].chunk_size(
+        10**5, False, devices=[SimpleNamespace(memory_stats=lambda: statistics)]
+    )
     assert 1e8 < size * 512 * 5 * 20 * 4 < 2e9
 
 

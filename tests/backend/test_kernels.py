@@ -16,7 +16,6 @@ from jaxsim.backend import compilers, kernels, operations
 from jaxsim.backend.compilers import Compiler
 from jaxsim.cli.main import app
 from jaxsim.dde import batches
-from jaxsim.dde import batches as accelerators
 from jaxsim.ensemble import chunks
 from jaxsim.ssa import simulation
 
@@ -190,7 +189,7 @@ def test_solves_in_a_kernel_and_in_chunks_agree_with_xla(request, monkeypatch):
     with jax.enable_x64(True):
         expected = with_slopes()
         request.getfixturevalue("host_kernels")
-        monkeypatch.setattr(accelerators, "most_at_once", lambda *_: 4)
+        monkeypatch.setattr(batches, "_CPU_CHUNK", 4)
         with kernels.compilers_used() as used:
             assert_allclose(with_slopes(), expected, rtol=1e-6)
     assert used == {Compiler.HOST}

@@ -1,5 +1,6 @@
 """Failures, the stored past, and the forms that a solve can take."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -112,32 +113,31 @@ def test_bad_equations_are_refused(rhs, message):
         js.solve(js.DDE(rhs, history={"y": 0}), [1])
 
 
+@pytest.mark.xla
 def test_new_numbers_do_not_compile_again(monkeypatch):
     def solve(history, **options):
         model = js.DDE(MACKEY_GLASS.rhs, history={"y": np.array([history])}, params={"tau": 3})
         return js.solve(model, [9], **options)["y"]
 
     first = solve(0.5, params={"tau": [1, 2]})
-    monkeypatch.setattr(batches, "with_jacobian", None)  # Tracing again would call it.
+    chex.clear_trace_counter()
+    monkeypatch.setattr(batches.InTurn, "resume", chex.assert_max_traces(batches.InTurn.resume, 0))
     assert solve(0.7, params={"tau": np.arange(100)}, rtol=1e-6, t0=1)[1] != first[0]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["explicit", "stiff"])
-def test_the_accelerator_form_gives_the_same_solution_and_lowers(method):
-    sol = js.solve(
-        VANISHING,
-        [1, 2, 9],
-        t0=0.1,
-        initial={"y": [-2, 0, np.nan]},
-        method=method,
-        throw=False,
-        rtol=1e-11,
-    )
-    wanted = (False,) * len(sol._rows)
-    lockstep = jax.jit(lambda inputs: batches.side_by_side(sol._task, sol._rows, wanted, inputs)[0])
-    assert_allclose(lockstep(sol._inputs).values[..., 0], sol["y"], atol=1e-7)
-    module = jax.export.export(lockstep, platforms=["cuda", "tpu"])(sol._inputs).mlir_module()
+@pytest.mark.xla
+def test_the_accelerator_form_gives_the_same_solution_and_lowers(method, monkeypatch):
+    def solve(start):
+        options = {"t0": 0.1, "method": method, "throw": False, "rtol": 1e-11}
+        return js.solve(VANISHING, [1, 2, 9], initial={"y": start}, **options)["y"]
+
+    starts = np.array([-2, 0, np.nan])
+    expected, lockstep = solve(starts), jax.jit(solve)
+    use_the_accelerator_form(monkeypatch)
+    assert_allclose(lockstep(starts), expected, atol=1e-7)
+    module = jax.export.export(lockstep, platforms=["cuda", "tpu"])(starts).mlir_module()
     assert "stablehlo.while" in module and "xla_cpu_small_call" not in module
 
 
@@ -157,7 +157,7 @@ def test_the_accelerator_form_gives_the_same_derivatives_under_vmap(monkeypatch)
         return jax.vmap(lambda tau: jax.jvp(path, (tau,), (1.0,)))(np.array([0.05, 0.9, 1.5]))
 
     expected = paths_and_slopes()
-    monkeypatch.setattr(batches, "_traced", batches.side_by_side)
+    use_the_accelerator_form(monkeypatch)
     assert np.isfinite(expected).all()
     assert_allclose(paths_and_slopes(), expected, atol=1e-6)
 
@@ -174,3 +174,21 @@ def test_a_large_store_and_many_derivatives_compile_under_jit():
         return js.solve(model, np.full(20_000, 1.5), params={"a": a}, capacity=2**15)["y"].mean()
 
     assert_allclose(jax.jit(jax.grad(total))(jnp.ones(4)), -1.25 / 4)
+
+
+def use_the_accelerator_form(monkeypatch):
+    make = batches.make_job
+    monkeypatch.setattr(batches, "make_job", lambda *given: make(*given[:-2], False, given[-1]))
+
+
+def test_a_batch_reports_its_progress_and_names_its_first_failure(capsys):
+    seen, delays = [], np.linspace(1, 9, 700)
+    js.solve(MACKEY_GLASS, [50], params={"tau": delays}, progress=seen.append)
+    assert seen == sorted(seen) and seen[-1] == 1
+    js.solve(MACKEY_GLASS, [50], params={"tau": delays}, progress=True)
+    assert "100%" in capsys.readouterr().err
+    delays[[300, 650]] = -1
+    with pytest.raises(js.SimulationError, match="member 300 failed"):
+        js.solve(MACKEY_GLASS, [50], params={"tau": delays})
+    found = js.solve(MACKEY_GLASS, [50], params={"tau": delays}, throw=False)
+    assert np.flatnonzero(found.status).tolist() == [300, 650]

@@ -14,7 +14,7 @@ from ensembles import KEY, NETWORK, TISSUE, assert_same, run
 
 import jaxsim as js
 from jaxsim import lattice as lt
-from jaxsim.ensemble import chunks, driver
+from jaxsim.ensemble import chunks
 
 NUMBERS = range(1000, 1101)
 BURST = js.Network({"X": 0}, [js.Reaction("-> X", rate="k", delay=1)], {"k": 1.0})
@@ -44,6 +44,7 @@ RUNS = {
     "table": lambda: simulate(CHAIN, 1, species=["S70"], precision="double"),
     "queues grow": lambda: simulate(BURST, 2, only_in(90, 3000, 5)),
     "agents grow": lambda: simulate(COLONY, 30, only_in(20, 1, 0.05), save="moments"),
+    "solves": lambda: js.solve(DRAIN, [0, 2], params=only_in(77, 9, 1)),
     "failure kept": lambda: simulate(DRAIN, 2, only_in(77, 99, 1), save="moments", throw=False),
 }
 
@@ -63,7 +64,7 @@ runpy.run_path({file!r})["worker"]({process}, {processes})
 
 def worker(process, processes):
     """Runs in a process of its own, in the folder for its results."""
-    driver._CPU_CHUNK_REPLICATES, chunks._FIRST_BUDGET = 8, 1
+    chunks._CPU_CHUNK_REPLICATES, chunks._FIRST_BUDGET = 8, 1
     teams, work = set(), chunks.Runner.work
     chunks.Runner.work = lambda self, *given: teams.add(self.team) or work(self, *given)
     for name, make in RUNS.items():

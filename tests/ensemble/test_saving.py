@@ -11,7 +11,7 @@ import pytest
 from ensembles import KEY, NETWORK, SIZE, TIMES, TISSUE, assert_same, run
 
 import jaxsim as js
-from jaxsim.ensemble import driver
+from jaxsim.ensemble import chunks, driver
 from jaxsim.ensemble.sharding import Team
 
 NAMES = {
@@ -63,7 +63,7 @@ def test_a_histogram_counts_every_replicate_once(model):
 def test_chunks_threads_and_tracing_change_no_digit(model, monkeypatch):
     expected = summed(model)
     monkeypatch.setattr(driver, "cores", lambda: 3)
-    monkeypatch.setattr(driver, "_CPU_CHUNK_REPLICATES", 5)
+    monkeypatch.setattr(chunks, "_CPU_CHUNK_REPLICATES", 5)
     assert_same(summed(model), expected)
 
     def traced(key):
@@ -105,7 +105,7 @@ def test_the_route_for_an_accelerator_keeps_the_same(options, monkeypatch):
 
     expected = drained()
     monkeypatch.setattr(Team, "on_cpu", False)
-    monkeypatch.setattr(driver, "_ACCELERATOR_CHUNK_REPLICATES", 15)
+    monkeypatch.setattr(chunks, "_ACCELERATOR_CHUNK_REPLICATES", 15)
     assert_same(drained(), expected)
 
 

@@ -15,7 +15,6 @@ from statistical import assert_mean
 import jaxsim as js
 from jaxsim import lattice as lt
 from jaxsim.lattice import population, request, schedules, simulation, step
-from jaxsim.lattice import schedules as roster
 from jaxsim.lattice.schedules import shuffled
 
 KEY, TIMES = jax.random.key(1), np.arange(6)
@@ -50,7 +49,7 @@ def test_the_parallel_form_takes_the_serial_form_s_path(schedule, monkeypatch):
     # The two forms shuffle in different ways, so both are given the same order.
     serial = shuffled
     monkeypatch.setattr(
-        roster,
+        schedules,
         "shuffled",
         lambda form, *rest: serial(dataclasses.replace(form, parallel=False), *rest),
     )

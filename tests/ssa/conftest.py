@@ -1,7 +1,9 @@
+import chex
 import pytest
 
-from jaxsim.network import table as algorithms
-from jaxsim.network import table as products
+from jaxsim.network import table as tables
+from jaxsim.ssa.loop import Tile
+from jaxsim.ssa.threads import Threads
 
 # The tests of models, each of which runs under both algorithms. test_table has its contracts.
 MODULES = {"delays", "doses", "events", "failures", "rounding", "thinning", "traps"}
@@ -21,8 +23,20 @@ def pytest_generate_tests(metafunc):
 def algorithm(request, monkeypatch):
     """With "table", every law that a table can hold is put in one, however few they are."""
     if getattr(request, "param", None) == "table":
-        monkeypatch.setattr(algorithms, "_FEWEST_FOR_A_TABLE", 0)
-        monkeypatch.setattr(products, "_FEW", 0)
-        monkeypatch.setattr(algorithms, "_products", {})
-        monkeypatch.setattr(algorithms, "_plans", {})
+        monkeypatch.setattr(tables, "_FEWEST_FOR_A_TABLE", 0)
+        monkeypatch.setattr(tables, "_FEW", 0)
+        monkeypatch.setattr(tables, "_products", {})
+        monkeypatch.setattr(tables, "_plans", {})
     return getattr(request, "param", None)
+
+
+@pytest.fixture
+def allow_traces(monkeypatch):
+    """From its call on, the test fails if the loop is traced more than so many times."""
+
+    def allow(count):
+        chex.clear_trace_counter()
+        for job in (Tile, Threads):
+            monkeypatch.setattr(job, "resume", chex.assert_max_traces(job.resume, count))
+
+    return allow

@@ -1,11 +1,11 @@
 """What does not make a run compile again, or compile for longer."""
 
+import chex
 import jax
 import numpy as np
 
 import jaxsim as js
 from jaxsim.backend import jaxprs
-from jaxsim.ensemble import chunks
 
 KEY = jax.random.key(0)
 
@@ -29,8 +29,9 @@ def test_idle_species_are_reported_and_cost_no_code():
     assert (wide["S417"] == 417).all() and wide.species[0] == "S0"
 
 
-def test_a_new_number_of_outputs_seldom_compiles():
-    model, misses = with_idle_species(0), chunks._compiled.cache_info().misses
+def test_a_new_number_of_outputs_seldom_compiles(allow_traces):
+    allow_traces(1)
     for count in range(70, 120, 7):
-        assert js.simulate(model, np.arange(count), key=KEY)["X"].shape == (1, count)
-    assert chunks._compiled.cache_info().misses <= misses + 1
+        chex.assert_shape(
+            js.simulate(with_idle_species(0), np.arange(count), key=KEY)["X"], (1, count)
+        )

@@ -3,6 +3,7 @@
 import functools
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,8 +70,8 @@ def paths(model, times=TIMES, replicates=7, key=KEY, **options):
 
 
 def use_form(monkeypatch, **form):
-    def make_tile(program, slots, on_cpu, capacity):
-        return Tile(program, blocks.Form(**form), capacity, slots)
+    def make_tile(step, program, slots, on_cpu, capacity):
+        return Tile(step, program, blocks.Form(**form), capacity, slots)
 
     monkeypatch.setattr(simulation, "make_tile", make_tile)
 
@@ -91,7 +92,7 @@ def test_the_accelerator_form_gives_the_same_paths(model, monkeypatch):
     monkeypatch.setattr(
         simulation,
         "make_tile",
-        lambda program, slots, _, rows, make=loop.make_tile: make(program, slots, False, rows),
+        lambda *given: loop.make_tile(*given[:-2], False, given[-1]),
     )
     np.testing.assert_array_equal(paths(model, replicates=50), expected)
 
@@ -113,7 +114,7 @@ def test_tiles_blocks_chunks_and_threads_do_not_change_a_path(model, monkeypatch
     expected = paths(model, replicates=50)
     use_form(monkeypatch, lanes=3, block=5)
     monkeypatch.setattr(driver, "cores", lambda: 3)
-    monkeypatch.setattr(driver, "_CPU_CHUNK_REPLICATES", 7)
+    monkeypatch.setattr(chunks, "_CPU_CHUNK_REPLICATES", 7)
     monkeypatch.setattr(chunks, "_FIRST_BUDGET", 1)
     np.testing.assert_array_equal(paths(model, replicates=50), expected)
 
@@ -195,14 +196,14 @@ def test_values_by_replicate_match_separate_runs(model):
         np.testing.assert_array_equal(together[index], alone[index])
 
 
-def test_new_numbers_do_not_compile_again():
+def test_new_numbers_do_not_compile_again(allow_traces):
     def network(rate):
         return js.Network({"X": 5}, [js.Reaction("X -> 2 X", propensity=f"{rate} * k")], {"k": 1})
 
     paths(network(2))
-    misses = chunks._compiled.cache_info().misses
-    paths(network(3), TIMES + 5, 8, jax.random.key(9), params={"k": 4}, initial={"X": 0}, t0=2)
-    assert chunks._compiled.cache_info().misses == misses
+    allow_traces(0)
+    new = {"params": {"k": 4}, "initial": {"X": 0}, "t0": 2}
+    chex.assert_shape(paths(network(3), TIMES + 5, 8, jax.random.key(9), **new), (8, 10, 1))
 
 
 @pytest.mark.slow
@@ -228,3 +229,29 @@ def test_a_replicate_alone_takes_the_path_that_it_takes_in_a_tile(precision):
     )
     np.testing.assert_array_equal(alone.events, among.events[:2])
     np.testing.assert_array_equal(alone["C"], among["C"][:2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mass action", "delays"])
+def test_a_mapped_axis_is_folded_into_the_lanes_and_changes_no_path(name, monkeypatch):
+    def run(key, k, start, **options):
+        given = {"params": {"k": k}, "initial": {"B": start}, "replicates": range(5, 8)}
+        return js.simulate(MODELS[name], TIMES, key=key, **given, **options)
+
+    sizes, run_job = [], driver.run_job
+    monkeypatch.setattr(driver, "run_job", lambda *x: sizes.append(x[1].count) or run_job(*x))
+    keys, rates = jax.random.split(KEY, 4), np.array([[8, 9, 10], [31.5, 20, 4]], np.float32)
+    by_key = jax.vmap(run, (0, None, None))
+    found = jax.vmap(by_key, (None, 0, 0))(keys, rates, np.array([0, 6]))
+    assert max(sizes) == 24
+    chex.assert_shape(found["A"], (2, 4, 3, 10))
+    np.testing.assert_array_equal(found["A"][1, 2], run(keys[2], rates[1], 6)["A"])
+    moments = jax.vmap(functools.partial(run, save="moments"), (0, None, None))(keys, rates[0], 0)
+    np.testing.assert_allclose(moments.mean("A"), found.mean("A")[0], 1e-6)
+
+
+@pytest.mark.slow
+def test_mapped_times_cannot_share_lanes_and_are_right_all_the_same():
+    model, times = MODELS["mass action"], np.array([[1.0, 2], [3, 5]])
+    found = jax.vmap(lambda times: paths(model, times))(times)
+    np.testing.assert_array_equal(found[1], paths(model, times[1]))

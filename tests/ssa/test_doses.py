@@ -10,7 +10,6 @@ import xarray
 
 import jaxsim as js
 from jaxsim.backend import jaxprs
-from jaxsim.ensemble import chunks
 
 KEY = jax.random.key(0)
 DECAY = js.Network(
@@ -41,11 +40,10 @@ def test_an_output_sees_every_dose_up_to_its_own_time(t0):
         (js.Dose(2, "X", 2**30 + 1), [0, 0, 2**30 + 1, 2**30 + 1]),
     ],
 )
-def test_schedules_share_their_compiled_code(dose, expected):
+def test_schedules_share_their_compiled_code(dose, expected, allow_traces):
     counts([js.Dose(0, "X", 1)], [0, 1, 2, 9])
-    misses = chunks._compiled.cache_info().misses
+    allow_traces(0)
     np.testing.assert_array_equal(counts([dose], [0, 1, 2, 9])[0], expected)
-    assert chunks._compiled.cache_info().misses == misses
 
 
 @pytest.mark.slow

@@ -120,7 +120,7 @@ def test_a_path_depends_on_the_key_and_the_replicate_alone(monkeypatch):
     monkeypatch.setattr(
         simulation,
         "make_tile",
-        lambda program, slots, _, rows: loop.make_tile(program, slots, False, rows),
+        lambda *given: loop.make_tile(*given[:-2], False, given[-1]),
     )
     np.testing.assert_array_equal(counts(paths()), expected)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,7 @@ import numpy as np
 from jaxsim.model.errors import ModelError, refuse_repeats, require_known
 from jaxsim.model.expression import Expression
 from jaxsim.model.lattice import rules as lr
-from jaxsim.model.lattice.grid import mask_of
-from jaxsim.model.lattice.model import Model
+from jaxsim.model.lattice.grid import Grid, mask_of
 from jaxsim.model.lattice.placement import read_starts
 from jaxsim.model.lattice.rules import Field, Hook, Phase, Rule, is_pairwise, label
 from jaxsim.model.parsing import IDENTIFIER, parse
@@ -40,9 +39,21 @@ class Stage:
 
 
 class Program:
-    def __init__(self, model: Model) -> None:
-        self.name, self.grid, self.kinds = model.name, model.grid, tuple(model.initial)
-        names = [*model.initial, *model.params, *model.attributes, *model.fields, *model.state]
+    def __init__(
+        self,
+        *,
+        name: str,
+        grid: Grid,
+        initial: Mapping[str, Any],
+        phases: Sequence[Phase | Hook],
+        params: Mapping[str, Any],
+        dt: float,
+        attributes: Mapping[str, Any],
+        fields: Mapping[str, Field],
+        state: Mapping[str, Any],
+    ) -> None:
+        self.name, self.grid, self.kinds = name, grid, tuple(initial)
+        names = [*initial, *params, *attributes, *fields, *state]
         for name in names:
             if not isinstance(name, str) or not IDENTIFIER.fullmatch(name) or name in _RESERVED:
                 raise ModelError(
@@ -52,24 +63,20 @@ class Program:
         refuse_repeats(names, "name")
         if not 0 < len(self.kinds) <= MOST_KINDS:
             raise ModelError(f"initial must name from 1 to {MOST_KINDS} kinds")
-        self.dt = as_numbers(model.dt, "dt")
+        self.dt = as_numbers(dt, "dt")
         if is_traced(self.dt) or self.dt.ndim or not 0 <= self.dt < np.inf:
-            raise ModelError(f"dt must be one plain number, zero or more, not {model.dt!r}")
-        self.params = {name: as_numbers(value, repr(name)) for name, value in model.params.items()}
-        self.state = {
-            name: self._fixed(value, repr(name), True) for name, value in model.state.items()
-        }
-        self.attributes = {
-            name: self._by_kind(v, repr(name)) for name, v in model.attributes.items()
-        }
-        self.fields = {name: self._field(each, name) for name, each in model.fields.items()}
-        self.starts = read_starts(self.grid, model.initial)
+            raise ModelError(f"dt must be one plain number, zero or more, not {dt!r}")
+        self.params = {name: as_numbers(value, repr(name)) for name, value in params.items()}
+        self.state = {name: self._fixed(value, repr(name), True) for name, value in state.items()}
+        self.attributes = {name: self._by_kind(v, repr(name)) for name, v in attributes.items()}
+        self.fields = {name: self._field(each, name) for name, each in fields.items()}
+        self.starts = read_starts(self.grid, initial)
         self.stages = tuple(
             each if isinstance(each, Hook) else self._stage(index, each)
-            for index, each in enumerate(model.phases)
+            for index, each in enumerate(phases)
         )
-        phases = [each for each in self.stages if isinstance(each, Stage)]
-        self.rules = tuple(rule for each in phases for rule in (*each.turns, *each.influx))
+        stages = [each for each in self.stages if isinstance(each, Stage)]
+        self.rules = tuple(rule for each in stages for rule in (*each.turns, *each.influx))
         refuse_repeats([rule.name for rule in self.rules if rule.name], "rule name")
         self.check_numbers(self.params)
 

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from jaxsim.model.errors import ModelError
+from jaxsim.model.lattice.definition import Program
 from jaxsim.model.lattice.grid import Grid
 from jaxsim.model.lattice.rules import Field, Hook, Phase
 
@@ -36,11 +37,9 @@ class Model:
     fields: Mapping[str, Field] = field(default_factory=dict)
     state: Mapping[str, Any] = field(default_factory=dict)
     name: str = "lattice"
-    _program: Any = field(init=False)
+    _program: Program = field(init=False)
 
     def __post_init__(self) -> None:
-        from jaxsim.model.lattice.definition import Program
-
         if not isinstance(self.grid, Grid):
             raise ModelError(f"a lattice model starts with a Grid, not {self.grid!r}")
         for attribute in ("initial", "params", "attributes", "fields", "state"):
@@ -52,7 +51,7 @@ class Model:
         if not isinstance(phases, Sequence) or not all(isinstance(p, Phase | Hook) for p in phases):
             raise ModelError("phases must be a list of Phase and Hook objects")
         object.__setattr__(self, "phases", tuple(phases))
-        object.__setattr__(self, "_program", Program(self))
+        object.__setattr__(self, "_program", Program(**vars(self)))
 
     def __repr__(self) -> str:
         return f"<lattice Model {self.name!r}: {self.grid.shape}, kinds {', '.join(self.initial)}>"

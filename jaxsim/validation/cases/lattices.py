@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim import lattice as lt
-from jaxsim.results.arrays import GRIDS
+from jaxsim.results.names import GRIDS
 from jaxsim.validation.checks import Check, Reference
 from jaxsim.validation.sampling import Options, Source, check_ensemble
 
