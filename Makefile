@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 MODEL ?= vilar
 PLOT := output/$(basename $(notdir $(MODEL))).png
 
-.PHONY: run test test-slow test-kernels test-exhaustive lint benchmark
+.PHONY: run docs test test-slow test-kernels test-exhaustive lint benchmark
 
 run: $(VENV)/.installed
 	mkdir -p output
@@ -30,6 +30,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict
 
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/ssa.py

@@ -17,7 +17,7 @@ from jaxsim.lattice.simulation import simulate_lattice
 from jaxsim.lattice.stepper import trace_lattice
 from jaxsim.model.arguments import positive_count
 from jaxsim.model.dde import DDE
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import Argument, ModelError, Phrase
 from jaxsim.model.events import Dose
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network, replace
@@ -57,9 +57,13 @@ def read_source(
     if path.suffix.lower() == ".py":
         names = read_python(path)
         if to_molecules:
-            raise ModelError("to_molecules=True needs the units of an SBML or Antimony file")
+            raise ModelError(
+                Argument("to_molecules", True), " needs the units of an SBML or Antimony file"
+            )
         if discrete_mass_action and isinstance(names["model"], Model):
-            raise ModelError("discrete_mass_action=True is for networks, not for a lattice model")
+            raise ModelError(
+                Argument("discrete_mass_action", True), " is for networks, not for a lattice model"
+            )
         if discrete_mass_action:
             names["model"] = replace(stochastic(names["model"]), discrete_mass_action=True)
         return names
@@ -74,8 +78,8 @@ def read_source(
 def continuous(model: Network | DDE | Model) -> Network | DDE:
     if isinstance(model, Model):
         raise ModelError(
-            f"{model.name!r} is a lattice model, which has no equations to solve or fit; "
-            "use simulate"
+            f"{model.name!r} is a lattice model, which has no equations to solve or fit; use ",
+            Phrase("simulate"),
         )
     return model
 
@@ -85,7 +89,8 @@ def stochastic(model: Network | DDE | Model) -> Network:
         raise ModelError(f"{model.name!r} is a lattice model, and a network is needed")
     if isinstance(model, DDE):
         raise ModelError(
-            f"{model.name!r} is a DDE, which has no reactions and so no stochastic form. Use solve"
+            f"{model.name!r} is a DDE, which has no reactions and so no stochastic form. Use ",
+            Phrase("solve"),
         )
     return model
 

@@ -134,6 +134,8 @@ def require_memory(output_bytes: int, advice: str) -> None:
     available = None if output_bytes < 2**24 or tracing() else free_bytes(default_device())
     if available is not None and 2 * output_bytes > available:
         raise ModelError(
-            f"the output is too large for memory: it takes {output_bytes / 1e9:,.1f} GB, twice "
-            f"over while it is built, and there is {available / 1e9:,.1f} GB; {advice}"
+            "the output is too large for memory: it takes "
+            f"{output_bytes / 1000000000.0:,.1f} GB, twice over while it is built, and "
+            f"there is {available / 1000000000.0:,.1f} GB; ",
+            advice,
         )

@@ -15,6 +15,7 @@ import typer
 
 from jaxsim.api import continuous, read_source, stochastic
 from jaxsim.cli import options
+from jaxsim.cli.errors import with_flags
 from jaxsim.cli.options import Precision
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError, describe_unknown
@@ -91,7 +92,7 @@ def _with_delays(
             model = model.with_delay(name, delay, hold=holds.get(name), params=new)
         except ModelError as error:
             # Not for every message: in a Python model's own errors, hold= is what to write.
-            message = str(error).replace("hold=True", f"--hold {shlex.quote(name)}")
+            message = with_flags(error).replace("hold=True", f"--hold {shlex.quote(name)}")
             message = message.replace("hold=False", f"--no-hold {shlex.quote(name)}")
             raise ModelError(message) from None
     return model

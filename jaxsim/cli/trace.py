@@ -1,6 +1,5 @@
 """`jaxsim trace`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -52,8 +51,8 @@ def trace(
 
 def suggest_trace(error: SimulationError, simulation: Simulation, sweep: Sweep | None) -> None:
     """Add the command that replays the failure."""
-    if failed := re.search(r"\breplicate (\d+) failed", str(error)):
+    if (failed := error.replicate) is not None:
         if sweep is not None:
-            simulation = simulation.setting(sweep.sets.at(int(failed[1]) // sweep.replicates))
-        command = f"jaxsim trace {simulation.as_typed()} --replicate {failed[1]}"
+            simulation = simulation.setting(sweep.sets.at(failed // sweep.replicates))
+        command = f"jaxsim trace {simulation.as_typed()} --replicate {failed}"
         error.add_note(f"To see its last steps, run:\n  {command}")

@@ -97,7 +97,7 @@ def validate(
     with progress_bar("validate") if sys.stderr.isatty() else contextlib.nullcontext() as progress:
         asked = Options(jax.random.key(seed), replicates, precision.value, progress)
         report = run_cases(cases, asked, _print_above_bar)
-    typer.echo(f"\n{with_flags(report.summary())}")
+    typer.echo(f"\n{report.summary()}")
     _finish(report, reports)
 
 
@@ -134,7 +134,7 @@ def compare(
         given = _network(reference, None, None, *reading)
         given |= {"times": None, "tolerance": tolerance, "max_states": max_states or MAX_STATES}
         report = comparison.compare_with(samples, given.pop("model"), **given)
-    typer.echo(with_flags(str(report)))
+    typer.echo(str(report))
     _finish(report, reports)
 
 

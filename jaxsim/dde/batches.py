@@ -61,11 +61,11 @@ class InTurn:
     def resume(self, chunk: Chunk, carry: Any, budget: jax.Array) -> tuple[Any, Report]:
         def next_member(loop: Any) -> Any:
             row, tables, budget = loop
-            found: Any = self._solve(chunk, row)
+            found = self._solve(chunk, row)
+            blocks = 1 + found[0].ending.attempts // _STEPS_OF_A_BLOCK
             tables = jax.tree.map(
                 lambda table, x: lax.dynamic_update_index_in_dim(table, x, row, 0), tables, found
             )
-            blocks = 1 + found[0].ending.attempts // _STEPS_OF_A_BLOCK
             return row + 1, tables, budget - chunk.metered * blocks
 
         row, tables, _ = lax.while_loop(

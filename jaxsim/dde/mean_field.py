@@ -12,7 +12,7 @@ from jaxsim.dde.systems import System
 from jaxsim.model import expression as ex
 from jaxsim.model.dde import Layout
 from jaxsim.model.definition import Channel, Definition, value_and_size
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import ModelError, Phrase
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import Named, before_start, guarded
@@ -84,8 +84,9 @@ def _refuse_what_has_no_mean_field(definition: Definition) -> None:
     for channel in definition.channels:
         if channel.cancels is not None:
             raise ModelError(
-                f"reaction {channel.label!r} has cancels=, which has no mean-field form here; "
-                "use simulate, or write a DDE with the chance of surviving the delay as a factor"
+                f"reaction {channel.label!r} has cancels=, which has no mean-field form here; use ",
+                Phrase("simulate"),
+                ", or write a DDE with the chance of surviving the delay as a factor",
             )
 
 

@@ -26,7 +26,15 @@ from jaxsim.ensemble.progress import Progress
 from jaxsim.model import expression as ex
 from jaxsim.model.arguments import one_of, output_times, padded_outputs, positive_count
 from jaxsim.model.dde import DDE, Layout
-from jaxsim.model.errors import ModelError, SimulationError, require_known
+from jaxsim.model.errors import (
+    Argument,
+    Message,
+    ModelError,
+    Phrase,
+    PythonOnly,
+    SimulationError,
+    require_known,
+)
 from jaxsim.model.events import FIELDS, Dose, check_dose, read_doses
 from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, compute, is_traced, read_overrides, resolve
@@ -154,7 +162,8 @@ def _solve(
         task, solved = _until_it_fits(task, inputs, has_rows, options, values.size or 1)
     status = _known(solved.ending.status) if options.throw else None
     if status is not None and status.any():
-        raise SimulationError(describe_failure(task, solved.ending, t0, options.max_steps))
+        message = describe_failure(task, solved.ending, t0, options.max_steps)
+        raise SimulationError(message, replicate=int(np.flatnonzero(status)[0]))
     found, recorded = solved.values, solved.ending.recorded
     if len(outputs) > len(times) or dtype != returned:
         found, recorded = _trimmed(found, recorded, len(times), returned)
@@ -205,24 +214,28 @@ def _settings(
     numbers = {name: as_numbers(value, name) for name, value in given.items()}
     for name, value in numbers.items():
         if value.ndim or not (is_traced(value) or value > 0):
-            raise ModelError(f"{name} must be one number above zero, not {given[name]!r}")
+            raise ModelError(Argument(name), f" must be one number above zero, not {given[name]!r}")
     relative, advice = (
         numbers["rtol"],
-        "" if double else "; for double precision, set jax_enable_x64",
+        "" if double else Message("; for double precision, ", Phrase("set jax_enable_x64")),
     )
     if not is_traced(relative):
         if relative < smallest_rtol(problem.dtype):
             raise ModelError(
-                f"the tolerance rtol={relative:g} cannot be met in "
-                f"{'double' if double else 'single'} precision,"
-                f" whose smallest is {smallest_rtol(problem.dtype):.1e}{advice}"
+                "the tolerance ",
+                Argument("rtol", float(relative)),
+                f" cannot be met in {'double' if double else 'single'} precision, whose "
+                f"smallest is {smallest_rtol(problem.dtype):.1e}",
+                advice,
             )
         if not is_traced(span) and 0 < 100 * relative * span < np.finfo(problem.dtype).eps * abs(
             t0
         ):
             raise ModelError(
-                f"times near {t0:g} are too coarse in this precision for a span of {span:g} "
-                f"and rtol={relative:g}; count them from nearer the start{advice}"
+                f"times near {t0:g} are too coarse in this precision for a span of {span:g} and ",
+                Argument("rtol", float(relative)),
+                "; count them from nearer the start",
+                advice,
             )
     settings = (relative, _absolute(problem, atol), numbers["max_step"])
     return [jax.lax.stop_gradient(value) if is_traced(value) else value for value in settings]
@@ -239,7 +252,7 @@ def _absolute(problem: Problem, atol: Any, what: str = "atol") -> Any:
         return xp.repeat(xp.stack(given), np.array(sizes))
     value = as_numbers(np.nan if atol is None else atol, what)
     if value.ndim or not (is_traced(value) or atol is None or value >= 0):
-        raise ModelError(f"{what} must be one number above zero, not {atol!r}")
+        raise ModelError(Argument(what), f" must be one number above zero, not {atol!r}")
     return value
 
 
@@ -285,7 +298,10 @@ def _until_it_fits(
         sized = task if capacity == task.capacity else dataclasses.replace(task, capacity=capacity)
         if task.dense or capacity > _TRACED_CAPACITY:
             each = capacity * TERMS * task.problem.states.size * task.problem.dtype.itemsize
-            require_memory(each * (members if task.dense else 1), "loosen rtol, or end earlier")
+            require_memory(
+                each * (members if task.dense else 1),
+                Message("loosen ", Argument("rtol"), ", or end earlier"),
+            )
         solved = Batch(sized, rows, _self_test).solve(inputs, fatal, options.progress)
         return (sized, solved), _known(solved.ending.status) if capacity < largest else None
 
@@ -308,7 +324,12 @@ def describe_failure(task: Task, ending: Ending, t0: Any, max_steps: int) -> str
     )
     member = np.flatnonzero(statuses)[0]
     double = task.problem.dtype == np.float64
-    stiff = "" if task.stiff else ' If the problem is stiff, pass method="stiff".'
+    stiff = (
+        ""
+        if task.stiff
+        else Message(" If the problem is stiff, pass ", Argument("method", "stiff"), ".")
+    )
+    x64 = "" if double else Message(", or ", Phrase("set jax_enable_x64"))
     chatter = " A condition that flips back and forth can cause this." * bool(task.problem.switches)
     causes = {
         Status.NEGATIVE_LAG: "a lag is negative or NaN, and the future cannot be read.",
@@ -318,23 +339,49 @@ def describe_failure(task: Task, ending: Ending, t0: Any, max_steps: int) -> str
             "and parameters, and that the history reaches as far back as the longest lag."
         ),
         Status.STEP_LIMIT: (
-            f"it needs too many steps, more than max_steps={max_steps}.{stiff}{chatter} "
-            "Otherwise loosen rtol, or raise max_steps."
+            Message(
+                "it needs too many steps, more than ",
+                Argument("max_steps", max_steps),
+                ".",
+                stiff,
+                f"{chatter} Otherwise loosen ",
+                Argument("rtol"),
+                ", or raise ",
+                Argument("max_steps"),
+                ".",
+            )
         ),
         Status.TOLERANCE_NOT_MET: (
-            f"the tolerance cannot be met in {'double' if double else 'single'} precision. "
-            f"Loosen rtol or atol{'' if double else ', or set jax_enable_x64'}.{stiff}"
+            Message(
+                f"the tolerance cannot be met in {'double' if double else 'single'} "
+                "precision. Loosen ",
+                Argument("rtol"),
+                " or ",
+                Argument("atol"),
+                x64,
+                ".",
+                stiff,
+            )
         ),
         Status.BUFFER_FULL: (
-            f"it needs more of the past than the {task.capacity} steps that are stored. Pass a "
-            f"larger capacity, such as capacity={8 * task.capacity}, or none to have it chosen."
+            Message(
+                f"it needs more of the past than the {task.capacity} steps that are stored. "
+                "Pass a larger capacity, such as ",
+                Argument("capacity", 8 * task.capacity),
+                ", or none to have it chosen.",
+            )
         ),
         Status.EVENT_LOOP: f"{ENDLESS}.",
         Status.BAD_EVENT_DELAY: f"an event {BAD_DELAY}.",
-        Status.BAD_ARGUMENT: "the times, a dose or max_step is not valid.",
+        Status.BAD_ARGUMENT: Message(
+            "the times, a dose or ", Argument("max_step"), " is not valid."
+        ),
     }
-    return (
-        f"member {member} failed at t = {start[0] + times[member]:.7g}: "
-        f"{causes[Status(statuses[member])]} "
-        "With throw=False the other members are kept, and `status` marks the failed ones."
+    return Message(
+        Phrase(f"member {member}"),
+        f" failed at t = {start[0] + times[member]:.7g}: ",
+        causes[Status(statuses[member])],
+        PythonOnly(
+            " With throw=False the other members are kept, and `status` marks the failed ones."
+        ),
     )

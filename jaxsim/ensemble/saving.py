@@ -12,7 +12,7 @@ import numpy as np
 from jaxsim.backend.devices import require_memory
 from jaxsim.ensemble.chunks import Chunk, Digest
 from jaxsim.model.arguments import LARGEST_COUNT, nearest_outputs, one_of
-from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
+from jaxsim.model.errors import Argument, ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.values import is_traced
 from jaxsim.results import sums
 from jaxsim.results.base import Places, part_of
@@ -53,7 +53,7 @@ class Keeping:
         for name in self.species or ():
             if name not in known:
                 unknown = describe_unknown("name", name, [*species, *rules])
-                raise UnknownNameError(f"species: {unknown}")
+                raise UnknownNameError(Argument("species"), f": {unknown}")
         return set(species if self.species is None else self.species)
 
 
@@ -71,18 +71,25 @@ def read_keeping(
         listed = isinstance(species, Iterable) and not isinstance(species, str)
         species = tuple(species) if listed else (species,)
         if not all(isinstance(name, str) for name in species):
-            raise ModelError(f"species must be a list of names, not {species!r}")
+            raise ModelError(Argument("species"), f" must be a list of names, not {species!r}")
     if not isinstance(histograms, Mapping | None):
         raise ModelError("histograms must map names to a number of bins, or to their edges")
     if histograms and save != "moments":
-        raise ModelError('histograms= needs save="moments"; with paths, use numpy.histogram')
+        raise ModelError(
+            Argument("histograms="),
+            " needs ",
+            Argument("save", "moments"),
+            "; with paths, use numpy.histogram",
+        )
     outputs = np.arange(len(times))
     if histogram_times is not None:
         if not histograms:
-            raise ModelError("histogram_times= needs histograms=")
+            raise ModelError(Argument("histogram_times="), " needs ", Argument("histograms="))
         if is_traced(times, histogram_times):
-            raise ModelError("with histogram_times=, neither it nor times can be traced")
-        outputs = np.unique(nearest_outputs(times, histogram_times, "histogram_times"))
+            raise ModelError(
+                "with ", Argument("histogram_times="), ", neither it nor times can be traced"
+            )
+        outputs = np.unique(nearest_outputs(times, histogram_times, Argument("histogram_times")))
     edges = {name: read_edges(given, name) for name, given in (histograms or {}).items()}
     return Keeping(save, species, edges, outputs.astype(np.int32), measure)
 
@@ -173,8 +180,8 @@ def require_room(keeping: Keeping, replicates: int, row_bytes: int) -> None:
         bins = len(keeping.outputs) * sum(map(len, keeping.edges.values()))
         needed = 8 * replicates + _TALLY_ROWS * row_bytes + 4 * bins
         return require_memory(needed, "ask for fewer times, species or bins")
-    other = "no grids" if keeping.save == "grids" else 'save="moments"'
-    advice = f"ask for fewer replicates, times or species, or for {other}"
+    other = "no grids" if keeping.save == "grids" else Argument("save", "moments")
+    advice = "ask for fewer replicates, times or species, or for " + other
     return require_memory(replicates * (64 + row_bytes), advice)
 
 

@@ -134,10 +134,12 @@ def _explain_failure(
                     values, regimen, jax.tree.map(lambda x, i=row: x[i], group), throw=True
                 )
             except SimulationError as error:
-                cause = str(error).removeprefix("member 0 ").split(" With throw=False")[0]
-                raise SimulationError(
-                    f"{opening}{subject and f', for subject {subject}'}, {cause}"
-                ) from None
+                # Its first part names the member, and its last is advice on `throw`.
+                subject_named, cause = (
+                    subject and f", for subject {subject}",
+                    error.message.parts[1:-1],
+                )
+                raise SimulationError(f"{opening}{subject_named},", *cause) from None
     raise SimulationError(f"{opening}, has an output, or a derivative of one, that is not finite")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxsim.dde.solving import system_for
 from jaxsim.fitting.noise import BALANCE_BOUNDS
 from jaxsim.fitting.objective import Objective
-from jaxsim.model.errors import ModelError, require_known
+from jaxsim.model.errors import Argument, ModelError, require_known
 
 
 @jax.tree_util.register_dataclass
@@ -52,12 +52,18 @@ def make_box(free: Mapping[str, Any], objective: Objective) -> Box:
     """The caller's parameters, and then the balance of each combined error."""
     design, system = objective.design, system_for(objective.design.model)
     if not isinstance(free, Mapping) or not free:
-        raise ModelError("free must map at least one name to its bounds, as in {'tau': (1, 20)}")
-    require_known(free, [*system.parameters, *system.species], "parameter or species", "free")
+        raise ModelError(
+            Argument("free"), " must map at least one name to its bounds, as in {'tau': (1, 20)}"
+        )
+    require_known(
+        free, [*system.parameters, *system.species], "parameter or species", Argument("free")
+    )
     bounds = {}
     for name, given in free.items():
         if np.ndim(system.declared[name]):
-            raise ModelError(f"free: {name!r} is an array, and only single numbers can be fitted")
+            raise ModelError(
+                Argument("free"), f": {name!r} is an array, and only single numbers can be fitted"
+            )
         if name in objective.groups[0].fixed:
             raise ModelError(f"{name!r} is both free and given a fixed value")
         try:

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.model.arguments import one_of
-from jaxsim.model.errors import ModelError, require_known
+from jaxsim.model.errors import Argument, ModelError, require_known
 from jaxsim.readers.measurements import Observations
 
 SIZES = {
@@ -43,18 +42,19 @@ class Residuals(NamedTuple):
 
 def choose_kinds(error: Any, data: Observations, outputs: Sequence[str]) -> tuple[str, ...]:
     if isinstance(error, Mapping):
-        require_known(error, outputs, "output", "error")
+        require_known(error, outputs, "output", Argument("error"))
     kinds = []
     for output in outputs:
         rows = data.output == output
         kind = error.get(output) if isinstance(error, Mapping) else error
         if kind is None:
             kind = "additive" if np.isnan(data.sigma[rows]).all() else "known"
-        kinds.append(
-            one_of(kind.replace("-", "") if isinstance(kind, str) else kind, "error", SIZES)
-        )
+        kinds.append(kind.replace("-", "") if isinstance(kind, str) else kind)
+        require_known([str(kinds[-1])], SIZES, "kind", Argument("error"))
         for where in data.where[rows & np.isnan(data.sigma) & (kind == "known")][:1]:
-            raise ModelError(f"{where} has no SD for {output!r}; give one, or choose an error=")
+            raise ModelError(
+                f"{where} has no SD for {output!r}; give one, or choose an ", Argument("error=")
+            )
         for where in data.where[rows & (data.value <= 0) & (kinds[-1] == "lognormal")][:1]:
             raise ModelError(f"{where}: a log-normal error needs {output!r} to be above zero")
         for where in data.where[rows & (data.value == 0) & (kind == "proportional")][:1]:

@@ -15,7 +15,7 @@ from jaxsim.dde.systems import problem_for
 from jaxsim.ensemble.clock import AFTER_EVERYTHING
 from jaxsim.fitting import noise
 from jaxsim.model.dde import DDE
-from jaxsim.model.errors import ModelError, describe_unknown, require_known
+from jaxsim.model.errors import Argument, Message, ModelError, describe_unknown, require_known
 from jaxsim.model.events import FIELDS, Dose, read_doses
 from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
@@ -89,9 +89,13 @@ def pack(
     subjects = list(dict.fromkeys(data.subject.tolist()))
     if bool(data.doses) != (dosed is not None):
         raise ModelError(
-            "the table has doses; say which species they go to with dosed="
+            Message("the table has doses; say which species they go to with ", Argument("dosed="))
             if data.doses
-            else "dosed= is given, but the table has no doses; name their column in columns="
+            else Message(
+                Argument("dosed="),
+                " is given, but the table has no doses; name their column in ",
+                Argument("columns="),
+            )
         )
     tabled = {subject: [d for d in data.doses if d.subject == subject] for subject in subjects}
     most = max(map(len, tabled.values()))
@@ -275,15 +279,22 @@ def prepare(
         single += [f"[{name}]" for name in model.compartments]
     seen = read_observations(data, single, columns=columns, outputs=outputs, rows=rows)
     for where, time in zip(seen.where[seen.time < t0], seen.time[seen.time < t0], strict=True):
-        raise ModelError(f"{where} is at time {time:g}, before t0 = {t0:g}; pass an earlier t0=")
+        raise ModelError(
+            f"{where} is at time {time:g}, before ",
+            Argument("t0"),
+            f" = {t0:g}; pass an earlier ",
+            Argument("t0="),
+        )
     names = tuple(dict.fromkeys(seen.output.tolist()))
     kinds = noise.choose_kinds(error, seen, names)
     blank = [given and dict.fromkeys(given, 0) for given in (params, initial)]
     read_overrides(blank[0], blank[1], system.parameters, system.species, system.rules)
     if dose_lag is not None:
-        require_known([dose_lag], system.parameters, "parameter", "dose_lag")
+        require_known([dose_lag], system.parameters, "parameter", Argument("dose_lag"))
         if dosed is None or not isinstance(system.declared[dose_lag], np.ndarray):
-            raise ModelError("dose_lag names a plain parameter that delays the doses in the table")
+            raise ModelError(
+                Argument("dose_lag"), " names a plain parameter that delays the doses in the table"
+            )
     packed = pack(
         seen, {**(params or {}), **(initial or {})}, doses, dosed, system.species, system.parameters
     )

@@ -12,7 +12,7 @@ from jaxsim.backend.devices import arithmetic
 from jaxsim.fitting import uncertainty
 from jaxsim.fitting.bounds import Box
 from jaxsim.fitting.objective import Objective, is_error_size
-from jaxsim.model.errors import ModelError, require_known
+from jaxsim.model.errors import Argument, Message, ModelError, require_known
 from jaxsim.readers.measurements import Observations
 from jaxsim.results.status import Status
 
@@ -212,9 +212,17 @@ def _cautions(fit: Fit) -> Iterator[str]:
 
     outcomes, losses = fit.starts["fit.outcome"], fit.minima["fit.loss"]
     if not fit.converged:
-        yield "The best start did not converge, so the errors are not reliable. Raise iterations."
+        yield Message(
+            "The best start did not converge, so the errors are not reliable. Raise ",
+            Argument("iterations"),
+            ".",
+        )
     elif len(outcomes) > 1 and fit.minima["fit.starts"].iloc[0] == 1:
-        yield "Only one start reached the best minimum, so a better one may exist. Raise starts."
+        yield Message(
+            "Only one start reached the best minimum, so a better one may exist. Raise ",
+            Argument("starts"),
+            ".",
+        )
     if rivals := int((losses[1:] < fit.deviance + fit._sample.threshold(0.95)).sum()):
         yield f"Other minima that fit about as well: {rivals}. The errors describe the best alone."
     for outcome, count in outcomes[outcomes.str.startswith("failed")].value_counts().items():

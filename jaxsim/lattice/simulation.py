@@ -24,7 +24,7 @@ from jaxsim.lattice.request import Request
 from jaxsim.lattice.state import Form
 from jaxsim.lattice.step import INVARIANTS, Engine, takes_turns_at_once
 from jaxsim.model.arguments import LARGEST_COUNT
-from jaxsim.model.errors import SimulationError
+from jaxsim.model.errors import Argument, Message, PythonOnly, SimulationError
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TALLIES, Program, Stage
 from jaxsim.model.lattice.grid import site_count
@@ -119,10 +119,17 @@ def simulate_lattice(
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
         raise SimulationError(
-            f"replicate {replicate} failed {describe_fault(request, ending, capacity)} "
-            f"To see its turns, call jaxsim.trace with the same arguments, "
-            f"replicate={replicate} and last=20. With throw=False the other "
-            "replicates are kept, and `status` marks the failed ones."
+            f"replicate {replicate} failed ",
+            describe_fault(request, ending, capacity),
+            PythonOnly(
+                " To see its turns, call jaxsim.trace with the same arguments, "
+                f"replicate={replicate} and last=20."
+            ),
+            PythonOnly(
+                " With throw=False the other replicates are kept, and `status` marks the "
+                "failed ones."
+            ),
+            replicate=int(replicate),
         )
     return LatticeResult(
         times=request.times,
@@ -185,8 +192,13 @@ def describe_fault(request: Request, ending: Ending, capacity: int) -> str:
             "NaN, or the probabilities of one turn sum to more than 1."
         ),
         Status.BUFFER_FULL: (
-            f"there are more agents than capacity={capacity} allows. Pass a larger one, such as "
-            f"capacity={4 * capacity}, or leave it out to have it chosen."
+            Message(
+                "there are more agents than ",
+                Argument("capacity", capacity),
+                " allows. Pass a larger one, such as ",
+                Argument("capacity", 4 * capacity),
+                ", or leave it out to have it chosen.",
+            )
         ),
         Status.COUNT_OVERFLOW: "the ids have passed 2^31 - 1. End the run earlier.",
         Status.BLOW_UP: "a field or the state is not finite. Check the hooks and the rates.",
@@ -194,4 +206,6 @@ def describe_fault(request: Request, ending: Ending, capacity: int) -> str:
         Status.BAD_ARGUMENT: "the times or the initial numbers are not valid.",
     }
     time = float(request.t0 + ending.steps * program.dt)
-    return f"in step {int(ending.steps)}, by t = {time:g}: {causes[Status(int(ending.status))]}"
+    return Message(
+        f"in step {int(ending.steps)}, by t = {time:g}: ", causes[Status(int(ending.status))]
+    )

@@ -20,7 +20,7 @@ from jaxsim.lattice.state import Form, World
 from jaxsim.lattice.step import Engine, counts_of, start, step
 from jaxsim.lattice.turn import Outcome
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
-from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.errors import Argument, Message, ModelError, SimulationError
 from jaxsim.model.lattice.definition import TALLIES, Program, Stage
 from jaxsim.model.lattice.grid import site_count, sites_of
 from jaxsim.model.lattice.model import Model
@@ -96,15 +96,17 @@ def trace_lattice(request: Request, replicate: int, last: int | None) -> "pandas
             rows -= len(kept.popleft())
         if last is None and rows > MOST_TURNS:
             raise ModelError(
-                f"a trace holds at most {MOST_TURNS:,} turns; pass last=, or end the times earlier"
+                f"a trace holds at most {MOST_TURNS:,} turns; pass ",
+                Argument("last="),
+                ", or end the times earlier",
             )
     table = pandas.concat(kept or [turns_table(request.program, 0, {})], ignore_index=True)
     for first in np.flatnonzero(table["outcome"] == "invalid")[:1]:
         table = table.iloc[: first + 1]
     table = table.tail(last or len(table)).reset_index(drop=True)
-    table.attrs["failure"] = (
-        fault := one.fault(one.world)
-    ) and f"replicate {replicate} failed {fault}"
+    table.attrs["failure"] = (fault := one.fault(one.world)) and Message(
+        f"replicate {replicate} failed ", fault
+    )
     return table
 
 
@@ -146,7 +148,7 @@ class Stepper:
 
     def _accept(self, world: World) -> None:
         if fault := self._one.fault(world):
-            raise SimulationError(f"the replicate failed {fault}")
+            raise SimulationError("the replicate failed ", fault)
         self._one.world = world
 
     @property

@@ -1,6 +1,7 @@
 """Checks on the arguments that every kind of run takes, made before any long work."""
 
 import contextlib
+import functools
 import math
 import operator
 import re
@@ -10,7 +11,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.errors import (
+    Argument,
+    ModelError,
+    describe_unknown,
+)
 from jaxsim.model.values import as_numbers, is_traced
 
 LARGEST_COUNT = 2**31 - 1
@@ -34,7 +39,12 @@ def output_times(times: Any, t0: Any) -> tuple[Any, Any]:
             f"{times[index + 1]:g} follows {times[index]:g}"
         )
     if not is_traced(t0) and times[0] < t0:
-        raise ModelError(f"times start at {times[0]:g}, before t0 = {t0:g}; pass an earlier t0=")
+        raise ModelError(
+            f"times start at {times[0]:g}, before ",
+            Argument("t0"),
+            f" = {t0:g}; pass an earlier ",
+            Argument("t0="),
+        )
     return times, t0
 
 
@@ -62,7 +72,7 @@ def positive_count(value: Any, name: str, largest: int = LARGEST_COUNT, smallest
         count = -1
     if isinstance(value, bool) or not smallest <= count <= largest:
         raise ModelError(
-            f"{name} must be a whole number from {smallest} to {largest:,}, not {value!r}"
+            name, f" must be a whole number from {smallest} to {largest:,}, not {value!r}"
         )
     return count
 
@@ -86,7 +96,8 @@ def numbered_from(first: int) -> Iterator[None]:
         yield
     except ModelError as error:
         row = r"(?<= in replicate )\d+"
-        error.args = (re.sub(row, lambda found: str(first + int(found[0])), str(error)),)
+        renumber = functools.partial(re.sub, row, lambda found: str(first + int(found[0])))
+        error.args = (error.message.edited(renumber),)
         raise
 
 

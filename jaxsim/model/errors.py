@@ -1,21 +1,128 @@
 """The two errors that the library raises."""
 
 import difflib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Self
 
 
-class ModelError(ValueError):
-    """A model or an argument that cannot be run."""
+class Message(str):
+    """Text that remembers which of its parts name an argument, or speak of Python.
+
+    As a string it is worded for Python. The command line words the same `parts` as its options.
+    """
+
+    parts: tuple[str, ...]
+
+    def __new__(cls, *given: object) -> "Message":
+        texts = [getattr(each, "message", each) for each in given]
+        parts = tuple(part for each in texts for part in getattr(each, "parts", [str(each)]))
+        message = super().__new__(cls, "".join(parts))
+        message.parts = parts
+        return message
+
+    def __add__(self, other: str) -> "Message":
+        return Message(self, other)
+
+    def __radd__(self, other: str) -> "Message":
+        return Message(other, self)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, ("".join(self.parts),)
+
+    def edited(self, edit: Callable[[str], str]) -> "Message":
+        """With each part passed through `edit`, but for the arguments and phrases."""
+        kept = (Argument, Phrase)
+        return Message(*(x if isinstance(x, kept) else type(x)(edit(x)) for x in self.parts))
 
 
-class SimulationError(RuntimeError):
-    """A run that started and failed."""
+class _Part(Message):
+    def __new__(cls, text: str) -> Self:
+        part = str.__new__(cls, text)
+        part.parts = (part,)
+        return part
+
+
+class Argument(_Part):
+    """An argument, perhaps with the value that would put things right, or one of its keys.
+
+    Examples:
+        >>> Argument("precision", "double"), Argument("species="), Argument("params", key="k")
+        ('precision="double"', 'species=', "params['k']")
+    """
+
+    name: str
+    value: object
+    key: str | None
+
+    def __new__(cls, name: str, value: object = None, *, key: str | None = None) -> Self:
+        if key is not None:
+            text = f"{name}[{key!r}]" if value is None else f"{name}={{{key!r}: {value}}}"
+        elif isinstance(value, str):
+            text = f'{name}="{value}"'
+        else:
+            text = name if value is None else f"{name}={value:{'g' * isinstance(value, float)}}"
+        argument = super().__new__(cls, text)
+        argument.name, argument.value, argument.key = name.removesuffix("="), value, key
+        return argument
+
+
+class Phrase(_Part):
+    """A phrase of Python's, such as a function's name, for which the command line has its own."""
+
+
+class PythonOnly(_Part):
+    """Advice that a user of the command line could not follow."""
+
+
+class _Error(Exception):
+    def __init__(self, *parts: object) -> None:
+        super().__init__(Message(*parts))
+
+    def __str__(self) -> str:
+        return "".join(self.message.parts)
+
+    @property
+    def message(self) -> Message:
+        return Message(*self.args)
+
+    @property
+    def arguments(self) -> dict[str, object]:
+        """The arguments that the message names, each with the value that it gives, or None."""
+        return {x.name: x.value for x in self.message.parts if isinstance(x, Argument)}
+
+
+class ModelError(_Error, ValueError):
+    """A model or an argument that cannot be run. It is raised before the run starts.
+
+    Examples:
+        >>> js.Network({"X": 1}, [js.Reaction("X ->", rate="kk")], {"k": 1})
+        Traceback (most recent call last):
+        jaxsim.model.errors.ModelError: the rate of reaction 'X ->': unknown name 'kk'; did you ...
+    """
+
+
+class SimulationError(_Error, RuntimeError):
+    """A run that started and failed.
+
+    Attributes:
+        replicate: The number of the first replicate or member that failed, if the run had any.
+
+    Examples:
+        >>> births = js.Network({"X": 0}, [js.Reaction("-> X", rate=100)])
+        >>> try:
+        ...     js.simulate(births, [1], key=jax.random.key(0), max_events=10)
+        ... except js.SimulationError as error:
+        ...     error.replicate, error.arguments
+        (0, {'max_events': None})
+    """
+
+    def __init__(self, *parts: object, replicate: int | None = None) -> None:
+        super().__init__(*parts)
+        self.replicate = replicate
 
 
 class UnknownNameError(ModelError, KeyError):
     """Both, so that whatever is read by name behaves like a mapping."""
-
-    __str__ = ModelError.__str__
 
 
 def describe_unknown(kind: str, name: object, known: Iterable[str]) -> str:
@@ -35,7 +142,7 @@ def require_known(names: Collection[str], known: Collection[str], kind: str, whe
     for identifier in names:
         if identifier not in known:
             hint = " (the time is called 'time')" if identifier == "t" else ""
-            raise ModelError(f"{where}: {describe_unknown(kind, identifier, known)}{hint}")
+            raise ModelError(where, f": {describe_unknown(kind, identifier, known)}{hint}")
 
 
 def refuse_repeats(names: Sequence[str], kind: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsim.model.errors import ModelError, require_known
+from jaxsim.model.errors import Argument, Message, ModelError, require_known
 from jaxsim.model.expression import Expression
 from jaxsim.model.parsing import Formula, parse
 from jaxsim.model.values import as_numbers
@@ -116,7 +116,7 @@ def requirements(dose: Mapping[str, Any], t0: Any, xp: Any = np) -> dict[str, tu
     """For each field, whether it is valid and what it has to be."""
     time, amount, duration, every, count = (dose[field] for field in FIELDS)
     return {
-        "time": (time >= t0, "t0 or later"),
+        "time": (time >= t0, Message(Argument("t0"), " or later")),
         "amount": (xp.isfinite(amount), "finite"),
         "duration": ((duration >= 0) & xp.isfinite(duration), "zero or more"),
         "count": ((count >= 0) & (count == xp.round(count)), "a whole number"),
@@ -129,4 +129,4 @@ def check_dose(index: int, dose: Mapping[str, Any], t0: Any) -> None:
     for field, (valid, wanted) in requirements(dose, t0).items():
         if not np.all(valid):
             found = np.broadcast_to(dose[field], np.shape(valid))[~valid].flat[0]
-            raise ModelError(f"the {field} of dose {index} is {found:g}; it must be {wanted}")
+            raise ModelError(f"the {field} of dose {index} is {found:g}; it must be ", wanted)

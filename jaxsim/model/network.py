@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from jaxsim.model.definition import Definition, define, find_channel
-from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
+from jaxsim.model.errors import Argument, ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.events import Event
 from jaxsim.model.parsing import Formula, parse
 from jaxsim.model.reaction import Reaction, equation_text, label, sides
@@ -134,8 +134,9 @@ def check_delay(delay: Formula, declared: Collection[str], where: str) -> None:
     where = f"the delay of {where}"
     for name in sorted(parse(delay, declared, where).names.difference(declared)):
         raise ModelError(
-            f"{where}: {describe_unknown('name', name, declared)} "
-            f"(to add it as a parameter, pass params={{{name!r}: VALUE}})"
+            f"{where}: {describe_unknown('name', name, declared)} (to add it as a parameter, pass ",
+            Argument("params", "VALUE", key=name),
+            ")",
         )
 
 

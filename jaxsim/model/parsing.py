@@ -44,7 +44,7 @@ def parse(formula: Formula, declared: Collection[str], where: str) -> Expression
     try:
         return _parse_text(formula, declared)
     except ModelError as error:
-        raise ModelError(f"{where}: {error}") from None
+        raise ModelError(f"{where}: ", error) from None
 
 
 def _parse_text(text: str, declared: Collection[str]) -> Expression:

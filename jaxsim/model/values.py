@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
+from jaxsim.model.errors import Argument, ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import TIME, ZERO, Expression, apply, rewrite, substitute
 from jaxsim.model.parsing import check_size
@@ -42,7 +42,7 @@ def as_numbers(value: Any, what: str) -> Any:
     except ValueError:
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
-        raise ModelError(f"{what} must be a number or an array of numbers, not {value!r}")
+        raise ModelError(what, f" must be a number or an array of numbers, not {value!r}")
     if array.dtype == np.float32:
         # The decimal that the user wrote: 0.7 must tie with an event at 0.7, not fall short.
         array = array.astype(str)
@@ -98,7 +98,7 @@ def _read(
             raise ModelError(f"{name!r} is not a {kind}; pass it in {elsewhere}=")
         if name not in known:
             raise ModelError(f"{argument}: {describe_unknown(kind, name, known)}")
-    return {name: as_numbers(value, f"{argument}[{name!r}]") for name, value in given.items()}
+    return {name: as_numbers(value, Argument(argument, key=name)) for name, value in given.items()}
 
 
 def resolve(

@@ -18,7 +18,7 @@ import numpy as np
 from jaxsim.ensemble import clock
 from jaxsim.model import expression as ex
 from jaxsim.model.definition import Definition, Trigger
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import Message, ModelError, Phrase
 from jaxsim.model.events import Dose, check_dose, read_doses, requirements
 from jaxsim.model.expression import ONE, TIME, ZERO, Expression, apply
 from jaxsim.model.values import Values, compute, is_traced
@@ -67,7 +67,7 @@ def _check(index: int, dose: Mapping[str, Any], t0: Any) -> Any:
     for field, (valid, wanted) in _requirements(known, 0 if is_traced(t0) else t0, np).items():
         if not np.all(valid):
             found = np.broadcast_to(known[field], np.shape(valid))[~valid].flat[0]
-            raise ModelError(f"the {field} of dose {index} is {found:.15g}; {wanted}")
+            raise ModelError(f"the {field} of dose {index} is {found:.15g}; ", wanted)
     if not is_traced(dose, t0):
         return True
     checks = [*requirements(dose, t0, jnp).values(), *_requirements(dose, t0, jnp).values()]
@@ -84,7 +84,11 @@ def _requirements(dose: Mapping[str, Any], t0: Any, xp: Any) -> dict[str, tuple[
     return {
         "duration": (
             dose["duration"] == 0,
-            "a stochastic run cannot take an infusion. Use solve, or repeat a bolus with every=",
+            Message(
+                "a stochastic run cannot take an infusion. Use ",
+                Phrase("solve"),
+                ", or repeat a bolus with every=",
+            ),
         ),
         "amount": (is_whole, "a stochastic run needs a whole number of molecules"),
         "every": (

@@ -10,7 +10,7 @@ import jax
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.model.arguments import DTYPES, one_of, output_times, positive_count, read_replicates
 from jaxsim.model.definition import Definition, find_channel
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import ModelError, Phrase
 from jaxsim.model.events import Dose
 from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
@@ -119,9 +119,11 @@ def read_request(
 def refuse_deterministic(definition: Definition) -> None:
     for name in definition.rate_rules:
         raise ModelError(
-            f"the rate rule for {name!r} has no stochastic form: it changes a value continuously, "
-            "and a stochastic run changes only at reactions and events. Use solve, or write the "
-            "change as reactions"
+            f"the rate rule for {name!r} has no stochastic form: it changes a value "
+            "continuously, and a stochastic run changes only at reactions and events. "
+            "Use ",
+            Phrase("solve"),
+            ", or write the change as reactions",
         )
     formulas = [(f"the formula for {name!r}", value) for name, value in definition.start.items()]
     formulas += [(f"reaction {each.label!r}", each.law) for each in definition.channels]
@@ -130,9 +132,11 @@ def refuse_deterministic(definition: Definition) -> None:
     for where, formula in formulas:
         if "delay" in getattr(formula, "operators", ()):
             raise ModelError(
-                f"delay() in {where} has no stochastic form: it reads a past value, but does not "
-                "say which molecules are on their way. Use solve, or delay a reaction's products "
-                "with Reaction(delay=) or Network.with_delay"
+                f"delay() in {where} has no stochastic form: it reads a past value, but does "
+                "not say which molecules are on their way. Use ",
+                Phrase("solve"),
+                ", or delay a reaction's products with ",
+                Phrase("Reaction(delay=) or Network.with_delay"),
             )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.errors import Argument, Message, ModelError, describe_unknown
 from jaxsim.readers import cells
 from jaxsim.readers.sheets import Sheet
 
@@ -33,7 +33,9 @@ _DOSE_TITLES = {
     **{role: (role,) for role in ("rate", "addl", "ii", "ss", "adm")},
 }
 
-_HOW = "outputs= chooses the quantities to fit, and gives the model's name for each"
+_HOW = Message(
+    Argument("outputs="), " chooses the quantities to fit, and gives the model's name for each"
+)
 
 
 def _word(title: str) -> str:
@@ -79,10 +81,10 @@ def assign_roles(
     roles: dict[str, str] = {}
     for role, title in columns.items():
         if role not in ROLES:
-            raise ModelError(f"columns: {describe_unknown('role', role, ROLES)}")
+            raise ModelError(Argument("columns"), f": {describe_unknown('role', role, ROLES)}")
         if title is not None:
             if (found := sheet.find(title, "columns")) in roles.values():
-                raise ModelError(f"columns: {found!r} is given two roles")
+                raise ModelError(Argument("columns"), f": {found!r} is given two roles")
             roles[role] = found
     of_others = {title for titles in sd_columns(sheet.columns).values() for title in titles}
     for role, groups in (_TITLES | _DOSE_TITLES).items():
@@ -98,19 +100,27 @@ def assign_roles(
             measured = {*known, *(title for name in asked for title in cells.alike(name, free))}
             found_titles = _recognised(groups, [title for title in free if title not in measured])
         if len(found_titles) > 1:
-            fix = f"choose with columns={{{role!r}: TITLE}}" if role in ROLES else "keep one"
+            fix = (
+                Message("choose with ", Argument("columns", "TITLE", key=role))
+                if role in ROLES
+                else "keep one"
+            )
             first, second = found_titles[:2]
-            raise ModelError(f"columns {first!r} and {second!r} could both be the {role}; {fix}")
+            raise ModelError(f"columns {first!r} and {second!r} could both be the {role}; ", fix)
         if found_titles:
             roles[role] = found_titles[0]
     for role in ("time", "value") if "name" in roles else ("time",):
         if role not in roles:
             raise ModelError(
                 f"the table has no {role} column among {', '.join(map(repr, sheet.columns))}; "
-                f"name it with columns={{{role!r}: TITLE}}"
+                "name it with ",
+                Argument("columns", "TITLE", key=role),
             )
     if "duration" in roles and "amount" not in roles:
-        raise ModelError("a duration needs doses; name their column with columns={'amount': TITLE}")
+        raise ModelError(
+            "a duration needs doses; name their column with ",
+            Argument("columns", "TITLE", key="amount"),
+        )
     return roles
 
 
@@ -156,7 +166,9 @@ def filter_rows(
         if title not in of_measurements:
             dosing &= kept | ~sheet.filled(title)
         if not measuring.any():
-            raise ModelError(f"rows: no row is left once column {title!r} must be {wanted!r}")
+            raise ModelError(
+                Argument("rows"), f": no row is left once column {title!r} must be {wanted!r}"
+            )
     return measuring, dosing
 
 
@@ -165,11 +177,14 @@ def _range(title: str, wanted: tuple[Any, ...]) -> tuple[float, float]:
         low, high = map(float, wanted)
     except (TypeError, ValueError):
         raise ModelError(
-            f"rows: a tuple for {title!r} is a range of two numbers, not {wanted!r}; "
-            "give several values as a list"
+            Argument("rows"),
+            f": a tuple for {title!r} is a range of two numbers, not {wanted!r}; give "
+            "several values as a list",
         ) from None
     if not low <= high:
-        raise ModelError(f"rows: the range for {title!r} is reversed: {low:g} is above {high:g}")
+        raise ModelError(
+            Argument("rows"), f": the range for {title!r} is reversed: {low:g} is above {high:g}"
+        )
     return low, high
 
 
@@ -185,7 +200,9 @@ def _equal(sheet: Sheet, title: str, wanted: Any, known: Sequence[str]) -> np.nd
             numeric = np.array([bool(cells.readings(cell)) for cell in sheet.columns[title]])
             found = sheet.numbers(title, numeric) == number
         if not found.any():
-            raise ModelError(f"rows: column {title!r}: {describe_unknown('value', value, present)}")
+            raise ModelError(
+                Argument("rows"), f": column {title!r}: {describe_unknown('value', value, present)}"
+            )
         kept |= found
     return kept
 
@@ -200,10 +217,12 @@ def _spellings(name: str, present: Iterable[str], known: Sequence[str]) -> list[
 def _in_model(name: str, known: Sequence[str], place: str) -> str:
     found = cells.alike(name, known) or cells.alike(cells.without_unit(name), known)
     if len(found) > 1:
-        raise ModelError(f"{place}: {name!r} could be output {found[0]!r} or {found[1]!r}")
+        raise ModelError(place, f": {name!r} could be output {found[0]!r} or {found[1]!r}")
     if not found:
         cause = describe_unknown("output", name, known)
-        raise ModelError(f"{place}: {cause}" + ("" if place == "outputs" else f" ({_HOW})"))
+        raise ModelError(
+            place, f": {cause}", "" if place == "outputs" else Message(" (", _HOW, ")")
+        )
     return found[0]
 
 
@@ -222,8 +241,10 @@ def long_series(
         found = _spellings(name, present, known) or cells.alike(name, present)
         if not found:
             cause = describe_unknown("output", name, present)
-            raise ModelError(f"outputs: among the values of column {title!r}, {cause}")
-        meaning |= dict.fromkeys(found, _in_model(output, known, "outputs"))
+            raise ModelError(
+                Argument("outputs"), f": among the values of column {title!r}, {cause}"
+            )
+        meaning |= dict.fromkeys(found, _in_model(output, known, Argument("outputs")))
     for name in () if asked else present:
         place = sheet.place(np.flatnonzero(valued & (names == name))[0], title)
         meaning[name] = _in_model(name, known, place)
@@ -246,7 +267,8 @@ def wide_series(
         meaning = {roles["value"]: _only_output(roles["value"], asked, known)}
     elif asked:
         meaning = {
-            sheet.find(n, "outputs"): _in_model(o, known, "outputs") for n, o in asked.items()
+            sheet.find(n, "outputs"): _in_model(o, known, Argument("outputs"))
+            for n, o in asked.items()
         }
     else:
         # A column of numbers that the model lacks may be a misspelt output, so it is refused.
@@ -259,15 +281,18 @@ def wide_series(
         }
     for role, title in roles.items():
         if title in meaning and role != "value":
-            raise ModelError(f"outputs: column {title!r} is the {role}, and no measurement")
+            raise ModelError(
+                Argument("outputs"), f": column {title!r} is the {role}, and no measurement"
+            )
     first: dict[str, str] = {}
     for title, output in () if asked else meaning.items():
         if (other := first.setdefault(output, title)) != title:
-            raise ModelError(f"columns {other!r} and {title!r} are both {output!r} ({_HOW})")
+            raise ModelError(f"columns {other!r} and {title!r} are both {output!r} (", _HOW, ")")
     if "sigma" in roles and not sigma_is_given and len({*meaning, *modelled}) > 1:
         raise ModelError(
             f"column {roles['sigma']!r} does not say whose SD it is; title it like "
-            f"'{next(iter(meaning))}_sd', or use it for all with columns={{'sigma': TITLE}}"
+            f"'{next(iter(meaning))}_sd', or use it for all with ",
+            Argument("columns", "TITLE", key="sigma"),
         )
     return [
         Series(title, _sigma(sheet, roles, title), np.full(len(sheet.row_numbers), output))
@@ -279,13 +304,16 @@ def _only_output(title: str, asked: Mapping[str, str], known: Sequence[str]) -> 
     """What a column of values holds, where no column of names says."""
     if len(asked) > 1:
         raise ModelError(
-            f"several outputs are asked for, but no column says which of them {title!r} holds; "
-            "name it with columns={'name': TITLE}"
+            f"several outputs are asked for, but no column says which of them {title!r} "
+            "holds; name it with ",
+            Argument("columns", "TITLE", key="name"),
         )
     for name, output in asked.items():
         if name == output or cells.alike(name, [title]):
-            return _in_model(output, known, "outputs")
-        raise ModelError(f"outputs: the values are in column {title!r}, and not in {name!r}")
+            return _in_model(output, known, Argument("outputs"))
+        raise ModelError(
+            Argument("outputs"), f": the values are in column {title!r}, and not in {name!r}"
+        )
     return known[0] if len(known) == 1 else _in_model(title, known, f"column {title!r}")
 
 
@@ -295,7 +323,8 @@ def _sigma(sheet: Sheet, roles: Mapping[str, str], title: str) -> str | None:
     if len(found) > 1:
         raise ModelError(
             f"columns {found[0]!r} and {found[1]!r} could both be the SD of {title!r}; "
-            "keep one, or choose with columns={'sigma': TITLE}"
+            "keep one, or choose with ",
+            Argument("columns", "TITLE", key="sigma"),
         )
     if found and "%" in found[0] and "%" not in title:
         raise ModelError(f"column {found[0]!r} is a percentage; give SDs in the units of {title!r}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxsim.model.dde import DDE
-from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.errors import Argument, ModelError, describe_unknown
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network
 
@@ -31,18 +31,18 @@ def model_file(path: Path, max_bytes: int) -> Iterator[bytes]:
             raise ModelError("the file is empty")
         yield content
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        raise ModelError(f"cannot read {path}: ", error.strerror) from None
     except RecursionError:
         raise ModelError(f"{path}: its formulas and functions are nested too deeply") from None
     except ModelError as error:
-        raise ModelError(f"{path}: {error}") from None
+        raise ModelError(f"{path}: ", error) from None
 
 
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        raise ModelError(f"cannot read {path}: ", error.strerror) from None
     except UnicodeDecodeError:
         raise ModelError(
             f"{path} is not UTF-8 text; save it as UTF-8, or a table as xlsx"
@@ -82,7 +82,7 @@ def run_python(path: Path) -> dict[str, Any]:
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else str(path)
         kind = "" if isinstance(error, ModelError) else f"{type(error).__name__}: "
-        raise ModelError(f"{place}: {kind}{error}") from error
+        raise ModelError(f"{place}: {kind}", error) from error
     finally:
         sys.path.remove(folder)
 
@@ -110,14 +110,15 @@ def is_sbml(path: Path) -> bool:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             start = file.read(4096)
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        raise ModelError(f"cannot read {path}: ", error.strerror) from None
     suffix = path.suffix.lower()
     if suffix in (".xml", ".sbml", ".omex") or start.lstrip().startswith(("<", "PK\x03\x04")):
         return True
     if suffix == ".bngl" or re.search(r"(?m)^\s*begin (parameters|species|model)\s*$", start):
         raise ModelError(
-            f"{path} is a BioNetGen file, which cannot be read. Export SBML with its writeSBML(), "
-            "and load that with discrete_mass_action=True"
+            f"{path} is a BioNetGen file, which cannot be read. Export SBML with its "
+            "writeSBML(), and load that with ",
+            Argument("discrete_mass_action", True),
         )
     if re.search(r"(?m)^[\s-]*(sbml_files|model_files):", start):
         raise ModelError(

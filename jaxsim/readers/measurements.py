@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import Argument, ModelError
 from jaxsim.readers import cells, nonmem
 from jaxsim.readers.columns import (
     Series,
@@ -169,7 +169,9 @@ def _refuse_hidden_groups(
             if labels[earlier := first.setdefault(key, row)] != labels[row]:
                 raise ModelError(
                     f"rows {sheet.row_numbers[earlier]} and {sheet.row_numbers[row]} are both at "
-                    f"time {key[1]:g} but differ in column {title!r}; keep one group with "
-                    f"rows={{{title!r}: VALUE}}, fit all with columns={{'subject': {title!r}}}, "
-                    "or title the column 'replicate' to pool them"
+                    f"time {key[1]:g} but differ in column {title!r}; keep one group with ",
+                    Argument("rows", "VALUE", key=title),
+                    ", fit all with ",
+                    Argument("columns", repr(title), key="subject"),
+                    ", or title the column 'replicate' to pool them",
                 )

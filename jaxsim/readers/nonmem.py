@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jaxsim.model.errors import Argument, Message
 from jaxsim.readers.sheets import Sheet
 
 _MOST_ADDITIONAL = 1000
@@ -59,18 +60,26 @@ def check_measurements(sheet: Sheet, roles: Mapping[str, str], used: np.ndarray)
     sheet.refuse(
         _codes(sheet, roles, "censored", used) != 0,
         roles.get("censored", ""),
-        "marks a censored value, which cannot be fitted; leave such rows out with rows=",
+        Message(
+            "marks a censored value, which cannot be fitted; leave such rows out with ",
+            Argument("rows="),
+        ),
     )
     if "name" not in roles:
-        fix = "say what each holds with columns={'name': TITLE} and outputs="
-        _require_one(sheet, roles.get("compartment"), used, f"measurements; {fix}")
+        fix = Message(
+            "say what each holds with ",
+            Argument("columns", "TITLE", key="name"),
+            " and ",
+            Argument("outputs="),
+        )
+        _require_one(sheet, roles.get("compartment"), used, Message("measurements; ", fix))
 
 
 def _require_one(sheet: Sheet, title: str | None, among: np.ndarray, what: str) -> None:
     if title is not None and (among := among & sheet.filled(title)).any():
         labels = sheet.labels(title)
         sheet.refuse(
-            among & (labels != labels[among][0]), title, f"differs from the earlier {what}"
+            among & (labels != labels[among][0]), title, Message("differs from the earlier ", what)
         )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.errors import Argument, ModelError, describe_unknown
 from jaxsim.readers import cells
 from jaxsim.readers.cells import Cell
 from jaxsim.readers.files import read_text
@@ -55,15 +55,19 @@ class Sheet:
         for index in np.flatnonzero(wrong)[:1]:
             cell = cells.label(self.columns[title][index])
             shown = repr(cell) if cell else "an empty cell"
-            raise ModelError(f"{self.place(index, title)}: {shown} {cause}")
+            raise ModelError(f"{self.place(index, title)}: {shown} ", cause)
 
     def find(self, title: Any, argument: str) -> str:
         label = cells.label(title)
         found = cells.alike(label, self.columns) or cells.alike(_titles([label])[0], self.columns)
         if not found:
-            raise ModelError(f"{argument}: {describe_unknown('column', title, self.columns)}")
+            raise ModelError(
+                Argument(argument), f": {describe_unknown('column', title, self.columns)}"
+            )
         if len(found) > 1:
-            raise ModelError(f"{argument}: {title!r} could be column {found[0]!r} or {found[1]!r}")
+            raise ModelError(
+                Argument(argument), f": {title!r} could be column {found[0]!r} or {found[1]!r}"
+            )
         return found[0]
 
     def labels(self, title: str) -> np.ndarray:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import Argument, ModelError
 from jaxsim.model.values import as_numbers, is_traced
 from jaxsim.results.sums import module_of
 
@@ -41,15 +41,15 @@ class Binned(NamedTuple):
 
 
 def read_edges(given: Any, name: str) -> np.ndarray:
-    what = f"histograms[{name!r}]"
+    what = Argument("histograms", key=name)
     if is_traced(given):
-        raise ModelError(f"{what} cannot be traced; give plain numbers")
+        raise ModelError(what, " cannot be traced; give plain numbers")
     edges = as_numbers(given, what)
     if not edges.ndim:
         return np.arange(positive_count(given, what, _MOST_BINS) + 1.0)
     if edges.ndim > 1 or len(edges) < 2 or not np.isfinite(edges).all() or min(np.diff(edges)) <= 0:
         raise ModelError(
-            f"{what} must be a number of bins, or at least two finite edges in increasing order"
+            what, " must be a number of bins, or at least two finite edges in increasing order"
         )
     return edges
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxsim.backend.control import choose
 from jaxsim.ensemble.clock import Clock, to_float
 from jaxsim.model.definition import Definition
+from jaxsim.model.errors import Argument, Message, PythonOnly
 from jaxsim.network.program import Numbers, Program
 from jaxsim.network.request import LARGEST_CAPACITY, Request
 from jaxsim.network.timed_events import BAD_DELAY, ENDLESS
@@ -120,16 +121,19 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
 
 
 def describe_failure(request: Request, replicate: int, ending: Ending) -> str:
-    return (
-        f"replicate {replicate} failed {describe_fault(request, ending)} "
-        f"To see its last steps, call {_replay(request, replicate)}. "
-        "With throw=False the other replicates are kept, and `status` marks the failed ones."
+    return Message(
+        f"replicate {replicate} failed ",
+        describe_fault(request, ending),
+        PythonOnly(f" To see its last steps, call {_replay(request, replicate)}."),
+        PythonOnly(
+            " With throw=False the other replicates are kept, and `status` marks the failed ones."
+        ),
     )
 
 
 def describe_fault(request: Request, ending: Ending) -> str:
     time = float(request.t0) + float(to_float(ending.clock))
-    return f"at t = {time:.9g}: {_cause(request.definition, ending, request.capacity)}"
+    return Message(f"at t = {time:.9g}: ", _cause(request.definition, ending, request.capacity))
 
 
 def _replay(request: Request, replicate: int) -> str:
@@ -163,11 +167,13 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
         elif channel is not None:
             advice = " Its propensity must be zero whenever it lacks what it takes away."
             if channel.reactants.get(species, 0) > 1 and not definition.discrete_mass_action:
-                advice += (
+                advice += Message(
                     f" If its law is k*{species}*{species} and means k*{species}*({species} - 1), "
-                    "load the model with discrete_mass_action=True."
+                    "load the model with ",
+                    Argument("discrete_mass_action", True),
+                    ".",
                 )
-        return f"{culprit} would make the count of {species!r} negative.{advice}"
+        return Message(f"{culprit} would make the count of {species!r} negative.", advice)
     if status == Status.BAD_PROPENSITY:
         value = float(ending.propensity)
         if value < 0:
@@ -181,14 +187,23 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
                 "bound can be proved for it here, as for sin(t) / t. Check its law and parameters."
             )
         size = "NaN" if math.isnan(value) else "infinite" if math.isinf(value) else f"{value:g}"
-        advice = ' If a term is beyond 1e30 or 1e-30, pass precision="double".' * (
-            ending.propensity.itemsize == 4
+        advice = (
+            Message(
+                " If a term is beyond 1e30 or 1e-30, pass ", Argument("precision", "double"), "."
+            )
+            if ending.propensity.itemsize == 4
+            else ""
         )
-        return f"the propensity of {culprit} is {size}. Check its law and parameters.{advice}"
+        return Message(
+            f"the propensity of {culprit} is {size}. Check its law and parameters.", advice
+        )
     if status == Status.BUFFER_FULL and capacity is not None:
-        return (
-            f"{culprit} has more pending completions than capacity={capacity} allows. Pass a "
-            f"larger one, such as capacity={4 * capacity}, or leave it out to have it chosen."
+        return Message(
+            f"{culprit} has more pending completions than ",
+            Argument("capacity", capacity),
+            " allows. Pass a larger one, such as ",
+            Argument("capacity", 4 * capacity),
+            ", or leave it out to have it chosen.",
         )
     return {
         Status.BUFFER_FULL: (
@@ -196,16 +211,24 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
             f"{LARGEST_CAPACITY:,}. Check its rate and its delay."
         ),
         Status.NOTHING_TO_CANCEL: (
-            f"{culprit} cancels a completion, but none is pending. Its propensity must be zero "
-            "then; if what it removes is there at the start, give those completions in pending=."
+            Message(
+                f"{culprit} cancels a completion, but none is pending. Its propensity must be "
+                "zero then; if what it removes is there at the start, give those completions "
+                "in ",
+                Argument("pending="),
+                ".",
+            )
         ),
         Status.COUNT_OVERFLOW: (
             f"{culprit} makes the count of {species!r} overflow the largest, 2^31 - 1. "
             "End the run earlier, or check the rates."
         ),
         Status.EVENT_LIMIT: (
-            f"it reached the event limit after {int(ending.reactions):,} reactions. "
-            "Raise max_events, end the run earlier, or check the rates."
+            Message(
+                f"it reached the event limit after {int(ending.reactions):,} reactions. Raise ",
+                Argument("max_events"),
+                ", end the run earlier, or check the rates.",
+            )
         ),
         Status.BAD_COUNT: (
             f"{culprit} sets {species!r} to a value that is not a whole number. "
@@ -214,8 +237,12 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
         Status.EVENT_LOOP: f"{ENDLESS}, the last being {culprit}.",
         Status.BAD_EVENT_DELAY: f"{culprit} {BAD_DELAY}.",
         Status.NEEDS_DOUBLE_PRECISION: (
-            f"a formula needs the last digit of {species!r}, which is too large for single "
-            'precision. Pass precision="double".'
+            Message(
+                f"a formula needs the last digit of {species!r}, which is too large for "
+                "single precision. Pass ",
+                Argument("precision", "double"),
+                ".",
+            )
         ),
     }[status]
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.chunks import Chunk
 from jaxsim.model.arguments import LARGEST_COUNT, in_order
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import Argument, Message, ModelError
 from jaxsim.model.reaction import describe_bad_delay
 from jaxsim.model.values import compute, is_traced
 from jaxsim.network.planning import Lifted, Plan
@@ -28,7 +28,9 @@ def whole_ensemble(plan: Plan, request: Request, slots: int, room: int = 0) -> C
     """`room` is for so many outputs, if that is more than there are."""
     times, t0, dtype = request.times, request.t0, plan.program.dtype
     if dtype == "float32" and not is_traced(times, t0) and times[-1] - t0 > 1e35:
-        raise ModelError('the run is too long for single precision; pass precision="double"')
+        raise ModelError(
+            "the run is too long for single precision; pass ", Argument("precision", "double")
+        )
     own, batched = gather(plan, request, slots)
     for valid in filter(is_traced, (dose.valid for dose in request.doses)):
         own, batched = _failing_unless(valid, own, batched)
@@ -150,8 +152,9 @@ def _real(value: Any, dtype: str, source: str) -> Any:
     lost = (size > 0) & (size < limits.tiny) | (size > limits.max) & np.isfinite(size)
     if dtype == "float32" and lost.any():
         raise ModelError(
-            f"{source} uses the number {value[lost].flat[0]:g}, which single precision cannot "
-            'hold; pass precision="double"'
+            f"{source} uses the number {value[lost].flat[0]:g}, which single precision "
+            "cannot hold; pass ",
+            Argument("precision", "double"),
         )
     return value.astype(dtype)
 
@@ -171,12 +174,15 @@ def whole_count(value: Any, species: str) -> Any:
         found = np.asarray(value)[~valid].flat[0]
         hint = ""
         if 0 < found < LARGEST_COUNT:
-            hint = (
-                " If the amounts of an imported model are in moles, load it with to_molecules=True."
+            hint = Message(
+                " If the amounts of an imported model are in moles, load it with ",
+                Argument("to_molecules", True),
+                ".",
             )
         raise ModelError(
-            f"species {species!r} starts at {found:.15g}{_where(~valid, value.ndim > 0)}, but "
-            f"a count must be a whole number from 0 to {LARGEST_COUNT:,}.{hint}"
+            f"species {species!r} starts at {found:.15g}{_where(~valid, value.ndim > 0)}, "
+            f"but a count must be a whole number from 0 to {LARGEST_COUNT:,}.",
+            hint,
         )
     return module.where(valid, whole, -1).astype(np.int32)
 
@@ -236,8 +242,10 @@ def first_slots(program: Program, request: Request) -> int:
     wanted = max(wanted, at_start, FEWEST_SLOTS)
     if wanted > LARGEST_CAPACITY:
         raise ModelError(
-            f"reactions with one delay can have at most {LARGEST_CAPACITY:,} completions pending "
-            "between them; pass a smaller capacity, or none"
+            f"reactions with one delay can have at most {LARGEST_CAPACITY:,} completions "
+            "pending between them; pass a smaller ",
+            Argument("capacity"),
+            ", or none",
         )
     return 1 << (wanted - 1).bit_length()
 

@@ -151,7 +151,8 @@ def simulate_network(
         kept = with_best_form(run, plan.program)
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
-        raise SimulationError(describe_failure(request, int(replicate), ending))
+        failed = int(replicate)
+        raise SimulationError(describe_failure(request, failed, ending), replicate=failed)
     with on_host_if_asked(), device_for(dtype):
         fields = result_fields(kept, keeping, reader, request.times)
     return Result(

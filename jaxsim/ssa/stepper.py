@@ -200,7 +200,7 @@ class Stepper:
         state, added = _step(self._program, self._numbers, horizon, lane, uniforms)
         if state.action == FAILED:
             ending = diagnose(self._program, self._numbers, _alone(state), jnp.int32(0))
-            raise SimulationError(f"the step failed {describe_fault(self._request, ending)}")
+            raise SimulationError("the step failed ", describe_fault(self._request, ending))
         return self._stored(_Lane(state, lane.ring), added, u_cancel)
 
     def _stored(self, lane: _Lane, added: Any, u_cancel: float | None) -> _Lane:

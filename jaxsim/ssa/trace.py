@@ -23,7 +23,7 @@ from jaxsim.ensemble.clock import Clock, to_float
 from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
 from jaxsim.model.definition import Definition
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import Argument, Message, ModelError
 from jaxsim.network.doses import OPENING, doses_between, doses_given, order_of_table
 from jaxsim.network.planning import Plan
 from jaxsim.network.program import Program
@@ -165,8 +165,9 @@ def _replay(
     most = min(MOST_ROWS, _MOST_CELLS // max(columns, 1))
     if steps - skipped > most:
         raise ModelError(
-            f"this path has {steps:,} steps, and its trace holds at most {most:,}; "
-            "pass last= to see its end, or end the times earlier"
+            f"this path has {steps:,} steps, and its trace holds at most {most:,}; pass ",
+            Argument("last="),
+            " to see its end, or end the times earlier",
         )
     # The limit on steps stops the fast loop just where the log is to begin.
     numbers = chunk.own.numbers._replace(step_limit=np.int32(skipped - 1))
@@ -225,7 +226,9 @@ def trace_network(request: Request, replicate: int, last: int | None) -> "pandas
     table = table.iloc[int(log.state.steps[0] > 0) : len(table) - (not ending.status)]
     table = table.reset_index(drop=True)
     failure = (
-        f"replicate {replicate} failed {describe_fault(request, ending)}" if ending.status else None
+        Message(f"replicate {replicate} failed ", describe_fault(request, ending))
+        if ending.status
+        else None
     )
     table.attrs["failure"] = failure
     return table

@@ -14,7 +14,7 @@ from jaxsim.api import simulate, stochastic
 from jaxsim.backend.devices import require_memory, tracing
 from jaxsim.ensemble.progress import Progress, part_of, shown_progress
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
-from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.errors import Argument, Message, ModelError, SimulationError
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network
 from jaxsim.model.values import is_traced
@@ -106,7 +106,7 @@ class Sweep:
         try:
             result = simulate(self.model, **arguments, replicates=numbers, progress=progress)
         except (SimulationError, ModelError) as error:
-            error.args = (self._naming_the_set(str(error)),)
+            error.args = (self._naming_the_set(error.message),)
             raise
         return datasets.by_set(result, len(chosen))
 
@@ -117,18 +117,23 @@ class Sweep:
             found.setdefault("initial" if name in species else "params", {})[name] = value
         return found
 
-    def _naming_the_set(self, message: str) -> str:
+    def _naming_the_set(self, message: Message) -> Message:
         found = re.search(r"(?:^|\bin )replicate (\d+)", message)
         if found is None:
             return message
         index = int(found[1]) // self.replicates
-        message = re.sub(r" replicates=range\(.*?\),", "", message)
-        for argument, values in self.sorted(self.sets.at(index)).items():
-            given = f"{argument} | " * bool(self.arguments.get(argument))
-            spelled = f"{argument}={given}{values}"
-            message = message.replace(f"{argument}={argument},", f"{spelled},")
-            message = message.replace("the same arguments, ", f"the same arguments, {spelled}, ")
-        return f"in {self.sets.describe(index)}, {message}"
+
+        def with_its_values(text: str) -> str:
+            """In the call of `trace` that the message suggests."""
+            text = re.sub(r" replicates=range\(.*?\),", "", text)
+            for argument, values in self.sorted(self.sets.at(index)).items():
+                given = f"{argument} | " * bool(self.arguments.get(argument))
+                spelled = f"{argument}={given}{values}"
+                text = text.replace(f"{argument}={argument},", f"{spelled},")
+                text = text.replace("the same arguments, ", f"the same arguments, {spelled}, ")
+            return text
+
+        return f"in {self.sets.describe(index)}, " + message.edited(with_its_values)
 
 
 def plan_sweep(model: Any, sets: Any, replicates: int, **arguments: Any) -> Sweep:
@@ -150,7 +155,9 @@ def plan_sweep(model: Any, sets: Any, replicates: int, **arguments: Any) -> Swee
                 raise ModelError(f"{name!r} is both swept and set; give it once")
             is_sites = isinstance(model, Model) and np.ndim(value) > 1
             if not is_sites and np.ndim(value) > np.ndim(names.declared.get(name, value)):
-                raise ModelError(f"{argument}[{name!r}] has several values; sweep it instead")
+                raise ModelError(
+                    Argument(argument, key=name), " has several values; sweep it instead"
+                )
     if isinstance(model, Model):
         # Only a kind that is declared as a number can have one for each replicate.
         placed = {kind: 0 for kind in sets.values if np.ndim(model.initial.get(kind, 0))}

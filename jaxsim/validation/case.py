@@ -11,7 +11,7 @@ import numpy as np
 from jaxsim import api
 from jaxsim.model.arguments import output_times
 from jaxsim.model.dde import DDE
-from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.errors import Argument, Message, ModelError, SimulationError
 from jaxsim.model.network import Network
 from jaxsim.results.names import CONCENTRATION, PENDING
 from jaxsim.validation.checks import Check, Reference
@@ -116,10 +116,21 @@ def model_case(
     try:
         found = exact(model, max_states=max_states, **given)
     except NoReferenceError as error:
-        instead = "Pass conservation_only=True to check its conservation laws, or compare"
+        instead = (
+            Message(
+                "Pass ",
+                Argument("conservation_only", True),
+                " to check its conservation laws, or compare",
+            )
+            if laws
+            else "Compare"
+        )
         raise ModelError(
-            f"{model.name!r} has no exact reference: {error}. {instead if laws else 'Compare'} an "
-            "ensemble with another simulator's"
+            f"{model.name!r} has no exact reference: ",
+            error,
+            ". ",
+            instead,
+            " an ensemble with another simulator's",
         ) from None
     references = [found._references[species] for species in model.species]
     return MomentCase(name, model, references, given, found._method)
@@ -171,7 +182,7 @@ class SolveCase:
                 found = self._solve(self.arguments)
             except SimulationError as error:
                 # As a user would, on that advice.
-                if 'method="stiff"' not in str(error):
+                if error.arguments.get("method") != "stiff":
                     raise
                 found = self._solve({**self.arguments, "method": "stiff"})
         if options.progress:

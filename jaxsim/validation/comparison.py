@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxsim.model.arguments import nearest_outputs
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import Argument, ModelError
 from jaxsim.model.network import Network
 from jaxsim.readers import cells
 from jaxsim.validation.checks import (
@@ -51,7 +51,9 @@ def compare_with(
 ) -> Report:
     """`arguments` are for `exact`, where the reference is a model."""
     if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < 1):
-        raise ModelError(f"tolerance must be a fraction such as 0.02, not {tolerance!r}")
+        raise ModelError(
+            Argument("tolerance"), f" must be a fraction such as 0.02, not {tolerance!r}"
+        )
     if isinstance(reference, Network):
         ours = _samples(samples, times, [*reference.species, *reference.rules])
         reference = exact(reference, ours.times, **arguments)
@@ -100,7 +102,9 @@ def _report(
             )
             checks += _against_reference(values, theirs[name].at(rows), jump, tolerance)
         elif tolerance:
-            raise ModelError("tolerance needs a true reference, not a second ensemble")
+            raise ModelError(
+                Argument("tolerance"), " needs a true reference, not a second ensemble"
+            )
         else:
             checks += check_two(own, ours.times, values, theirs.values[name][:, rows])
     if left := [name for name in (*ours.values, *known) if name not in (*names, *names.values())]:

@@ -54,7 +54,7 @@ def _cases(stem: Path, versions: dict[str, Path], wanted: str | None) -> list[Ca
         values = _values(settings, table)
         return [SolveCase(name, path, values) for name, path in named]
     except ModelError as error:
-        return [UnreadableCase(stem.name, str(error))]
+        return [UnreadableCase(stem.name, error.message)]
 
 
 def _values(settings: "_Settings", table: Path) -> list[Known]:

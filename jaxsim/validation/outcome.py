@@ -1,10 +1,12 @@
 """What became of one case, and how that is said in a line."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from jaxsim.model.errors import Message
 from jaxsim.validation.checks import CONSERVATION, Check
 
 FALSE_ALARM_RATE = 0.001
@@ -34,11 +36,11 @@ class Outcome:
         return not (check.p_values >= self.level).all()
 
     def line(self, width: int) -> str:
-        return f"{self.name:<{width}}  {'pass' if self.passed else 'FAIL'}  {self.finding()}"
+        return f"{self.name:<{width}}  {'pass' if self.passed else 'FAIL'}  " + self.finding()
 
     def finding(self) -> str:
         if not self.checks:
-            return f"{self.fault}: {' '.join(str(self.error).split())}"
+            return f"{self.fault}: " + Message(self.error).edited(lambda x: re.sub(r"\s+", " ", x))
         laws = [check for check in self.checks if check.statistic == CONSERVATION]
         others = [check for check in self.checks if check.statistic != CONSERVATION]
         parts = (

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxsim.model.arguments import output_times
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import Argument, ModelError
 from jaxsim.model.values import as_numbers
 from jaxsim.readers import cells
 from jaxsim.readers.columns import time_titles
@@ -89,7 +89,9 @@ def _from_trajectories(paths: Sequence[Mapping[str, Any]], times: Any) -> Sample
 
 def _from_run(run: Any) -> Samples:
     if host.saves_moments(run):
-        raise ModelError('a run with save="moments" has no samples; save its paths')
+        raise ModelError(
+            "a run with ", Argument("save", "moments"), " has no samples; save its paths"
+        )
     host.require_one_run(run)
     if failed := np.count_nonzero(host.host_status(run)):
         raise ModelError(f"{failed:,} replicates of the run failed, and the rest would be biased")
@@ -196,7 +198,7 @@ def timed_sheet(
         yield sheet, titles[0]
     except ModelError as error:
         named = isinstance(source, str | os.PathLike) and Path(source).name not in str(error)
-        raise ModelError(f"{Path(source).name}: {error}" if named else str(error)) from None
+        raise ModelError(f"{Path(source).name}: " if named else "", error) from None
 
 
 def column(sheet: Sheet, title: str, finite: bool = True) -> np.ndarray:

@@ -116,9 +116,9 @@ def run_cases(
         try:
             outcome = Outcome(case.name, level, tuple(case.run(own)), note=case.note)
         except ModelError as error:
-            outcome = Outcome(case.name, level, fault=REFUSED, error=str(error))
+            outcome = Outcome(case.name, level, fault=REFUSED, error=error.message)
         except SimulationError as error:
-            outcome = Outcome(case.name, level, fault=RUN_FAILED, error=str(error))
+            outcome = Outcome(case.name, level, fault=RUN_FAILED, error=error.message)
         outcomes.append(outcome)
         if show:
             show(outcome.line(width))

@@ -13,6 +13,7 @@ import jaxsim as js
 from jaxsim.cli.errors import with_flags
 from jaxsim.cli.main import app
 from jaxsim.cli.options import output_times
+from jaxsim.model.errors import Argument, PythonOnly
 
 
 def jaxsim(command):
@@ -131,7 +132,10 @@ def test_output_times_are_the_decimals_that_a_user_would_write():
 
 
 def test_messages_name_flags():
-    message = 'use precision="double", to_molecules=True, discrete_mass_action=True or max_events='
+    named = [Argument("precision", "double"), Argument("to_molecules", True)]
+    message = "use " + named[0] + ", " + named[1] + ", " + Argument("discrete_mass_action", True)
+    message += " or " + Argument("max_events=") + PythonOnly(", or throw=False")
+    assert message.startswith('use precision="double", to_molecules=True, discrete_mass_action=')
     flags = "use --precision double, --to-molecules, --discrete-mass-action or --max-events"
     assert with_flags(message) == flags
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import Argument, ModelError
 from jaxsim.model.lattice.grid import BEYOND, Grid, site_count, sites_of
 from jaxsim.model.values import as_numbers, is_traced
 
@@ -36,17 +36,17 @@ def read_starts(
     """With `declared`, these are a run's overrides, which may have a leading axis."""
     starts, nowhere = dict(declared or {}), [np.zeros(0, np.int32)]
     for kind, given in initial.items():
-        what = f"initial[{kind!r}]"
+        what = Argument("initial", key=kind)
         shape = getattr(given, "shape", None) or np.shape(np.asarray(given, object))
         is_mask = getattr(given, "dtype", None) == np.bool_
         counted = declared is not None and not declared[kind].sites[0].size and not is_mask
         if not shape or len(shape) == 1 and shape[0] and counted:
             number = as_numbers(given, what)
             if not is_traced(number) and not ((number >= 0) & (number % 1 == 0)).all():
-                raise ModelError(f"{what} must be a whole number of agents, not {given!r}")
+                raise ModelError(what, f" must be a whole number of agents, not {given!r}")
             starts[kind] = Start(nowhere, number, bool(shape))
         elif is_traced(given):
-            raise ModelError(f"{what} cannot be traced unless it is a number of agents")
+            raise ModelError(what, " cannot be traced unless it is a number of agents")
         else:
             several = declared is not None and (
                 is_mask and shape[1:] == grid.shape or len(shape) == 3 and shape != grid.shape

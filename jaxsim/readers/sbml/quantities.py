@@ -30,7 +30,7 @@ class Formulas:
         try:
             return from_libsbml(element.getMath(), self._call)
         except ModelError as error:
-            raise ModelError(f"{where}: {error}") from None
+            raise ModelError(f"{where}: ", error) from None
 
     def _call(self, function: str, arguments: list[Expression]) -> Expression:
         if function not in self._functions:

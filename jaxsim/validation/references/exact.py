@@ -10,7 +10,7 @@ import numpy as np
 from jaxsim import api
 from jaxsim.model import expression as ex
 from jaxsim.model.arguments import one_of, output_times, positive_count
-from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
+from jaxsim.model.errors import Message, ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
 from jaxsim.model.values import is_traced
@@ -108,7 +108,9 @@ def exact(
     except NoReferenceError as error:
         if closed is None:
             raise
-        return replace(closed, _method=f"{closed._method} No distributions, since {error}.")
+        return replace(
+            closed, _method=Message(f"{closed._method} No distributions, since ", error, ".")
+        )
 
 
 def _quantities(chain: Chain) -> dict[str, Expression]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsim.model.errors import ModelError
+from jaxsim.model.errors import Argument, ModelError
 from jaxsim.validation.references.chain import Chain, NoReferenceError
 
 _MOST_DENSE_STATES = 2000
@@ -218,7 +218,8 @@ class MasterEquation:
             if room <= 0:
                 raise NoReferenceError(
                     f"the state space is too large: it needs more than {self.most_states:,} "
-                    "states. Try an earlier end or smaller counts, or raise max_states"
+                    "states. Try an earlier end or smaller counts, or raise ",
+                    Argument("max_states"),
                 )
             more_states, more_rates = old.beyond(exits, min(len(states) + 30, room))
             states, rates = np.vstack([states, more_states]), np.vstack([rates, more_rates])
@@ -233,7 +234,8 @@ class MasterEquation:
         forecast = outputs * min(projection.costs(remaining / outputs))
         if self.work + forecast * (self.work > _WORK_BEFORE_FORECASTS) > self.most_work:
             raise NoReferenceError(
-                f"the state space is too large for so long a run: at least {projection.size:,} "
-                f"states, over about {projection.pace * remaining:.0g} jumps. Try an earlier end "
-                "or smaller counts, or raise max_states"
+                "the state space is too large for so long a run: at least "
+                f"{projection.size:,} states, over about {projection.pace * remaining:.0g} "
+                "jumps. Try an earlier end or smaller counts, or raise ",
+                Argument("max_states"),
             )
