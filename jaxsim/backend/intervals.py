@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxsim.backend import interval_rules as rules
 from jaxsim.backend import jaxprs
-from jaxsim.backend.interval_rules import Interval, Phrase
+from jaxsim.backend.interval_rules import Function, Interval
 from jaxsim.model.errors import ModelError
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
@@ -186,7 +186,7 @@ def _select(which: Any, cases: Sequence[Any]) -> Interval:
     return rules.union((index.holds(number), _lift(case)) for number, case in enumerate(cases))
 
 
-def _first_true(argmax: Phrase, axis: int, x: Interval) -> Interval:
+def _first_true(argmax: Function, axis: int, x: Interval) -> Interval:
     """`jnp.select` finds its case with argmax, which gives 0 if nothing is true."""
     last = x.upper.shape[axis] - 1 - argmax(jnp.flip(x.upper, axis))
     found = Interval(argmax(x.upper), argmax(x.lower), x.undefined.any(axis))
@@ -235,7 +235,7 @@ def _slice(sizes: Sequence[int], table: Any, *starts: Any) -> Interval:
     return table
 
 
-def _gather(bind: Phrase, params: Any, table: Any, indices: Any) -> Interval:
+def _gather(bind: Function, params: Any, table: Any, indices: Any) -> Interval:
     """Try every index, and one beyond each end for whatever fills the gaps."""
     table, numbers = _lift(table), params["dimension_numbers"]
 
@@ -257,7 +257,7 @@ def _gather(bind: Phrase, params: Any, table: Any, indices: Any) -> Interval:
 
 
 def _interpolate(
-    bind: Phrase, periodic: bool, x: Interval, knots: Any, heights: Any, *options: Any
+    bind: Function, periodic: bool, x: Interval, knots: Any, heights: Any, *options: Any
 ) -> Interval:
     """A broken line has its extremes at the ends of the window or at knots inside it."""
     ends = [bind(end, knots, heights, *options)[0] for end in (x.lower, x.upper)]

@@ -68,8 +68,9 @@ class InTurn:
             )
             return row + 1, tables, budget - chunk.metered * blocks
 
+        first: Any = (*carry, budget)
         row, tables, _ = lax.while_loop(
-            lambda loop: (loop[0] < chunk.count) & (loop[2] > 0), next_member, (*carry, budget)
+            lambda loop: (loop[0] < chunk.count) & (loop[2] > 0), next_member, first
         )
         return (row, tables), Report(row < chunk.count, row, tables[0].ending.status)
 

@@ -48,15 +48,15 @@ class Regimen:
 class Group(NamedTuple):
     """Arrays with a row for each subject. Short rows of times repeat their last.
 
-    A dose that follows a trough is `late`: it is given a moment after its time. So are the
-    measurements that follow it at that time.
+    Records at one time are kept in the order of their rows by putting each off by as many
+    roundings as its rank.
     """
 
     times: Any
     doses: Any
     fixed: dict[str, Any]
-    late_times: Any
-    late_doses: Any
+    time_ranks: Any
+    dose_ranks: Any
 
 
 class Packed(NamedTuple):
@@ -103,9 +103,9 @@ def pack(
     places = {}
     for subject in subjects:
         rows = data.subject == subject
-        troughs = data.time[rows & data.trough]
-        late = np.isin(data.time[rows], troughs) & ~data.trough[rows]
-        moments, places[subject] = np.unique([data.time[rows], late], axis=1, return_inverse=True)
+        moments, places[subject] = np.unique(
+            [data.time[rows], data.rank[rows]], axis=1, return_inverse=True
+        )
         times = moments[0]
         listed = [Dose(d.time, dosed or "", d.amount, duration=d.duration) for d in tabled[subject]]
         listed += [Dose(times[-1], dosed or "", 0, count=0) for _ in range(most - len(listed))]
@@ -120,8 +120,9 @@ def pack(
         }
         regimen = Regimen(tuple(zip((name for name, _ in read), formulas, strict=True)), most)
         table = np.reshape(numbers, (-1, len(FIELDS)))
-        late_doses = np.isclose(table[:, :1], troughs, 1e-12, 0).any(1)
-        member = Group(times, table, values, moments[1] > 0, late_doses)
+        ranks = [dose.rank for dose in tabled[subject]]
+        dose_ranks = np.pad(np.array(ranks, float), (len(read) - most, most - len(ranks)))
+        member = Group(times, table, values, moments[1], dose_ranks)
         members.setdefault(regimen, []).append((subject, member))
 
     groups, place, first = [], np.zeros(len(data.time), np.int32), 0
@@ -129,10 +130,10 @@ def pack(
         width, padded = max(len(member.times) for _, member in alike), []
         for subject, member in alike:
             place[data.subject == subject] = first + places[subject].ravel()
-            times, late = (
-                np.pad(x, (0, width - len(x)), "edge") for x in (member.times, member.late_times)
+            times, order = (
+                np.pad(x, (0, width - len(x)), "edge") for x in (member.times, member.time_ranks)
             )
-            padded.append(member._replace(times=times, late_times=late))
+            padded.append(member._replace(times=times, time_ranks=order))
             first += width
         groups.append(jax.tree.map(lambda *parts: np.stack(parts), *padded))
     order = tuple(subject for alike in members.values() for subject, _ in alike)
@@ -177,8 +178,8 @@ class Objective:
         solver = dict[str, Any](design.solver, throw=False) | options
         if isinstance(solver["atol"], tuple):
             solver["atol"] = dict(solver["atol"])
-        times = member.times + member.late_times * _moment(member.times, design.t0)
-        lags = lag + member.late_doses * _moment(member.doses[:, 0], design.t0)
+        times = member.times + member.time_ranks * _moment(member.times, design.t0)
+        lags = lag + member.dose_ranks * _moment(member.doses[:, 0], design.t0)
         return api.solve(
             design.model,
             jax.lax.cummax(times),

@@ -281,7 +281,7 @@ def plot_fit(fit: Fit, profiles: Sequence[str]) -> "Figure":
     groups = tuple(
         group._replace(
             times=np.linspace(design.t0, group.times[:, -1], _CURVE_POINTS, axis=1),
-            late_times=np.zeros((len(group.times), _CURVE_POINTS), bool),
+            time_ranks=np.zeros((len(group.times), _CURVE_POINTS)),
         )
         for group in fit._objective.groups
     )

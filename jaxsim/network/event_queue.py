@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxsim.backend.hints import Stage, inline
 from jaxsim.model.definition import Trigger
 
 MAX_CASCADE = 1000  # executions at one time, for each event of the model
@@ -61,8 +62,9 @@ def next_event(
     truths: Sequence[jax.Array],
     priorities: Sequence[Any],
     values: Sequence[Sequence[Any]],
+    stage: Stage = inline,
 ) -> tuple[EventQueue, Choice]:
-    """The last three arguments are each event's formulas, evaluated in the present state."""
+    """`truths`, `priorities` and `values` are the events' formulas in the present state."""
     events, assigned = list(queue.events), list(values)
     best, updating, overflow = jnp.int32(-1), jnp.bool_(False), jnp.bool_(False)
     for index, trigger in enumerate(triggers):
@@ -82,6 +84,7 @@ def next_event(
             best, top = jnp.where(wins, index, best), jnp.where(wins, level, top)  # type: ignore[assignment]
             earliest = jnp.where(wins, own.round, earliest)
 
+    best = stage(lambda: best + 0)
     chosen, found = [best == index for index in range(len(triggers))], best >= 0
     for index, trigger in enumerate(triggers):
         if not trigger.is_update:

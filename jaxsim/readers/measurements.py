@@ -33,7 +33,7 @@ class Observations:
         sigma: Positive, or NaN where the table gives none.
         subject: As text; empty if the table has no subjects.
         where: For messages, such as "row 12", counted as a spreadsheet counts.
-        trough: Whether it was taken just before a dose at the same time.
+        rank: Its place among the doses at its own time: it includes those of no higher rank.
         notes: A sentence for each kind of row that was left out, with how many were.
     """
 
@@ -43,7 +43,7 @@ class Observations:
     sigma: np.ndarray
     subject: np.ndarray
     where: np.ndarray
-    trough: np.ndarray
+    rank: np.ndarray
     doses: tuple[TableDose, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -100,7 +100,7 @@ def read_observations(
     keys = list(zip(subject[entries], time[entries], kinds, strict=True))
     _refuse_hidden_groups(sheet, unread, known, entries, keys)
     doses = nonmem.read_doses(sheet, roles, given_doses, subject, time)
-    trough = nonmem.before_doses(doses, subject[row], time[row], row)
+    doses, rank, trough = nonmem.in_row_order(doses, subject[row], time[row], row)
     counts = {
         "Rows left out by the row filter": (~kept & ~dosed).sum(),
         "Doses kept although outside the row filter": (~kept & given_doses).sum(),
@@ -115,7 +115,7 @@ def read_observations(
             {*subject[subject != labels]}
         ),
         "Measurements that repeat a time, taken as replicates": len(row)
-        - len({*zip(keys, trough, strict=False)}),
+        - len({*zip(keys, rank, strict=False)}),
     }
     notes = [*sheet.notes, *(f"{what}: {count}." for what, count in counts.items() if count)]
     if ignored := [title for title in unread if title not in filtered]:
@@ -127,7 +127,7 @@ def read_observations(
         sigma[used],
         subject[row],
         np.array([f"row {sheet.row_numbers[index]}" for index in row]),
-        trough,
+        rank,
         doses,
         tuple(notes),
     )

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class TableDose:
     duration: float
     # Its place in the table; past the end for one of ADDL's, which follows all at its time.
     row: int = field(default=0, compare=False)
+    rank: int = field(default=0, compare=False)  # among the records at its time
 
 
 def _codes(sheet: Sheet, roles: Mapping[str, str], role: str, wanted: np.ndarray) -> np.ndarray:
@@ -104,17 +105,25 @@ def individuals(
     return names.astype(str)
 
 
-def before_doses(
+def in_row_order(
     doses: Sequence[TableDose], subject: np.ndarray, time: np.ndarray, row: np.ndarray
-) -> np.ndarray:
-    """Which measurements are troughs: listed before each of the doses at their own time."""
-    troughs = np.zeros(len(row), bool)
-    for name in {dose.subject for dose in doses}:
-        own = np.flatnonzero(subject == name)
-        times, places = np.array([(d.time, d.row) for d in doses if d.subject == name]).T
-        tied = np.isclose(time[own, None], times, 1e-12, 0)
-        troughs[own] = tied.any(1) & (~tied | (row[own, None] < places)).all(1)
-    return troughs
+) -> tuple[tuple[TableDose, ...], np.ndarray, np.ndarray]:
+    """Rank the doses and measurements that share a time, as they are listed.
+
+    The rank rises at each dose that follows a measurement. A dose goes ahead of a measurement of
+    its own rank, such as one in its own row.
+
+    Returns:
+        The doses with their ranks, each measurement's rank, and which measurements are troughs.
+    """
+    ranked, ranks, troughs = list(doses), np.zeros(len(row), int), np.zeros(len(row), bool)
+    for index, dose in sorted(enumerate(doses), key=lambda pair: pair[1].row):
+        tied = (subject == dose.subject) & np.isclose(time, dose.time, 1e-12, 0)
+        if (before := tied & (row < dose.row)).any():
+            rank = int(ranks[before].max()) + 1
+            ranked[index], ranks[tied & ~before] = replace(dose, rank=rank), rank
+            troughs |= before
+    return tuple(ranked), ranks, troughs
 
 
 def read_doses(

@@ -289,6 +289,7 @@ def _below_header(grid: Grid, header: int, separator: str, notes: list[str]) -> 
                 else f"column {size} has no title"
             )
             hint = "; a decimal comma needs quotes" if separator == "," and size > width else ""
+            hint += "; the header and the rows must have the same separator" * (size == 1)
             raise ModelError(
                 f"row {number} has {size} cells and the header has {width}, so {at}{hint}"
             )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.backend.control import choose
+from jaxsim.backend.hints import Stage
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.definition import value_and_size
@@ -17,7 +18,7 @@ from jaxsim.ssa.state import Reader, State, Watch
 WHOLE_IN_SINGLE = 2**24
 
 
-def fire(read: Reader, allowed: jax.Array) -> tuple[jax.Array, State]:
+def fire(read: Reader, allowed: jax.Array, stage: Stage) -> tuple[jax.Array, State]:
     """Whether any event triggers now, and the state after all that then happen at this time.
 
     They count as a step for each round: those that trigger together, those that they trigger, and
@@ -25,14 +26,14 @@ def fire(read: Reader, allowed: jax.Array) -> tuple[jax.Array, State]:
     """
     program, state, events = read.program, read.state, read.program.events
     assert state.watch is not None
-    truths = [read(event.condition) != 0 for event in events]
+    truths = _truths(read, stage)
     edges = zip(events, truths, state.watch.was_true, strict=True)
     triggered = any_of([now if event.is_update else now & ~before for event, now, before in edges])
 
     def execute(loop: Any) -> Any:
         (counts, variables, watch), queue, rounds, _ = loop
         current = state._replace(counts=counts, variables=variables, watch=watch)
-        after, queue, chosen = _execute_next(Reader(program, read.numbers, current), queue)
+        after, queue, chosen = _execute_next(Reader(program, read.numbers, current), queue, stage)
         assert after.watch is not None
         opens = any_of(
             [x for event, x in zip(events, chosen, strict=True) if event.label == OPENING]
@@ -55,15 +56,23 @@ def fire(read: Reader, allowed: jax.Array) -> tuple[jax.Array, State]:
     )
 
 
-def _execute_next(read: Reader, queue: EventQueue) -> tuple[State, EventQueue, list[jax.Array]]:
+def _truths(read: Reader, stage: Stage) -> list[jax.Array]:
+    """Staged, or XLA would compile every trigger again for each number that an event can change."""
+    return stage(lambda: [read(event.condition) != 0 for event in read.program.events])
+
+
+def _execute_next(
+    read: Reader, queue: EventQueue, stage: Stage
+) -> tuple[State, EventQueue, list[jax.Array]]:
     events, state = read.program.events, read.state
     parts = [[value_and_size(formula) for _, formula in event.assignments] for event in events]
     queue, choice = next_event(
         events,
         queue,
-        [read(event.condition) != 0 for event in events],
+        _truths(read, stage),
         [read(event.priority) if event.priority else -jnp.inf for event in events],
-        [[read(value) for value, _ in own] for own in parts],
+        stage(lambda: [[read(value) for value, _ in own] for own in parts]),
+        stage,
     )
     for index, event in enumerate(events):
         changed = state

@@ -135,7 +135,8 @@ def simulate_network(
     request: Request, keeping: Keeping, throw: bool, progress: Progress | None
 ) -> Result:
     definition, values = request.declared, request.values
-    initial = initial_counts(request)
+    with numbered_from(request.first):
+        initial = initial_counts(request)
     if request.algorithm == "unrolled":
         request = dataclasses.replace(request, definition=without_idle_species(request.definition))
     plan = plan_for(request.definition, request.dtype, request.algorithm)

@@ -44,7 +44,7 @@ def step(
     total = stage(lambda: Reader(program, numbers, state).total())
     rate = stage(lambda: thinning.total_bound(program, numbers, state)) if program.timed else total
     wait = -jnp.log(uniforms.time) / rate
-    others = Interruptions(program, numbers, horizon, state, fronts, wait, rate)
+    others = Interruptions(program, numbers, horizon, state, fronts, wait, rate, stage)
 
     def decide() -> jax.Array:
         propensities = Reader(program, numbers, others.at_proposal).propensities()
@@ -79,6 +79,7 @@ class Interruptions:
         fronts: Sequence[Entry],
         wait: jax.Array,
         rate: jax.Array,
+        stage: Stage,
     ) -> None:
         self.program, self.numbers, self.horizon, self.state = program, numbers, horizon, state
         self.rate, self.lapse, self.at_proposal = rate, wait, state
@@ -87,7 +88,7 @@ class Interruptions:
             self.stops.append(delays.next_completion(program, fronts))
             self.completing = delays.is_due(state.clock, self.stops[0].moment)
         if program.deadlines:
-            self.stops.append(Stop(events.next_deadline(read), NOTHING))
+            self.stops.append(Stop(stage(lambda: events.next_deadline(read)), NOTHING))
         if program.timed:
             self.stops.append(Stop(thinning.window_end(state), NOTHING))
         if self.stops:
@@ -95,7 +96,9 @@ class Interruptions:
             self.interrupted = clock.between(state.clock, self.stop.moment) <= wait
         if program.events:
             allowed = (state.action > AT_HORIZON) & state_is_sound(program, state)
-            self.triggered, self.after_events = events.fire(read, self._unless_completing(allowed))
+            self.triggered, self.after_events = events.fire(
+                read, self._unless_completing(allowed), stage
+            )
         if program.timed:
             limit = delays.earliest([self.stop, Stop(horizon, NOTHING)]).moment
             self.lapse, self.faulty = thinning.probe(program, numbers, state, wait, rate, limit)

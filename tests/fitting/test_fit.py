@@ -184,9 +184,10 @@ def test_wide_bounds_a_kink_and_zeros():
 
 
 def test_a_measurement_listed_before_a_dose_is_a_trough():
-    """Doses of 100 at 0, 24 and, by ADDL, 48, with a half-life of 24."""
+    """Doses of 100 at 0, in three parts, at 24 and, by ADDL, at 48, with a half-life of 24."""
     model = js.Network({"A": 0}, [js.Reaction("A ->", rate="k")], {"k": 0.1})
-    rows = [(0, 100, 0, None), (24, 0, 0, 50), (24, 100, 1, None), (24, 0, 0, 150), (48, 0, 0, 75)]
+    rows = [(0, 60, 0, None), (0, 0, 0, 60), (0, 15, 0, None), (0, 25, 0, None), (0, 0, 0, 100)]
+    rows += [(24, 0, 0, 50), (24, 100, 1, None), (24, 0, 0, 150), (48, 0, 0, 75)]
     data = pd.DataFrame(rows, columns=["time", "amt", "addl", "dv"]).assign(ii=24, sd=1)
     fit = js.fit(
         model,

@@ -13,6 +13,7 @@ import xarray as xr
 from ensembles import KEY, NETWORK, SIZE, TIMES, TISSUE, assert_same, network, run, tissue
 
 import jaxsim as js
+from jaxsim.results.names import ModelNames
 
 BINS = {"histogram_times": [0.7, 3], "save": "moments"}
 RUNS = {
@@ -126,8 +127,7 @@ def test_runs_that_are_not_parts_of_one_are_refused(numbers, change, cause):
 
 def test_models_are_compared_by_content():
     def with_model(result, model):
-        field = {"_model": model} if result is cells else {"_definition": model._definition}
-        return dataclasses.replace(result, **field)
+        return dataclasses.replace(result, _model=ModelNames.of(model))
 
     molecules, cells = run(NETWORK, SECOND), run(TISSUE, SECOND)
     for make, model, result in ((network, NETWORK, molecules), (tissue, TISSUE, cells)):
