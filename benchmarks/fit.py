@@ -13,7 +13,7 @@ import pandas as pd
 from processes import Benchmark, best_of, timed
 
 import jaxsim as js
-from jaxsim.fitting.bounds import make_box, starting_points
+from jaxsim.fitting.bounds import read_bounds, starting_points
 from jaxsim.fitting.objective import prepare
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "jakstat.py"))
@@ -50,8 +50,8 @@ def jitcdde_fit(path):
     table, (knots, heights), model = set_up(path)
     with jax.enable_x64(True):
         objective = prepare(model, table)[0]
-        box = make_box(FREE, objective)
-        points = starting_points(box, objective, jax.random.key(0), STARTS)
+        bounds = read_bounds(FREE, objective)
+        points = starting_points(bounds, objective, jax.random.key(0), STARTS)
     k1, k2, k3, tau = parameters = symengine.symbols("k1 k2 k3 tau")
     bends = np.diff(np.diff(heights) / np.diff(knots), prepend=0)
     receptor = heights[0] + sum(
@@ -68,7 +68,7 @@ def jitcdde_fit(path):
     )
 
     def residuals(point):
-        *kinetics, s1, s2 = box.values(point)
+        *kinetics, s1, s2 = bounds.values(point)
         solver.purge_past()
         solver.constant_past([1.0, 0.0, 0.0])
         solver.set_integration_parameters(rtol=RTOL, atol=RTOL / 1000)

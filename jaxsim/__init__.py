@@ -1,4 +1,9 @@
-"""Thousands of exact stochastic replicates at once, with JAX."""
+"""Thousands of exact stochastic replicates at once, with JAX.
+
+`simulate` runs reaction networks and lattice agents, `solve` integrates delay equations, and `fit`
+estimates their parameters. The examples in docstrings assume `import jax, numpy as np, jaxsim as
+js` and `from jaxsim import lattice as lt`.
+"""
 
 from jaxsim import lattice, validation
 from jaxsim.api import load, simulate, solve, trace

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from jaxsim.dde.solving import MAX_STEPS, Options, solve_model
 from jaxsim.ensemble.progress import Progress, shown_progress
-from jaxsim.ensemble.saving import read_keeping
+from jaxsim.ensemble.saving import read_save_options
 from jaxsim.lattice import request as lattice_request
 from jaxsim.lattice.simulation import simulate_lattice
 from jaxsim.lattice.stepper import trace_lattice
@@ -45,6 +45,10 @@ def load(
         discrete_mass_action: Have `simulate` read `k*S*S` for `2 S` as `k*S*(S - 1)`, which is
             what exporters such as BioNetGen mean. By default laws are taken as written.
         to_molecules: Convert the substance units of SBML or Antimony to whole molecules.
+
+    Examples:
+        >>> js.load("sir")
+        <Network 'sir': 3 species, 2 reactions, 0 events>
     """
     return read_source(source, discrete_mass_action, to_molecules)["model"]
 
@@ -192,7 +196,7 @@ def simulate(
         ((50000, 2), 100, 10)
     """
     choices = ["paths", "moments", *["grids"] * isinstance(model, Model)]
-    keep = functools.partial(read_keeping, save, choices, species, histograms, histogram_times)
+    keep = functools.partial(read_save_options, save, choices, species, histograms, histogram_times)
     showing = shown_progress(progress or False, getattr(model, "name", ""))
     if isinstance(model, Model):
         _refuse_for_lattice(
@@ -268,6 +272,11 @@ def trace(
         replicate: Its number in the ensemble.
         replicates: The ensemble's range, if it had one and values that differ by replicate.
         last: Keep only this many steps from the end. A table holds at most 1,000,000.
+
+    Examples:
+        >>> ripen = js.Network({"A": 1, "B": 0}, [js.Reaction("A -> B", rate=1, delay=2)])
+        >>> js.trace(ripen, [99], key=jax.random.key(0))[["kind", "A", "B"]].values.tolist()
+        [['start', 1, 0], ['initiation', 0, 0], ['completion', 0, 1]]
     """
     given: dict[str, Any] = {"params": params, "initial": initial}
     common: dict[str, Any] = {"key": key, "t0": t0, "precision": precision, "capacity": capacity}

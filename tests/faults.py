@@ -12,18 +12,18 @@ from jaxsim.model import expression as ex
 from jaxsim.model.lattice import definition as lattice_program
 from jaxsim.network import planning
 from jaxsim.ssa import simulation
-from jaxsim.ssa.state import AT_HORIZON, Reader
+from jaxsim.ssa.state import AT_HORIZON, Evaluator
 from jaxsim.ssa.step import step
 
 
 def a_rate_off_by_one_percent(patch):
-    right = Reader.propensities
+    right = Evaluator.propensities
 
     def propensities(self):
         first, *others = right(self)
         return [1.01 * first, *others]
 
-    patch(Reader, "propensities", propensities)
+    patch(Evaluator, "propensities", propensities)
 
 
 def a_square_for_a_falling_factorial(patch):

@@ -1,4 +1,4 @@
-"""Failures turned into one message and an exit status."""
+"""Errors as the command line reports them: a message in terms of options, and an exit status."""
 
 import contextlib
 import functools

@@ -1,4 +1,6 @@
-"""`--delay`, `--hold` and `--no-hold`."""
+"""The options that say what to run, which `run`, `trace` and `solve` share: the model, delays and
+doses.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""The finished batches of one command, in a folder beside its output."""
+"""Resumable runs: a long run goes in batches, each kept on disk until the output is in place."""
 
 import contextlib
 import hashlib

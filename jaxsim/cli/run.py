@@ -1,4 +1,4 @@
-"""The options of `run` that say which replicates to simulate, and what to keep of them."""
+"""`jaxsim run`, with its options for replicates and outputs, and `jaxsim merge`."""
 
 import dataclasses
 import enum

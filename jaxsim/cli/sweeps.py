@@ -12,7 +12,7 @@ from jaxsim.cli import options, output
 from jaxsim.cli.experiment import Simulation
 from jaxsim.cli.resuming import Work
 from jaxsim.model.errors import ModelError
-from jaxsim.model.lattice.definition import TALLIES
+from jaxsim.model.lattice.definition import TOTALS
 from jaxsim.results.host import MOST_QUANTITIES_SHOWN
 from jaxsim.results.netcdf import write_dataset
 from jaxsim.results.plots import spread
@@ -127,7 +127,7 @@ class Swept:
         names, kept = Settable.of(self.sweep.model), self._quantities()
         # A large model's derived outputs say more than its first few species.
         first = names.rules if len(names.species) > MOST_QUANTITIES_SHOWN else ()
-        others = [name for name in kept if "." not in name and name not in TALLIES]
+        others = [name for name in kept if "." not in name and name not in TOTALS]
         return [
             name for name in dict.fromkeys([*first, *names.species, *others]) if name in kept
         ] or [*kept]

@@ -48,14 +48,14 @@ class InTurn:
 
     task: Task
     wanted: Wanted
-    capacity: int
+    chunk_size: int
 
     def _solve(self, chunk: Chunk, row: jax.Array) -> Any:
         return _solve_one(self.task, self.wanted, chunk.take(row)[0])
 
     def begin(self, chunk: Chunk) -> Any:
         shapes = jax.eval_shape(self._solve, chunk, jnp.int32(0))
-        tables = jax.tree.map(lambda x: jnp.zeros((self.capacity, *x.shape), x.dtype), shapes)
+        tables = jax.tree.map(lambda x: jnp.zeros((self.chunk_size, *x.shape), x.dtype), shapes)
         return jnp.int32(0), tables
 
     def resume(self, chunk: Chunk, carry: Any, budget: jax.Array) -> tuple[Any, Report]:
@@ -84,11 +84,11 @@ class AtOnce:
 
     task: Task
     wanted: Wanted
-    capacity: int
+    chunk_size: int
 
     @functools.partial(jax.jit, static_argnums=0)
     def _solve(self, chunk: Chunk) -> Any:
-        rows = jnp.arange(self.capacity, dtype=jnp.int32)
+        rows = jnp.arange(self.chunk_size, dtype=jnp.int32)
         inputs, axes = chunk.take(rows)
         # A member past the end fails at its first step.
         inputs = inputs._replace(max_steps=jnp.where(rows < chunk.count, inputs.max_steps, 0))
@@ -100,13 +100,16 @@ class AtOnce:
         def thread(nothing: tuple[()], inputs: Inputs) -> Any:
             return nothing, with_jacobian(self.task, self.wanted, inputs)
 
-        return as_threads(compiler, thread, (0, axes), self.capacity, "solve")((), inputs)[1]
+        return as_threads(compiler, thread, (0, axes), self.chunk_size, "solve")((), inputs)[1]
 
     def begin(self, chunk: Chunk) -> Any:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(self._solve, chunk))
 
     def resume(self, chunk: Chunk, carry: Any, budget: jax.Array) -> tuple[Any, Report]:
-        found, wanted = self._solve(chunk), jnp.arange(self.capacity, dtype=jnp.int32) < chunk.count
+        found, wanted = (
+            self._solve(chunk),
+            jnp.arange(self.chunk_size, dtype=jnp.int32) < chunk.count,
+        )
         return found, Report(jnp.bool_(False), chunk.count, found[0].ending.status * wanted)
 
     def finish(self, carry: Any) -> Any:

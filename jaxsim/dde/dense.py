@@ -1,4 +1,4 @@
-"""Reading a solution that kept its steps."""
+"""Dense output: reading a solution at any time, from the steps that it kept."""
 
 import functools
 from collections.abc import Collection

@@ -1,4 +1,12 @@
-"""Discontinuities whose times are known ahead: doses, and what fixed lags carry forward."""
+"""Where steps must end, because the solution or one of its derivatives jumps.
+
+Some of these times are known ahead: doses, and breakpoints that fixed lags carry forward.
+`Schedule` gives the next.
+
+The others must be searched for: a switch in the equations flips, or a varying lag reaches a
+breakpoint. A step is cut just past the first such crossing. The next step has no length, and flips
+it. That step's length has a derivative, though: by how much the parameters move the crossing.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +17,7 @@ from jax import lax
 
 from jaxsim.backend.control import choose
 from jaxsim.dde.evaluation import Dynamics, Evaluation, Notes
-from jaxsim.dde.past import Mark, Segment, Store, line, tie
+from jaxsim.dde.past import Breakpoint, Segment, Store, line, tie
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.recording import Reads
 from jaxsim.model.evaluation import evaluate
@@ -32,7 +40,11 @@ class Stop(NamedTuple):
 
 
 class Schedule:
-    """`given` counts, for each dose, how often it has started and how often it has ended."""
+    """The discontinuities whose times are known ahead.
+
+    In its methods, `given` counts how often each dose has started and how often it has ended.
+    `cursors` has, for each lag, the number of the next breakpoint that it will reach.
+    """
 
     def __init__(self, task: Task, inputs: Inputs, lags: jax.Array, end: jax.Array) -> None:
         self.task, self.lags, self.end, self.t0 = task, lags, end, inputs.t0
@@ -91,16 +103,16 @@ class Schedule:
             stop = stop._replace(bolus=jnp.zeros_like(bolus))
             stop = choose(time < stop.time, Stop(time, order, cursors, given + chosen, bolus), stop)
         if self.task.problem.fixed_lags.any():
-            marks = store.mark(cursors)
-            ahead = self.task.problem.fixed_lags & (cursors < store.marked)
-            time, chosen = _earliest(jnp.where(ahead, marks.time + self.lags, jnp.inf))
-            order = 1 + jnp.where(chosen, marks.order, 0).sum(dtype=jnp.int32)
+            breakpoints = store.breakpoint(cursors)
+            ahead = self.task.problem.fixed_lags & (cursors < store.breakpoints_stored)
+            time, chosen = _earliest(jnp.where(ahead, breakpoints.time + self.lags, jnp.inf))
+            order = 1 + jnp.where(chosen, breakpoints.order, 0).sum(dtype=jnp.int32)
             stop = choose(
                 time < stop.time, Stop(time, order, cursors + chosen, given, 0 * stop.bolus), stop
             )
         return stop
 
-    def worth_marking(self, new: Mark, newest: Mark) -> jax.Array:
+    def is_breakpoint(self, new: Breakpoint, newest: Breakpoint) -> jax.Array:
         """Jumps of the state stay apart even at one time, since parameters may part them."""
         same = (new.time - newest.time <= 4 * tie(new.time, self.t0)) & (new.order >= newest.order)
         return (new.order <= self.highest_order) & ((new.order == 0) | ~same)
@@ -124,7 +136,7 @@ class Flip(NamedTuple):
     order: jax.Array
 
 
-class _Standing(NamedTuple):
+class _Crossings(NamedTuple):
     """An entry for each switch, and then for each lag."""
 
     overdue: jax.Array
@@ -132,15 +144,15 @@ class _Standing(NamedTuple):
     cursors: jax.Array
 
 
-def _standing(dynamics: Dynamics, offset: Any, found: Evaluation) -> _Standing:
+def _crossings(dynamics: Dynamics, offset: Any, found: Evaluation) -> _Crossings:
     store, cursors, varying = dynamics.store, dynamics.cursors, ~dynamics.problem.fixed_lags
     reached = (dynamics.time + offset) - found.notes.lags
-    behind, ahead = store.mark(cursors - 1).time, store.mark(cursors).time
-    forward = varying & (cursors < store.marked) & (reached >= ahead)
+    behind, ahead = store.breakpoint(cursors - 1).time, store.breakpoint(cursors).time
+    forward = varying & (cursors < store.breakpoints_stored) & (reached >= ahead)
     backward = varying & (cursors > 0) & (reached < behind)
     value = found.switches.value
     flipped = (value != dynamics.modes) & ~jnp.isnan(value)
-    return _Standing(
+    return _Crossings(
         jnp.concatenate([flipped, forward | backward]),
         jnp.concatenate([found.switches.gap, reached - jnp.where(forward, ahead, behind)]),
         cursors + forward - backward,
@@ -154,29 +166,29 @@ def next_flip(dynamics: Dynamics, state: jax.Array, notes: Notes) -> tuple[Flip,
     found = dynamics(zero, state, still, notes)
     if not dynamics.problem.has_crossings:
         return no_flip(dynamics), found.truths
-    standing = _standing(dynamics, zero, found)
-    first = lax.argmax(standing.overdue, 0, jnp.int32)
+    crossings = _crossings(dynamics, zero, found)
+    first = lax.argmax(crossings.overdue, 0, jnp.int32)
 
     def gap(offset: jax.Array) -> jax.Array:
         flow = line(time, zero + 1, state, found.rates)
         there = dynamics(offset, state + offset * found.rates, flow, notes)
-        return _standing(dynamics, offset, there).gaps[first]
+        return _crossings(dynamics, offset, there).gaps[first]
 
     slope = lax.stop_gradient(jax.jvp(gap, (zero,), (zero + 1,))[1])
-    late = standing.gaps[first] / jnp.where(slope == 0, 1, slope)
+    late = crossings.gaps[first] / jnp.where(slope == 0, 1, slope)
     # A gap that did not just close was jumped over, and the flip has the time of that jump.
     window = jnp.sqrt(jnp.finfo(time.dtype).eps) * (time + dynamics.inputs.outputs[-1] / 100)
     closed = (slope != 0) & (jnp.abs(late) <= window + tie(time, dynamics.inputs.t0))
     size = jnp.where(closed, lax.stop_gradient(late) - late, 0)
 
-    chosen = (np.arange(len(standing.overdue)) == first) & standing.overdue
+    chosen = (np.arange(len(crossings.overdue)) == first) & crossings.overdue
     switch, lag = jnp.split(chosen, [len(dynamics.modes)])
-    crossed = dynamics.store.mark(jnp.minimum(dynamics.cursors, standing.cursors))
+    crossed = dynamics.store.breakpoint(jnp.minimum(dynamics.cursors, crossings.cursors))
     flip = Flip(
         chosen.any(),
         size,
         jnp.where(switch, lax.stop_gradient(found.switches.value), dynamics.modes),
-        jnp.where(lag, standing.cursors, dynamics.cursors),
+        jnp.where(lag, crossings.cursors, dynamics.cursors),
         1 + jnp.where(lag, crossed.order, 0).sum(dtype=jnp.int32),
     )
     return flip, found.truths
@@ -207,7 +219,7 @@ def first_crossing(
         )
         time = jnp.where(count < _SAMPLES, sample, low + (high - low) / 2)
         there = dynamics(time - start, segment.at(start, time - start), segment, notes)
-        crossed = _standing(dynamics, time - start, there).overdue.any()
+        crossed = _crossings(dynamics, time - start, there).overdue.any()
         signal = lax.stop_gradient(there.switches.signal[timed])
         signals = jnp.where((np.arange(_SAMPLES) == count)[:, None], signal[None], signals)
         within = time <= high

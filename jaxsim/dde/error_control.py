@@ -1,4 +1,4 @@
-"""How much error a step may make in each state.
+"""How much error a step may make, and the iteration that settles a step's polynomial.
 
 State i may be off by atol_i + rtol |y_i| (Hairer, Nørsett and Wanner 1993, section II.4). Unless
 the user gives it, atol_i follows the largest value that the state itself has had, so that one in a

@@ -1,4 +1,4 @@
-"""How a model's functions read the past: within a step, and at a single moment."""
+"""Evaluates a model's functions against the stored past: within a step, or at a single moment."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -65,8 +65,10 @@ class Dynamics:
 
     def __post_init__(self) -> None:
         store, cursors = self.store, self.cursors
-        low = jnp.where(cursors > 0, store.mark(cursors - 1).first, 0)
-        high = jnp.where(cursors < store.marked, store.mark(cursors).first - 1, store.stored)
+        low = jnp.where(cursors > 0, store.breakpoint(cursors - 1).first, 0)
+        high = jnp.where(
+            cursors < store.breakpoints_stored, store.breakpoint(cursors).first - 1, store.stored
+        )
         object.__setattr__(self, "low", low)
         object.__setattr__(self, "high", jnp.maximum(high, low))
 

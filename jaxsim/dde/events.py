@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsim.dde.evaluation import Moment
 from jaxsim.model import expression as ex
-from jaxsim.model.definition import Definition, Trigger
+from jaxsim.model.definition import Definition, ParsedEvent
 from jaxsim.model.errors import ModelError
 from jaxsim.model.expression import ZERO, Expression, apply
 from jaxsim.network.event_queue import EventQueue, any_of, next_event
@@ -40,7 +40,7 @@ def execute_next(
     return queue, state, choice.found, faults
 
 
-def findable_condition(trigger: Trigger, definition: Definition) -> Expression:
+def findable_condition(trigger: ParsedEvent, definition: Definition) -> Expression:
     """The condition with each equality in time widened to a few roundings, which has two edges."""
     smooth = {
         *definition.rate_rules,

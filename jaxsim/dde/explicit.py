@@ -1,4 +1,9 @@
-"""Dormand and Prince's pair of orders 5 and 4, with its interpolant of order 4."""
+"""Dormand and Prince's pair of orders 5 and 4, with its interpolant of order 4.
+
+With the stages k_i = f(t + c_i h, y + h sum_j a_ij k_j), the step is y + h sum_i b_i k_i, and its
+error is estimated by h sum_i e_i k_i (Dormand and Prince 1980, J. Comput. Appl. Math. 6, 19). A
+step that is longer than a lag reads its own polynomial, and is repeated until that settles.
+"""
 
 from typing import Any
 

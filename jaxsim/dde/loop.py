@@ -13,7 +13,7 @@ from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.dde import step
 from jaxsim.dde.discontinuities import Schedule
 from jaxsim.dde.evaluation import Dynamics, Moment, Notes
-from jaxsim.dde.past import Mark, Store, empty_store, line, tie
+from jaxsim.dde.past import Breakpoint, Store, empty_store, line, tie
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.step import Position
 from jaxsim.ensemble.clock import AFTER_EVERYTHING
@@ -69,17 +69,20 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
 
         def advance(carry: _Carry) -> _Carry:
             before = carry.position
-            store = carry.store.with_latest(before.segment, before.mark)
-            after, accepted, marked = step.take(task, inputs, schedule, store, before)
+            store = carry.store.with_latest(before.segment, before.breakpoint)
+            after, accepted, adds_breakpoint = step.take(task, inputs, schedule, store, before)
             if task.lockstep:
                 live = unfinished(carry)
-                after, accepted, marked = (
+                after, accepted, adds_breakpoint = (
                     choose(live, after, before),
                     accepted & live,
-                    marked & live,
+                    adds_breakpoint & live,
                 )
             carry = _record(task, inputs, carry._replace(position=after, store=store), accepted)
-            counted = store._replace(stored=store.stored + accepted, marked=store.marked + marked)
+            counted = store._replace(
+                stored=store.stored + accepted,
+                breakpoints_stored=store.breakpoints_stored + adds_breakpoint,
+            )
             return carry._replace(store=counted)
 
         return _while(task, unfinished, advance, _Carry(position, store, values, jnp.int32(0)))
@@ -87,7 +90,7 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
     position, store, values, recorded = one_cpu_kernel(run) if task.one_kernel else run()
     status = position.status
     if task.dense:
-        store = store.with_latest(position.segment, position.mark)
+        store = store.with_latest(position.segment, position.breakpoint)
     ending = Ending(
         status, lax.stop_gradient(position.time), position.attempts, store.stored, recorded
     )
@@ -146,7 +149,7 @@ def _begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule
         loose=jnp.bool_(False),
         rejected=jnp.bool_(False),
         segment=segment,
-        mark=Mark(time, none, none),
+        breakpoint=Breakpoint(time, none, none),
         cursors=cursors,
         hints=cursors,
         modes=lax.stop_gradient(found.switches.value),

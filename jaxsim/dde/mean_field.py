@@ -1,4 +1,12 @@
-"""A network as the equations that its mean follows when counts are large."""
+"""A network as the equations that its mean follows when counts are large.
+
+Reaction j has the flux r_j, which under mass action is k x^n / n! for each reactant n X. If it
+changes the state by v_j as it starts, and by w_j as it completes a time tau_j later, then
+
+    x'(t) = sum_j [v_j r_j(t) + w_j r_j(t - tau_j)],
+
+where r_j is zero before `t0`.
+"""
 
 import math
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""The stored past: a ring of each step's polynomial, and a ring of the discontinuities between."""
+"""The stored past: a ring buffer of each step's polynomial, and another of the breakpoints."""
 
 from typing import Any, NamedTuple
 
@@ -42,8 +42,8 @@ def line(start: jax.Array, size: jax.Array, state: jax.Array, slope: jax.Array) 
     return Segment(start, size, jnp.stack([state, size * slope, zero, zero, zero]))
 
 
-class Mark(NamedTuple):
-    """A moment at which the derivative of this `order` may jump, and the first segment after it."""
+class Breakpoint(NamedTuple):
+    """A time at which the derivative of this `order` may jump, and the first segment after it."""
 
     time: jax.Array
     order: jax.Array
@@ -51,12 +51,15 @@ class Mark(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Segment number `stored` is the step under way, which is passed beside the store."""
+    """The two ring buffers, and how many entries each has been given.
+
+    Segment number `stored` is the step under way, which is passed beside the store.
+    """
 
     segments: Segment
     stored: jax.Array
-    marks: Mark
-    marked: jax.Array
+    breakpoints: Breakpoint
+    breakpoints_stored: jax.Array
 
     @property
     def capacity(self) -> int:
@@ -70,10 +73,10 @@ class Store(NamedTuple):
         slot = number & (self.capacity - 1)
         return jax.tree.map(lambda part: part.at[slot].get(**_UNCHECKED), ring)
 
-    def mark(self, number: jax.Array) -> Mark:
-        return self._get(self.marks, number)
+    def breakpoint(self, number: jax.Array) -> Breakpoint:
+        return self._get(self.breakpoints, number)
 
-    def with_latest(self, segment: Segment, mark: Mark) -> "Store":
+    def with_latest(self, segment: Segment, breakpoint: Breakpoint) -> "Store":
         """Write the newest of each. XLA would copy a ring that a loop read before it wrote."""
 
         def put(ring: Any, newest: Any, count: jax.Array) -> Any:
@@ -87,7 +90,10 @@ class Store(NamedTuple):
             )
 
         segments = put(self.segments, segment, self.stored)
-        return self._replace(segments=segments, marks=put(self.marks, mark, self.marked))
+        return self._replace(
+            segments=segments,
+            breakpoints=put(self.breakpoints, breakpoint, self.breakpoints_stored),
+        )
 
     def start_of(self, number: jax.Array, current: Segment) -> jax.Array:
         stored = self._get(lax.stop_gradient(self.segments.start), number)
@@ -135,7 +141,7 @@ class Store(NamedTuple):
 def empty_store(capacity: int, size: int, fill: jax.Array) -> Store:
     times, counts = jnp.broadcast_to(fill, capacity), jnp.zeros(capacity, jnp.int32)
     segments = Segment(times, times, jnp.broadcast_to(fill, (capacity, TERMS, size)))
-    return Store(segments, jnp.int32(0), Mark(times, counts, counts), jnp.int32(1))
+    return Store(segments, jnp.int32(0), Breakpoint(times, counts, counts), jnp.int32(1))
 
 
 def tie(time: Any, t0: Any) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxsim.backend.compilers import Compiler
 from jaxsim.dde.recording import Reads
 from jaxsim.model.dde import Layout
-from jaxsim.model.definition import Trigger
+from jaxsim.model.definition import ParsedEvent
 from jaxsim.model.expression import Expression
 
 
@@ -35,7 +35,7 @@ class Problem:
     functions: Closed = field(compare=False)
     lags: tuple[Reads, ...] = field(compare=False)
     switches: tuple[Reads, ...] = field(compare=False)
-    events: tuple[Trigger, ...] = field(compare=False)
+    events: tuple[ParsedEvent, ...] = field(compare=False)
     reads_time: bool = field(compare=False)
     reads_past: bool = field(compare=False)
     rooted: np.ndarray = field(compare=False)  # the components that a root or a power reads

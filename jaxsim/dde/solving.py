@@ -1,4 +1,4 @@
-"""One call of `solve`, from its arguments to arrays."""
+"""`solve`: checks its arguments, solves the batch, and makes a `Solution` or says what failed."""
 
 import dataclasses
 import math

@@ -1,4 +1,20 @@
-"""One attempted step of one member, as a pure function."""
+"""One attempted step of one member, as a pure function.
+
+The problem is
+
+    y'(t) = f(t, y(t), y(t - tau_1), ..., y(t - tau_m)),    with y = history before t0.
+
+Each accepted step leaves a polynomial, from which later steps read the past: a continuous
+Runge-Kutta method (Bellen and Zennaro 2003, Numerical Methods for Delay Differential Equations).
+With the step's error e as a multiple of what the tolerances allow, it is accepted if e <= 1, and
+the next size is
+
+    h_next = 0.9 h e^(-1/5).
+
+A jump in y or in a derivative comes back one lag later, one derivative higher. No step spans such a
+breakpoint: the solver lands on it (Shampine and Thompson 2001, Appl. Numer. Math. 37, 441). Events,
+and switches in f, are steps of no length.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -13,7 +29,7 @@ from jaxsim.dde import discontinuities, error_control, events, explicit, stiff
 from jaxsim.dde.discontinuities import SMOOTH, Cut, Flip, Schedule
 from jaxsim.dde.error_control import MOST_SWEEPS, Attempt, Sweep
 from jaxsim.dde.evaluation import Dynamics, Moment, Notes
-from jaxsim.dde.past import Mark, Segment, Store, line, tie
+from jaxsim.dde.past import Breakpoint, Segment, Store, line, tie
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.recording import Reads
 from jaxsim.network.event_queue import EventQueue
@@ -21,6 +37,8 @@ from jaxsim.results.status import Status
 
 
 class Position(NamedTuple):
+    """All that the solver carries from one attempt to the next, but for the stored past."""
+
     time: jax.Array
     state: jax.Array
     size: jax.Array  # proposed for the next step
@@ -28,8 +46,8 @@ class Position(NamedTuple):
     fresh: jax.Array  # whether anything may have jumped since `slope` was computed
     loose: jax.Array  # whether held switches led a step outside the domain of a function
     rejected: jax.Array
-    segment: Segment  # the newest, like `mark`; the store is a step behind
-    mark: Mark
+    segment: Segment  # the newest, like `breakpoint`; the store is a step behind
+    breakpoint: Breakpoint
     cursors: jax.Array
     hints: jax.Array
     modes: jax.Array
@@ -42,7 +60,7 @@ class Position(NamedTuple):
     status: jax.Array
 
 
-class _Survey(NamedTuple):
+class _Due(NamedTuple):
     """What has to happen before time moves on."""
 
     flip: Flip
@@ -71,7 +89,11 @@ def with_tolerance(inputs: Inputs, largest: jax.Array) -> Inputs:
 def take(
     task: Task, inputs: Inputs, schedule: Schedule, store: Store, old: Position
 ) -> tuple[Position, jax.Array, jax.Array]:
-    """The new position, whether it has a new segment, and whether it has a new mark."""
+    """Attempt one step.
+
+    Returns:
+        The new position, whether the step was accepted, and whether it ended on a new breakpoint.
+    """
     problem, time, no = task.problem, old.time, jnp.bool_(False)
     sizes = lax.stop_gradient(jnp.where(problem.measured, jnp.abs(old.state), 0))
     largest, (rtol, atol, _) = jnp.maximum(old.largest, sizes), lax.stop_gradient(inputs.settings)
@@ -88,14 +110,14 @@ def take(
     )
     notes = Notes(old.hints, schedule.lags, no, no)
     stop = schedule.next_stop(store, old.cursors, old.given)
-    survey = _survey(held, old, notes, stop.time - time <= tie(time, inputs.t0))
-    acts = survey.flip.due | survey.fires
+    due_now = _what_is_due(held, old, notes, stop.time - time <= tie(time, inputs.t0))
+    acts = due_now.flip.due | due_now.fires
 
     room, proposal = stop.time - time, _proposal(task, inputs, schedule, old)
     lands = ~acts & (room <= 1.05 * proposal)
     # A stop that rounding puts just behind us still gives the step its derivative.
     size = jnp.where(lands, room - lax.stop_gradient(jnp.minimum(room, 0)), proposal)
-    size = jnp.where(acts, survey.flip.size, size)
+    size = jnp.where(acts, due_now.flip.size, size)
     last = old.segment
     secant = jnp.where(
         old.fresh | (last.size == 0), 0, last.terms[1] / jnp.where(last.size > 0, last.size, 1)
@@ -126,23 +148,23 @@ def take(
         offset = lax.stop_gradient(cut.time - time)
         end = jnp.where(short, time + offset, end)
         state, lands = jnp.where(short, segment.at(time, offset), state), lands & ~short
-    order = jnp.where(survey.fires, 0, jnp.where(acts, survey.flip.order, SMOOTH))
-    mark = Mark(end, jnp.where(lands, stop.order, order), store.stored + 1)
-    marked = accepted & schedule.worth_marking(mark, old.mark)
+    order = jnp.where(due_now.fires, 0, jnp.where(acts, due_now.flip.order, SMOOTH))
+    breakpoint = Breakpoint(end, jnp.where(lands, stop.order, order), store.stored + 1)
+    adds_breakpoint = accepted & schedule.is_breakpoint(breakpoint, old.breakpoint)
     moved = old._replace(
         time=end,
-        state=jnp.where(survey.fires, survey.state, jnp.where(lands, state + stop.bolus, state)),
+        state=jnp.where(due_now.fires, due_now.state, jnp.where(lands, state + stop.bolus, state)),
         slope=attempt.sweep.slope,
         fresh=acts | lands | cut.found,
         loose=no,
         segment=segment,
-        mark=choose(marked, mark, old.mark),
-        cursors=jnp.where(lands, stop.cursors, survey.flip.cursors),
+        breakpoint=choose(adds_breakpoint, breakpoint, old.breakpoint),
+        cursors=jnp.where(lands, stop.cursors, due_now.flip.cursors),
         hints=notes.hints,
-        modes=survey.flip.modes,
-        queue=survey.queue,
+        modes=due_now.flip.modes,
+        queue=due_now.queue,
         noise=old.noise if task.stiff else jnp.maximum(old.noise, attempt.sweep.noise),
-        lost=None if lost is None else jnp.where(survey.fires | cut.found, 0, lost),
+        lost=None if lost is None else jnp.where(due_now.fires | cut.found, 0, lost),
         given=jnp.where(lands, stop.given, old.given),
     )
     new = choose(accepted, moved, old._replace(loose=old.loose | (attempt.excess == jnp.inf)))
@@ -153,7 +175,7 @@ def take(
     )
     faults = {
         Status.BUFFER_FULL: notes.forgotten
-        | jnp.any(store.marked - old.cursors >= task.capacity - 1)
+        | jnp.any(store.breakpoints_stored - old.cursors >= task.capacity - 1)
         | task.dense & (store.stored >= task.capacity - 1),
         Status.NEGATIVE_LAG: accepted
         & ~cut.found
@@ -162,7 +184,7 @@ def take(
         Status.TOLERANCE_NOT_MET: stuck,
         Status.STEP_LIMIT: old.attempts >= inputs.max_steps,
     }
-    status = jnp.where(survey.status != 0, survey.status, first_fault(faults))
+    status = jnp.where(due_now.status != 0, due_now.status, first_fault(faults))
     new = new._replace(
         size=next_size,
         rejected=~accepted,
@@ -170,10 +192,11 @@ def take(
         attempts=old.attempts + 1,
         status=status,
     )
-    return new, accepted, marked
+    return new, accepted, adds_breakpoint
 
 
 def _proposal(task: Task, inputs: Inputs, schedule: Schedule, old: Position) -> jax.Array:
+    """The size of step to try, before any stop cuts it short."""
     size = jnp.minimum(old.size, inputs.settings[2])
     if task.problem.fixed_lags.any() and not task.stiff:
         # A step a little longer than a lag would need several sweeps, and gain less than they cost.
@@ -200,15 +223,15 @@ def _next_size(
     return jnp.where(kept, jnp.maximum(size * factor, old.size), size * factor)
 
 
-def _survey(dynamics: Dynamics, old: Position, notes: Notes, stop_is_due: jax.Array) -> _Survey:
+def _what_is_due(dynamics: Dynamics, old: Position, notes: Notes, stop_is_due: jax.Array) -> _Due:
     problem, inputs = dynamics.problem, dynamics.inputs
-    quiet = _Survey(
+    quiet = _Due(
         discontinuities.no_flip(dynamics), jnp.bool_(False), old.state, old.queue, jnp.int32(0)
     )
     if not (problem.has_crossings or problem.events):
         return quiet
 
-    def look() -> _Survey:
+    def look() -> _Due:
         flip, truths = discontinuities.next_flip(dynamics, old.state, notes)
         flip = flip._replace(size=jnp.where(flip.due, flip.size, 0))
         if old.queue is None:
@@ -216,7 +239,7 @@ def _survey(dynamics: Dynamics, old: Position, notes: Notes, stop_is_due: jax.Ar
         still = line(old.time, 0 * old.time, old.state, 0 * old.state)
         moment = Moment(problem, inputs, dynamics.store, still, old.time)
         queue, state, fires, faults = events.execute_next(moment, old.queue, truths, old.state)
-        fired = _Survey(flip, fires, state, queue, first_fault(faults))
+        fired = _Due(flip, fires, state, queue, first_fault(faults))
         # Events go last at any one time, and see all else that happens at it.
         return choose(flip.due | stop_is_due, quiet._replace(flip=flip), fired)
 

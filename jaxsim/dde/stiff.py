@@ -1,7 +1,11 @@
 """Collocation at four Radau points: L-stable, of order 7 at the ends of a step and 4 between.
 
-The error is judged by how far the polynomial fails the equation between those points. The usual
-estimate lets a stiff problem take steps over which the polynomial, and so the past, is wrong.
+The step is the quartic p with p(t) = y whose slope equals f at the points t + c_i h. Simplified
+Newton iterations find it (Hairer and Wanner 1996, Solving Ordinary Differential Equations II,
+section IV.8).
+
+The error is judged by how far p fails the equation between those points. The usual estimate lets a
+stiff problem take steps over which the polynomial, and so the past, is wrong.
 """
 
 from typing import Any

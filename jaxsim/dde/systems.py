@@ -1,4 +1,4 @@
-"""From a model's functions of named values to a problem."""
+"""From a user's functions of named values to a `Problem` on flat vectors."""
 
 import functools
 import operator
@@ -16,7 +16,7 @@ from jaxsim.backend.jaxprs import nested
 from jaxsim.dde.problem import Closed, Problem
 from jaxsim.dde.recording import ROOTS, Reads, Recording, Switch, is_past, jaxsim_past, record
 from jaxsim.model.dde import DDE, Layout
-from jaxsim.model.definition import Trigger
+from jaxsim.model.definition import ParsedEvent
 from jaxsim.model.errors import ModelError, refuse_repeats, require_known
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
@@ -42,7 +42,7 @@ class System:
     dynamics: Callable[..., Any]  # (t, y, past, p) to the derivatives and a list of truths
     observe: Callable[..., Any]
     events: Callable[..., Any] = lambda t, y, past, p: ()
-    triggers: tuple[Trigger, ...] = ()
+    triggers: tuple[ParsedEvent, ...] = ()
     rules: tuple[str, ...] = ()
     unscaled: tuple[str, ...] = ()
     hidden_from_functions: frozenset[str] = frozenset()
@@ -109,7 +109,7 @@ def _trace(system: System, dtype: np.dtype) -> tuple[Problem, Closed]:
         record(named(system.events), *given),
     )
     functions, closed = Closed(*(t[0] for t in traces)), Closed(*(t[1] for t in traces))
-    counts = [_Census(states.size, *traces[index], *given) for index in (0, 2)]
+    counts = [_Dependencies(states.size, *traces[index], *given) for index in (0, 2)]
     jaxpr, observed = functions.dynamics.jaxpr, Layout(tuple(shapes.items()))
     structure = (states, observed, tuple(params), system.unscaled, *map(_outline, system.triggers))
     equations = [each for function in functions for each in nested(function.jaxpr.eqns)]
@@ -130,7 +130,7 @@ def _trace(system: System, dtype: np.dtype) -> tuple[Problem, Closed]:
     return problem, closed
 
 
-def _outline(event: Trigger) -> tuple[Any, ...]:
+def _outline(event: ParsedEvent) -> tuple[Any, ...]:
     """All of an event but its formulas, which the traces have."""
     flags = (value for value in vars(event).values() if isinstance(value, bool))
     return *flags, *dict(event.assignments)
@@ -154,7 +154,7 @@ def _rooted(jaxpr: Any, size: int) -> np.ndarray:
     return np.array([found >> component & 1 for component in range(size)], bool)
 
 
-class _Census:
+class _Dependencies:
     """Lists what each of a function's lags and switches depends on."""
 
     def __init__(self, size: int, recording: Recording, closed: Any, *examples: Any) -> None:

@@ -1,1 +1,7 @@
-"""What every engine shares: keys, tiles, chunks, statuses and results."""
+"""The driver that every engine shares.
+
+An engine supplies a job (`chunks`), which advances one chunk of replicates. `driver` runs it over
+all the chunks: on threads, devices and hosts, with progress and Ctrl-C. Under a caller's `jit` or
+`vmap`, `traced` does so instead. `saving` reduces each finished chunk to what the user asked to
+keep.
+"""

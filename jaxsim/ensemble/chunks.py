@@ -1,4 +1,8 @@
-"""Runs a job over chunks of replicates, in slices short enough for Ctrl-C."""
+"""Chunks of replicates, the job that an engine supplies for one, and the loop that runs a job.
+
+A job is run in slices of a fraction of a second, so that the host can report progress, hear Ctrl-C,
+and give an idle core some of a busy one's replicates.
+"""
 
 import functools
 import math
@@ -14,7 +18,7 @@ import numpy as np
 from jaxsim.backend.devices import default_device, most_at_once
 from jaxsim.ensemble.keys import Words, replicate_key
 from jaxsim.ensemble.schedule import Piece, Schedule
-from jaxsim.ensemble.sharding import Team
+from jaxsim.ensemble.sharding import DeviceGroup
 
 # An idle core waits for the end of another's slice to be given some of its rows.
 _CPU_SLICE_SECONDS, _ACCELERATOR_SLICE_SECONDS = 0.05, 0.2
@@ -26,13 +30,16 @@ _CPU_CHUNK_REPLICATES, _ACCELERATOR_CHUNK_REPLICATES = 2**13, 2**20
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Chunk:
-    """`count` consecutive replicates, from number `first`.
+    """The inputs of `count` consecutive replicates, from number `first`.
 
-    `batched` says which leaves of `own` have a row for each; the others serve all alike.
+    Attributes:
+        shared: What all replicates must have in common, such as the output times.
+        per_replicate: What they may differ in.
+        batched: For each leaf of `per_replicate`, whether it does have a row for each.
     """
 
     shared: Any
-    own: Any
+    per_replicate: Any
     first: Any
     count: Any
     batched: tuple[bool, ...] = field(metadata={"static": True})
@@ -47,7 +54,7 @@ class Chunk:
         return words[..., 0], words[..., 1]
 
     def map_rows(self, function: Callable[[Any], Any]) -> Any:
-        leaves, structure = jax.tree.flatten(self.own)
+        leaves, structure = jax.tree.flatten(self.per_replicate)
         pairs = zip(leaves, self.batched, strict=True)
         return jax.tree.unflatten(
             structure, [function(leaf) if rows else leaf for leaf, rows in pairs]
@@ -56,23 +63,26 @@ class Chunk:
     def take(self, rows: jax.Array) -> tuple[Any, Any]:
         """The inputs of some rows, and their axes for `vmap`."""
         axes = jax.tree.unflatten(
-            jax.tree.structure(self.own), [0 if has else None for has in self.batched]
+            jax.tree.structure(self.per_replicate), [0 if has else None for has in self.batched]
         )
         return self.map_rows(lambda leaf: jnp.asarray(leaf).at[rows].get(mode="clip")), axes
 
-    def part(self, start: Any, count: Any, capacity: int) -> "Chunk":
+    def part(self, start: Any, count: Any, chunk_size: int) -> "Chunk":
         """Its rows from `start`, of which `count` are wanted; the last is repeated to fill it."""
         module = jnp if isinstance(start, jax.Array) else np
-        rows = start + module.arange(capacity, dtype=jnp.int32 if module is jnp else np.int64)
+        rows = start + module.arange(chunk_size, dtype=jnp.int32 if module is jnp else np.int64)
         own = self.map_rows(lambda leaf: module.take(leaf, rows, axis=0, mode="clip"))
         key = (
             module.take(self.key, rows, axis=0, mode="clip") if np.ndim(self.key) > 1 else self.key
         )
-        return replace(self, own=own, first=self.first + start, count=count, key=key)
+        return replace(self, per_replicate=own, first=self.first + start, count=count, key=key)
 
 
 class Report(NamedTuple):
-    """The first two may be left for the host to add up, which saves XLA tuning a reduction."""
+    """How far a job has got with its chunk.
+
+    The first two fields may be arrays for the host to add up, which saves XLA tuning a reduction.
+    """
 
     unfinished: jax.Array
     replicates_done: jax.Array
@@ -80,10 +90,14 @@ class Report(NamedTuple):
 
 
 class Job(Protocol):
-    """An engine's loop over one chunk. It is hashable, and equal jobs share compiled code."""
+    """An engine's loop over one chunk. It is hashable, and equal jobs share compiled code.
+
+    `begin` makes the loop's carry. `resume` advances it until the chunk is done or a budget of work
+    is spent. `finish` takes from it a pytree with a row for each replicate.
+    """
 
     @property
-    def capacity(self) -> int: ...
+    def chunk_size(self) -> int: ...
     def __hash__(self) -> int: ...
     def begin(self, chunk: Chunk) -> Any: ...
     def resume(self, chunk: Chunk, carry: Any, budget: Any) -> tuple[Any, Report]: ...
@@ -139,7 +153,7 @@ class Workload:
         return math.ceil(replicates / (slots * rounds))
 
 
-class Digest(NamedTuple):
+class Reducer(NamedTuple):
     """Turns each chunk's saved rows into smaller rows and totals, before the next chunk is run.
 
     `reduce(saved, its part of inputs)` is hashable, and ignores the rows past the part's count.
@@ -165,55 +179,57 @@ class _Compiled(NamedTuple):
 
 
 @functools.lru_cache(maxsize=128)
-def _compiled(job: Job, team: Team, shapes: tuple[Any, ...], x64: bool) -> _Compiled:
-    chunk = team.examples(*shapes)
-    begin = team.jit(job.begin, keep_unused=True).lower(chunk)
-    one_carry = team.shapes_on_each(begin.out_info)
-    carry, budget = team.examples(*_shapes((one_carry, np.int32(0))))
-    resume = team.jit(job.resume, donate_argnums=1)
+def _compiled(job: Job, group: DeviceGroup, shapes: tuple[Any, ...], x64: bool) -> _Compiled:
+    chunk = group.examples(*shapes)
+    begin = group.jit(job.begin, keep_unused=True).lower(chunk)
+    one_carry = group.shapes_on_each(begin.out_info)
+    carry, budget = group.examples(*_shapes((one_carry, np.int32(0))))
+    resume = group.jit(job.resume, donate_argnums=1)
     return _Compiled(
         begin.compile(),
-        team.compile(resume, chunk, carry, budget),
-        team.jit(job.finish) if team.devices[1:] else job.finish,
+        group.compile(resume, chunk, carry, budget),
+        group.jit(job.finish) if group.devices[1:] else job.finish,
         _shapes(jax.eval_shape(job.finish, one_carry)),
     )
 
 
 @functools.lru_cache(maxsize=128)
-def _compiled_digest(
-    reduce: Any, team: Team, saved: tuple[Any, ...], shapes: tuple[Any, ...], x64: bool
+def _compiled_reducer(
+    reduce: Any, group: DeviceGroup, saved: tuple[Any, ...], shapes: tuple[Any, ...], x64: bool
 ) -> Any:
     """Apart from the job, since models of one shape can share it."""
-    examples = team.examples(*saved), team.examples(*shapes)
-    return team.compile(team.jit(reduce), *examples)
+    examples = group.examples(*saved), group.examples(*shapes)
+    return group.compile(group.jit(reduce), *examples)
 
 
 class Runner:
-    """One run outside tracing. Each device of the team has a piece, and takes another when done."""
+    """One run outside tracing. Each device has a piece, and takes another when done."""
 
-    def __init__(self, job: Job, everything: Chunk, digest: Digest | None, team: Team) -> None:
-        self.job, self.everything, self.digest, self.team = job, everything, digest, team
+    def __init__(
+        self, job: Job, everything: Chunk, reducer: Reducer | None, group: DeviceGroup
+    ) -> None:
+        self.job, self.everything, self.reducer, self.group = job, everything, reducer, group
         x64 = bool(jax.config.read("jax_enable_x64"))
         shapes = _shapes(self._part(everything, 0, 0))
-        self.begin, self.resume, self.finish, saved = _compiled(job, team, shapes, x64)
-        if digest is not None:
-            shapes = _shapes(self._part(digest.inputs, 0, 0))
-            self.reduce = _compiled_digest(digest.reduce, team, saved, shapes, x64)
+        self.begin, self.resume, self.finish, saved = _compiled(job, group, shapes, x64)
+        if reducer is not None:
+            shapes = _shapes(self._part(reducer.inputs, 0, 0))
+            self.reduce = _compiled_reducer(reducer.reduce, group, saved, shapes, x64)
 
     def _part(self, whole: Chunk, start: int, count: int) -> Chunk:
-        return replace(whole.part(np.int32(start), np.int32(count), self.job.capacity), metered=1)
+        return replace(whole.part(np.int32(start), np.int32(count), self.job.chunk_size), metered=1)
 
     def _placed(self, whole: Chunk, pieces: Sequence[Piece | None], counts: Any) -> Chunk:
         starts = [piece.start if piece else 0 for piece in pieces]
-        return self.team.place(
+        return self.group.place(
             [self._part(whole, *each) for each in zip(starts, counts, strict=True)]
         )
 
     def work(self, schedule: Schedule, collect: Callable[[Piece, Any, Any], None]) -> None:
         """`collect` is given each piece's rows and totals."""
-        team, carry = self.team, None
-        seconds = _CPU_SLICE_SECONDS if team.on_cpu else _ACCELERATOR_SLICE_SECONDS
-        pieces: list[Piece | None] = [None] * len(team.devices)
+        group, carry = self.group, None
+        seconds = _CPU_SLICE_SECONDS if group.on_cpu else _ACCELERATOR_SLICE_SECONDS
+        pieces: list[Piece | None] = [None] * len(group.devices)
         while True:
             fresh = schedule.fill(pieces)
             if not any(pieces):
@@ -223,13 +239,15 @@ class Runner:
                 carry, budget = None, _FIRST_BUDGET
             if any(fresh):
                 chunk = self._placed(self.everything, pieces, counts)
-                carry = team.pick(fresh, self.begin(chunk), carry)
+                carry = group.pick(fresh, self.begin(chunk), carry)
             began = time.perf_counter()
-            chunk = replace(chunk, count=team.stack(counts))
-            carry, reports = self.resume(chunk, carry, team.stack([np.int32(budget)] * len(pieces)))
+            chunk = replace(chunk, count=group.stack(counts))
+            carry, reports = self.resume(
+                chunk, carry, group.stack([np.int32(budget)] * len(pieces))
+            )
             reports = [
                 Report(unfinished.any(), done.sum(), status)
-                for unfinished, done, status in team.unstack(jax.device_get(reports))
+                for unfinished, done, status in group.unstack(jax.device_get(reports))
             ]
             if any(report.unfinished for report in reports):
                 growth = min(seconds / (time.perf_counter() - began), 8)
@@ -253,7 +271,7 @@ class Runner:
         collect: Callable[[Piece, Any, Any], None],
     ) -> None:
         found = self.finish(carry), None
-        if self.digest is not None:
-            found = self.reduce(found[0], self._placed(self.digest.inputs, pieces, counts))
+        if self.reducer is not None:
+            found = self.reduce(found[0], self._placed(self.reducer.inputs, pieces, counts))
         for index, piece in ended.items():
-            collect(piece, *self.team.share(found, index))
+            collect(piece, *self.group.share(found, index))

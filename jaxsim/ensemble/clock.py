@@ -1,4 +1,8 @@
-"""Time since `t0` as the sum of two floats, so that a late clock keeps a short wait."""
+"""Time since `t0` as the sum of two floats, so that a late clock does not lose a short wait.
+
+In single precision, 1e-6 added to 30 is lost. The low float keeps what rounding drops from the high
+one (Dekker 1971, Numer. Math. 18, 224), which gives about 14 digits at little cost.
+"""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,8 @@
-"""Puts the pieces of a run together as they arrive, so that none has to be kept."""
+"""Runs a job over all of its chunks, on the cores, devices and hosts at hand.
+
+`simulate`, `solve`, `sweep` and `fit` all come through `run_job`, and grow their buffers through
+`with_growing_buffer`.
+"""
 
 import functools
 import math
@@ -19,10 +23,10 @@ from jaxsim.backend.devices import (
     with_callers_settings,
 )
 from jaxsim.ensemble import hosts
-from jaxsim.ensemble.chunks import Chunk, Digest, Runner, Workload
+from jaxsim.ensemble.chunks import Chunk, Reducer, Runner, Workload
 from jaxsim.ensemble.progress import Progress
 from jaxsim.ensemble.schedule import Piece, Schedule
-from jaxsim.ensemble.sharding import Team
+from jaxsim.ensemble.sharding import DeviceGroup
 from jaxsim.ensemble.traced import run_traced
 from jaxsim.model.values import is_traced
 from jaxsim.results.status import Status
@@ -32,7 +36,10 @@ _GROWTH = 8
 
 
 class Collector:
-    """`processes` take chunks of `size` in turn. Rows that one accelerator made stay there."""
+    """Puts the pieces of a run together as they arrive, so that none has to be kept.
+
+    `processes` take chunks of `size` in turn. Rows that one accelerator made stay on it.
+    """
 
     def __init__(
         self,
@@ -83,13 +90,13 @@ class Collector:
         return jax.tree.map(lambda table: table[: self.total], rows), totals
 
 
-def _devices(replicates: int, fewest: int, collective: bool) -> tuple[Team, int]:
+def _devices(replicates: int, fewest: int, collective: bool) -> tuple[DeviceGroup, int]:
     """This process's devices, and how many processes share the run."""
     chosen = chosen_device()
     if replicates < 2 * fewest or not isinstance(chosen, str | None):
-        return Team((default_device(),)), 1
+        return DeviceGroup((default_device(),)), 1
     processes = jax.process_count(chosen) if collective else 1
-    return Team(tuple(jax.local_devices(backend=chosen))), processes
+    return DeviceGroup(tuple(jax.local_devices(backend=chosen))), processes
 
 
 def shared_between_processes(replicates: int) -> bool:
@@ -101,35 +108,37 @@ def run_job(
     everything: Chunk,
     fatal: Sequence[int] = (),
     progress: Progress | None = None,
-    digest: Digest | None = None,
+    reducer: Reducer | None = None,
 ) -> Any:
-    """The job's saved rows for every replicate; or with a `digest`, its rows and its totals.
+    """The job's saved rows for every replicate; or with a `reducer`, its rows and its totals.
 
     They are on the host, unless one accelerator made them. Rows after the first with a `fatal`
     status may be missing or unfinished.
     """
-    if tracing() or is_traced(everything, digest and digest.inputs):
-        return run_traced(work, everything, digest, run_job)
+    if tracing() or is_traced(everything, reducer and reducer.inputs):
+        return run_traced(work, everything, reducer, run_job)
     replicates = int(everything.count)
-    team, processes = _devices(replicates, work.fewest_for_a_core, work.collective)
+    group, processes = _devices(replicates, work.fewest_for_a_core, work.collective)
     busy = min(cores(), math.ceil(replicates / (processes * work.fewest_for_a_core)))
-    workers = max(busy // len(team.devices), 1) if team.on_cpu else 1
-    slots = workers * len(team.devices)
-    size = work.chunk_size(replicates, team.on_cpu, slots * processes, team.devices)
+    workers = max(busy // len(group.devices), 1) if group.on_cpu else 1
+    slots = workers * len(group.devices)
+    size = work.chunk_size(replicates, group.on_cpu, slots * processes, group.devices)
     if processes > 1:
         size = hosts.agree_on_size(
-            size, (everything, digest and digest.inputs, work.row_bytes, fatal)
+            size, (everything, reducer and reducer.inputs, work.row_bytes, fatal)
         )
     # Rounded up, so that similar numbers of replicates share compiled code.
-    job = work.job(team.on_cpu, 1 << (size - 1).bit_length())
-    on_host = team.on_cpu or slots * processes > 1
-    collector = Collector(replicates, size, processes, on_host, digest.combine if digest else None)
-    chunks = collector.chunks(jax.process_index() if processes > 1 else 0)
-    schedule = Schedule(chunks, replicates, fatal, slots, work.cpu_lanes if team.on_cpu else size)
-    found = _supervise(
-        lambda: Runner(job, everything, digest, team), workers, schedule, collector, progress
+    job = work.job(group.on_cpu, 1 << (size - 1).bit_length())
+    on_host = group.on_cpu or slots * processes > 1
+    collector = Collector(
+        replicates, size, processes, on_host, reducer.combine if reducer else None
     )
-    return found if digest else found[0]
+    chunks = collector.chunks(jax.process_index() if processes > 1 else 0)
+    schedule = Schedule(chunks, replicates, fatal, slots, work.cpu_lanes if group.on_cpu else size)
+    found = _supervise(
+        lambda: Runner(job, everything, reducer, group), workers, schedule, collector, progress
+    )
+    return found if reducer else found[0]
 
 
 def _supervise(
@@ -139,7 +148,7 @@ def _supervise(
     collector: Collector,
     progress: Progress | None,
 ) -> tuple[Any, Any]:
-    """The caller's thread only waits, and so is free for `progress` and Ctrl-C."""
+    """Run the workers. The caller's thread only waits, and so is free for `progress` and Ctrl-C."""
     everywhere = shown = 0.0
 
     def note(done: float) -> None:

@@ -1,4 +1,8 @@
-"""Counter-based random numbers: a draw depends on the key, the replicate and a counter alone."""
+"""Counter-based random numbers: a draw depends on the key, the replicate and a counter alone.
+
+The generator is Threefry (Salmon et al. 2011), as in JAX. No state passes from one draw to the
+next, so a path cannot depend on how replicates are spread over lanes, threads or devices.
+"""
 
 from typing import Any
 

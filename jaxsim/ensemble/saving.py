@@ -1,4 +1,9 @@
-"""What a run is asked to keep, checked."""
+"""The `save`, `species` and `histograms` arguments: their validation, and their effect on each
+chunk.
+
+A finished chunk is reduced on the device that ran it, and then dropped. So a run that keeps only
+moments needs little memory, however many replicates it has.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -10,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.devices import require_memory
-from jaxsim.ensemble.chunks import Chunk, Digest
+from jaxsim.ensemble.chunks import Chunk, Reducer
 from jaxsim.model.arguments import LARGEST_COUNT, nearest_outputs, one_of
 from jaxsim.model.errors import Argument, ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.values import is_traced
@@ -18,7 +23,7 @@ from jaxsim.results import sums
 from jaxsim.results.base import Places, part_of
 from jaxsim.results.histograms import Binned, add_bins, count_bins, read_edges, thresholds
 
-_TALLY_ROWS = 60  # a tally takes at most as much memory as so many replicates
+_MOMENT_ROWS = 60  # the sums for moments take at most as much memory as so many replicates
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,9 @@ class Measure:
 
 
 @dataclass(frozen=True)
-class Keeping:
+class SaveOptions:
+    """What a run is to keep. `edges` has those of each histogram."""
+
     save: str
     species: tuple[str, ...] | None
     edges: Mapping[str, np.ndarray]
@@ -57,14 +64,14 @@ class Keeping:
         return set(species if self.species is None else self.species)
 
 
-def read_keeping(
+def read_save_options(
     save: Any,
     choices: Collection[str],
     species: Any,
     histograms: Any,
     histogram_times: Any,
     times: Any,
-) -> Keeping:
+) -> SaveOptions:
     measure = save if isinstance(save, Measure) else None
     save = "moments" if measure else one_of(save, "save", choices)
     if species is not None:
@@ -91,11 +98,11 @@ def read_keeping(
             )
         outputs = np.unique(nearest_outputs(times, histogram_times, Argument("histogram_times")))
     edges = {name: read_edges(given, name) for name, given in (histograms or {}).items()}
-    return Keeping(save, species, edges, outputs.astype(np.int32), measure)
+    return SaveOptions(save, species, edges, outputs.astype(np.int32), measure)
 
 
 class Reader(Protocol):
-    """An engine's way from saved rows to arrays. Equal readers share compiled code."""
+    """An engine's way from saved rows to a result's arrays. Equal readers share compiled code."""
 
     @property
     def places(self) -> Places: ...
@@ -119,9 +126,11 @@ class Failure(NamedTuple):
 
 
 class Totals(NamedTuple):
+    """What is combined over chunks, and not kept for each replicate."""
+
     failure: Failure
     recorded: Any  # the fewest outputs of any replicate
-    tallies: dict[str, sums.Tally]
+    moment_sums: dict[str, sums.MomentSums]
     bins: dict[str, Any]
 
 
@@ -138,7 +147,7 @@ class Reduction:
 
     def __call__(self, saved: Any, chunk: Chunk) -> Kept:
         ending, xp = saved.ending, sums.module_of(saved)
-        arrays, events = self.reader(saved, chunk.own)
+        arrays, events = self.reader(saved, chunk.per_replicate)
         numbers = xp.arange(len(events), dtype=np.int32)
         failed = xp.where((numbers < chunk.count) & (ending.status != 0), numbers, LARGEST_COUNT)
         row = failed.min()
@@ -160,8 +169,12 @@ class Reduction:
             if paths[name].ndim != 2:
                 raise ModelError(f"{name!r} is an array, and only single numbers have a histogram")
             bins[name] = count_bins(paths[name][:, outputs], limits[name], chunk.count)
-        tallies = {group: sums.tally(values, chunk.count) for group, values in arrays.items()}
-        return Kept(Rows(events, ending.status, {}, None), Totals(failure, fewest, tallies, bins))
+        moment_sums = {
+            group: sums.moment_sums(values, chunk.count) for group, values in arrays.items()
+        }
+        return Kept(
+            Rows(events, ending.status, {}, None), Totals(failure, fewest, moment_sums, bins)
+        )
 
 
 def _combine_totals(first: Totals, second: Totals) -> Totals:
@@ -169,44 +182,51 @@ def _combine_totals(first: Totals, second: Totals) -> Totals:
     return Totals(
         jax.tree.map(lambda a, b: xp.where(earlier, a, b), first.failure, second.failure),
         xp.minimum(first.recorded, second.recorded),
-        jax.tree.map(sums.combine, first.tallies, second.tallies, is_leaf=sums.is_tally),
+        jax.tree.map(
+            sums.combine, first.moment_sums, second.moment_sums, is_leaf=sums.is_moment_sums
+        ),
         jax.tree.map(add_bins, first.bins, second.bins),
     )
 
 
-def require_room(keeping: Keeping, replicates: int, row_bytes: int) -> None:
+def require_room(saving: SaveOptions, replicates: int, row_bytes: int) -> None:
     """`row_bytes` is what one replicate's paths take."""
-    if keeping.save == "moments":
-        bins = len(keeping.outputs) * sum(map(len, keeping.edges.values()))
-        needed = 8 * replicates + _TALLY_ROWS * row_bytes + 4 * bins
+    if saving.save == "moments":
+        bins = len(saving.outputs) * sum(map(len, saving.edges.values()))
+        needed = 8 * replicates + _MOMENT_ROWS * row_bytes + 4 * bins
         return require_memory(needed, "ask for fewer times, species or bins")
-    other = "no grids" if keeping.save == "grids" else Argument("save", "moments")
+    other = "no grids" if saving.save == "grids" else Argument("save", "moments")
     advice = "ask for fewer replicates, times or species, or for " + other
     return require_memory(replicates * (64 + row_bytes), advice)
 
 
 def run_and_keep(
-    run: Callable[..., Any], keeping: Keeping, reader: Reader, inputs: Chunk, dtype: str
+    run: Callable[..., Any], saving: SaveOptions, reader: Reader, inputs: Chunk, dtype: str
 ) -> Kept:
-    """`run` is `run_job` but for its digest, and `inputs.own` is what the reader takes."""
-    measure, moments = keeping.measure, keeping.save == "moments"
+    """Run a job, and reduce each chunk to what was asked for.
+
+    `run` is `run_job` with all its arguments but the reducer. `inputs` has what the reader needs.
+    """
+    measure, moments = saving.measure, saving.save == "moments"
     reduction = Reduction(reader, moments, measure.function if measure else None)
-    if not moments and keeping.species is None:
+    if not moments and saving.species is None:
         # Nothing is dropped, so it is not worth compiling.
         rows, totals = reduction(run(), inputs)
         return Kept(rows, totals if is_traced(totals) else jax.device_get(totals))
     known = dict(reader.places)
-    for name in keeping.wanted:
+    for name in saving.wanted:
         if name not in known:
             raise UnknownNameError(describe_unknown("name", name, known))
-    limits = {name: thresholds(edges, dtype) for name, edges in keeping.edges.items()}
-    shared = (limits, keeping.outputs, measure.numbers if measure else None)
+    limits = {name: thresholds(edges, dtype) for name, edges in saving.edges.items()}
+    shared = (limits, saving.outputs, measure.numbers if measure else None)
     return Kept(
-        *run(digest=Digest(reduction, _combine_totals, dataclasses.replace(inputs, shared=shared)))
+        *run(
+            reducer=Reducer(reduction, _combine_totals, dataclasses.replace(inputs, shared=shared))
+        )
     )
 
 
-def result_fields(kept: Kept, keeping: Keeping, reader: Reader, times: Any) -> dict[str, Any]:
+def result_fields(kept: Kept, saving: SaveOptions, reader: Reader, times: Any) -> dict[str, Any]:
     """The fields of `Outputs` that hold what was kept, in the caller's precision."""
 
     def narrowed(array: Any) -> Any:
@@ -214,21 +234,23 @@ def result_fields(kept: Kept, keeping: Keeping, reader: Reader, times: Any) -> d
 
     rows, totals = kept
     places = reader.places
-    if keeping.measure:
-        places = tuple((name, (name, None)) for name in keeping.measure.gives)
-    if keeping.save != "moments":
+    if saving.measure:
+        places = tuple((name, (name, None)) for name in saving.measure.gives)
+    if saving.save != "moments":
         arrays = jax.device_put(jax.tree.map(narrowed, rows.arrays))
     else:
-        arrays = jax.tree.map(narrowed, totals.tallies) if is_traced(kept) else totals.tallies
+        arrays = (
+            jax.tree.map(narrowed, totals.moment_sums) if is_traced(kept) else totals.moment_sums
+        )
     return {
         "events": jax.device_put(rows.events),
         "status": jax.device_put(rows.status),
         "_arrays": arrays,
         "_histograms": {
-            name: Binned(times[keeping.outputs], edges, jax.device_put(totals.bins[name]))
-            for name, edges in keeping.edges.items()
+            name: Binned(times[saving.outputs], edges, jax.device_put(totals.bins[name]))
+            for name, edges in saving.edges.items()
         },
         "_recorded": jax.device_put(totals.recorded if rows.recorded is None else rows.recorded),
-        "_save": keeping.save,
+        "_save": saving.save,
         "_places": places,
     }

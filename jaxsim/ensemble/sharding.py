@@ -1,4 +1,4 @@
-"""The devices of one process that run a job together, each on a chunk of its own."""
+"""Several devices of one process running a job together, each on a chunk of its own."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,10 +12,11 @@ from jaxsim.backend.hints import compile_for_cpu
 
 
 @dataclass(frozen=True)
-class Team:
-    """With several devices, every array has a leading axis that is sharded over them.
+class DeviceGroup:
+    """The devices that run a job, and how arrays and functions are placed on them.
 
-    With one there is no such axis, and functions are compiled as they are.
+    With several, every array has a leading axis that is sharded over them. With one there is no
+    such axis, and functions are compiled as they are.
     """
 
     devices: tuple[Any, ...]

@@ -17,17 +17,17 @@ import numpy as np
 from jaxsim.backend.control import choose
 from jaxsim.backend.devices import default_device
 from jaxsim.backend.hints import hinted_if_accepted
-from jaxsim.ensemble.chunks import Chunk, Digest, Job, Workload
+from jaxsim.ensemble.chunks import Chunk, Job, Reducer, Workload
 from jaxsim.model.errors import ModelError
 
 RunJob = Callable[[Workload, Chunk], Any]
 
 
-def run_traced(work: Workload, everything: Chunk, digest: Digest | None, run_job: RunJob) -> Any:
+def run_traced(work: Workload, everything: Chunk, reducer: Reducer | None, run_job: RunJob) -> Any:
     """What `run_job` gives. A folded call goes back to it, and outside `jit` has every core."""
     call = _Call(work, int(everything.count), run_job)
-    chunks = _without_gradient(jax.tree.map(jnp.asarray, (everything, digest and digest.inputs)))
-    return call.rows(chunks[0]) if digest is None else call.reduced(digest, *chunks)
+    chunks = _without_gradient(jax.tree.map(jnp.asarray, (everything, reducer and reducer.inputs)))
+    return call.rows(chunks[0]) if reducer is None else call.reduced(reducer, *chunks)
 
 
 class _Call:
@@ -57,14 +57,14 @@ class _Call:
 
         return run(everything)
 
-    def reduced(self, digest: Digest, everything: Chunk, inputs: Chunk) -> Any:
+    def reduced(self, reducer: Reducer, everything: Chunk, inputs: Chunk) -> Any:
         @jax.custom_batching.custom_vmap
         def run(everything: Chunk, inputs: Chunk) -> Any:
             with self.precision():
-                return _run(self.work, self.replicates, digest[:2], everything, inputs)
+                return _run(self.work, self.replicates, reducer[:2], everything, inputs)
 
         def whole(everything: Chunk, inputs: Chunk) -> Any:
-            return _reduce(digest.reduce, self.rows(everything), inputs)
+            return _reduce(reducer.reduce, self.rows(everything), inputs)
 
         @run.def_vmap
         def fold(size: int, mapped: Any, *chunks: Chunk) -> tuple[Any, Any]:
@@ -104,7 +104,7 @@ def _map(function: Callable[..., Any], mapped: Any, arguments: Any, together: in
 
 def _folded(chunk: Chunk, mapped: Chunk, size: int, replicates: int) -> Chunk:
     """`size` chunks of so many replicates, as one."""
-    flags = jax.tree.leaves(mapped.own)
+    flags = jax.tree.leaves(mapped.per_replicate)
     own, key = _folded_arrays(mapped.key, tuple(flags), size, replicates, chunk)
     batched = tuple(map(max, chunk.batched, flags))
     return Chunk(chunk.shared, own, np.int32(0), np.int32(size * replicates), batched, key=key)
@@ -123,7 +123,7 @@ def _folded_arrays(
     def keys(key: jax.Array) -> jax.Array:
         return jnp.stack(replace(chunk, key=key).keys(jnp.arange(replicates, dtype=jnp.int32)), -1)
 
-    leaves, structure = jax.tree.flatten(chunk.own)
+    leaves, structure = jax.tree.flatten(chunk.per_replicate)
     own = jax.tree.unflatten(structure, map(fold, leaves, chunk.batched, flags))
     if mapped_key is None:
         return own, None
@@ -137,7 +137,7 @@ def _reduce(reduce: Callable[[Any, Chunk], Any], saved: Any, inputs: Chunk) -> A
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _run(work: Workload, replicates: int, reducing: Any, everything: Chunk, inputs: Any) -> Any:
-    """`reducing` has the two functions of a `Digest`, if there is one."""
+    """`reducing` has the two functions of a `Reducer`, if there is one."""
 
     def run_on(on_cpu: bool, everything: Chunk, inputs: Chunk) -> Any:
         # XLA would simplify arithmetic on constants, and so undo the clock's second float.
@@ -146,11 +146,11 @@ def _run(work: Workload, replicates: int, reducing: Any, everything: Chunk, inpu
         size = replicates if on_cpu and not reducing else work.chunk_size(replicates, on_cpu)
         job = work.job(on_cpu, size)
         if reducing:
-            return _digested(job, everything, Digest._make([*reducing, inputs]), replicates, size)
+            return _reduced(job, everything, Reducer._make([*reducing, inputs]), replicates, size)
         if size == replicates:
             return _whole(job, everything)
-        keep_all = Digest(lambda saved, _: (saved, None), lambda *_: None, everything)
-        return _digested(job, everything, keep_all, replicates, size)[0]
+        keep_all = Reducer(lambda saved, _: (saved, None), lambda *_: None, everything)
+        return _reduced(job, everything, keep_all, replicates, size)[0]
 
     on_cpu = functools.partial(hinted_if_accepted, functools.partial(run_on, True))
     elsewhere = functools.partial(run_on, False)
@@ -163,19 +163,19 @@ def _whole(job: Job, chunk: Chunk) -> Any:
     return job.finish(job.resume(chunk, job.begin(chunk), jnp.int32(1))[0])
 
 
-def _digested(job: Job, everything: Chunk, digest: Digest, replicates: int, size: int) -> Any:
+def _reduced(job: Job, everything: Chunk, reducer: Reducer, replicates: int, size: int) -> Any:
     """One chunk after another, so that only one is held whole."""
 
     def run(start: jax.Array) -> tuple[Any, Any]:
         count = jnp.minimum(replicates - start, size)
         saved = _whole(job, everything.part(start, count, size))
-        return digest.reduce(saved, digest.inputs.part(start, count, size))
+        return reducer.reduce(saved, reducer.inputs.part(start, count, size))
 
     traced = jax.jit(run)
 
     def step(so_far: Any, start: Any) -> tuple[Any, Any]:
         rows, totals = traced(start)
-        return choose(start == 0, totals, digest.combine(so_far, totals)), rows
+        return choose(start == 0, totals, reducer.combine(so_far, totals)), rows
 
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(traced, jnp.int32(0))[1])
     totals, rows = jax.lax.scan(step, nothing, np.arange(0, replicates, size, dtype=np.int32))

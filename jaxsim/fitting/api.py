@@ -9,7 +9,7 @@ import numpy as np
 from jaxsim.backend.devices import away_from_tpu, tracing
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.ensemble.progress import Progress, shown_progress
-from jaxsim.fitting.bounds import Box, make_box, starting_points
+from jaxsim.fitting.bounds import Bounds, read_bounds, starting_points
 from jaxsim.fitting.noise import NEGLIGIBLE, NO_ZEROS
 from jaxsim.fitting.objective import Objective, prepare
 from jaxsim.fitting.result import Fit
@@ -71,6 +71,14 @@ def fit(
         progress: Whether to show a bar, or a function of the fraction done. By default a bar is
             shown on a terminal or in a notebook.
         method: As for `solve`, like `rtol`, `atol`, `max_step` and `max_steps`.
+
+    Examples:
+        >>> import pandas
+        >>> decay = js.Network({"X": 8}, [js.Reaction("X ->", rate="k")], {"k": 1})
+        >>> data = pandas.DataFrame({"time": [1, 2, 3], "X": [4, 2, 1], "X_sd": 0.1})
+        >>> found = js.fit(decay, data, free={"k": (0.1, 10)}, starts=2, key=jax.random.key(0))
+        >>> round(found.params["k"], 3)
+        0.693
     """
     from jaxsim.fitting.search import descend
 
@@ -101,14 +109,14 @@ def fit(
             max_step=max_step,
             max_steps=max_steps,
         )
-        box = make_box(free, objective)
+        bounds = read_bounds(free, objective)
         points = starting_points(
-            box, objective, typed_key(key), positive_count(starts, "starts", 100_000)
+            bounds, objective, typed_key(key), positive_count(starts, "starts", 100_000)
         )
         with shown_progress(progress, model.name) as show:
-            found = descend(objective, box, points, iterations, optimizer, progress=show)
+            found = descend(objective, bounds, points, iterations, optimizer, progress=show)
         if not np.isfinite(found.best.value).any():
-            _explain_failure(objective, box, points[0], subjects)
+            _explain_failure(objective, bounds, points[0], subjects)
         predicted = found.details[0][np.argmin(found.best.value)]
         kinds = np.array(objective.design.kinds)[objective.measured.output]
         vanishes = (
@@ -116,14 +124,14 @@ def fit(
         )
         for where in seen.where[vanishes & np.isin(kinds, ["proportional", "lognormal"])][:1]:
             raise ModelError(f"{where}: the best fit predicts zero, {NO_ZEROS}")
-        return Fit(objective, box, seen, subjects, found)
+        return Fit(objective, bounds, seen, subjects, found)
 
 
 def _explain_failure(
-    objective: Objective, box: Box, point: np.ndarray, subjects: Sequence[str]
+    objective: Objective, bounds: Bounds, point: np.ndarray, subjects: Sequence[str]
 ) -> None:
     """Solve the first start outside tracing, where a failure has a message."""
-    values, names = dict(zip(box.names, box.values(point), strict=True)), iter(subjects)
+    values, names = dict(zip(bounds.names, bounds.values(point), strict=True)), iter(subjects)
     opening = "every start failed. The first, at " + ", ".join(
         f"{k} = {v:.4g}" for k, v in values.items()
     )
@@ -154,5 +162,12 @@ def loss_function(
 
     Args:
         options: Those of `fit` that describe the data, the doses and the solver.
+
+    Examples:
+        >>> import pandas
+        >>> decay = js.Network({"X": 8}, [js.Reaction("X ->", rate="k")], {"k": 1})
+        >>> data = pandas.DataFrame({"time": [1], "X": [6], "X_sd": [1]})
+        >>> float(js.loss_function(decay, data)({"k": 0.0}))  # It is two SDs off.
+        4.0
     """
     return prepare(model, data, **options)[0].loss

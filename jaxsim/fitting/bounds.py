@@ -1,4 +1,7 @@
-"""The free parameters as a unit box: on a log scale where the bounds are above zero."""
+"""The bounds of the free parameters, mapped to the unit cube in which the optimiser works.
+
+A parameter whose bounds are above zero is mapped on a log scale.
+"""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +20,7 @@ from jaxsim.model.errors import Argument, ModelError, require_known
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Box:
+class Bounds:
     low: Any
     high: Any
     names: tuple[str, ...] = field(metadata={"static": True})
@@ -43,12 +46,12 @@ class Box:
             return (np.where(logged, np.log(values), values) - low) / width
 
     def slopes(self, point: np.ndarray) -> np.ndarray:
-        """How fast each value changes along its side of the box."""
+        """How fast each value changes along its side of the unit cube."""
         logged, _, width = self._ends(np)
         return width * np.where(logged, self.values(point), 1)
 
 
-def make_box(free: Mapping[str, Any], objective: Objective) -> Box:
+def read_bounds(free: Mapping[str, Any], objective: Objective) -> Bounds:
     """The caller's parameters, and then the balance of each combined error."""
     design, system = objective.design, system_for(objective.design.model)
     if not isinstance(free, Mapping) or not free:
@@ -58,7 +61,7 @@ def make_box(free: Mapping[str, Any], objective: Objective) -> Box:
     require_known(
         free, [*system.parameters, *system.species], "parameter or species", Argument("free")
     )
-    bounds = {}
+    limits = {}
     for name, given in free.items():
         if np.ndim(system.declared[name]):
             raise ModelError(
@@ -76,19 +79,21 @@ def make_box(free: Mapping[str, Any], objective: Objective) -> Box:
             raise ModelError(
                 f"the bounds of {name!r} are reversed or equal: {low:g} is not below {high:g}"
             )
-        bounds[name] = (low, high)
+        limits[name] = (low, high)
     for output, kind in zip(design.outputs, design.kinds, strict=True):
-        bounds |= {f"balance.{output}": BALANCE_BOUNDS} if kind == "combined" else {}
-    lows, highs = np.array(list(bounds.values())).T
-    return Box(lows, highs, tuple(bounds))
+        limits |= {f"balance.{output}": BALANCE_BOUNDS} if kind == "combined" else {}
+    lows, highs = np.array(list(limits.values())).T
+    return Bounds(lows, highs, tuple(limits))
 
 
-def starting_points(box: Box, objective: Objective, key: jax.Array, count: int) -> np.ndarray:
+def starting_points(bounds: Bounds, objective: Objective, key: jax.Array, count: int) -> np.ndarray:
     """A Latin hypercube. Its first point has the model's own values, where they are in bounds."""
-    order, within = jax.random.uniform(key, (2, count, len(box.names)))
+    order, within = jax.random.uniform(key, (2, count, len(bounds.names)))
     points = (np.argsort(order, axis=0) + np.asarray(within)) / count
     system = system_for(objective.design.model)
-    declared = [system.declared.get(name) for name in box.names]
-    own = box.point(np.array([v if isinstance(v, np.ndarray) else np.nan for v in declared], float))
+    declared = [system.declared.get(name) for name in bounds.names]
+    own = bounds.point(
+        np.array([v if isinstance(v, np.ndarray) else np.nan for v in declared], float)
+    )
     points[0] = np.where((own >= 0) & (own <= 1), own, points[0])
     return points

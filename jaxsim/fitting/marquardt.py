@@ -1,4 +1,8 @@
-"""Levenberg and Marquardt's method in a unit box, as an optax optimiser."""
+"""Levenberg and Marquardt's method in the unit cube, as an optax optimiser.
+
+With the loss's gradient g and its Gauss-Newton curvature H, the step d solves (H + damping) d = -g
+(Marquardt 1963, J. Soc. Ind. Appl. Math. 11, 431).
+"""
 
 from typing import Any, NamedTuple
 

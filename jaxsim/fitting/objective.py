@@ -1,4 +1,8 @@
-"""Subjects, each with its own times, doses and values, packed so that like ones solve together."""
+"""The loss of a model against its measurements, as a JAX function of the parameters.
+
+Each subject has its own times, doses and values. Subjects whose doses have the same structure are
+solved together, as one batch.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -130,10 +134,10 @@ def pack(
         width, padded = max(len(member.times) for _, member in alike), []
         for subject, member in alike:
             place[data.subject == subject] = first + places[subject].ravel()
-            times, order = (
+            times, padded_ranks = (
                 np.pad(x, (0, width - len(x)), "edge") for x in (member.times, member.time_ranks)
             )
-            padded.append(member._replace(times=times, time_ranks=order))
+            padded.append(member._replace(times=times, time_ranks=padded_ranks))
             first += width
         groups.append(jax.tree.map(lambda *parts: np.stack(parts), *padded))
     order = tuple(subject for alike in members.values() for subject, _ in alike)
@@ -142,7 +146,7 @@ def pack(
 
 @dataclass(frozen=True)
 class Design:
-    """All that is static, so that a fit of like data reuses compiled code."""
+    """The static part of an objective, so that a fit of like data reuses compiled code."""
 
     model: Network | DDE
     outputs: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""What `fit` returns."""
+"""What `fit` returns, with its printed table and its plot."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxsim.backend.devices import arithmetic
 from jaxsim.fitting import uncertainty
-from jaxsim.fitting.bounds import Box
+from jaxsim.fitting.bounds import Bounds
 from jaxsim.fitting.objective import Objective, is_error_size
 from jaxsim.model.errors import Argument, Message, ModelError, require_known
 from jaxsim.readers.measurements import Observations
@@ -55,32 +55,34 @@ class Fit:
     def __init__(
         self,
         objective: Objective,
-        box: Box,
+        bounds: Bounds,
         data: Observations,
         subjects: Sequence[str],
         starts: "Start",
     ) -> None:
         import pandas
 
-        self._objective, self._box, self._subjects = objective, box, tuple(subjects)
+        self._objective, self._bounds, self._subjects = objective, bounds, tuple(subjects)
         self._profiles: dict[str, tuple[float, list[tuple[float, float]]]] = {}
         design = objective.design
         best = jax.tree.map(lambda part: part[np.argmin(starts.best.value)], starts)
-        names = [name for name in box.names if not is_error_size(name, design)]
+        names = [name for name in bounds.names if not is_error_size(name, design)]
         self._point, own = best.best.point, slice(len(names))
         self._sample = uncertainty.Sample(
             len(data.time), len(names), set(design.kinds) != {"known"}
         )
         spread, null = uncertainty.covariance(best.best.curvature)
         self._errors = np.where(null, np.inf, np.sqrt(np.diag(spread) * self._sample.inflation))
-        poor = uncertainty.poorly_determined(box, self._point, self._errors)
+        poor = uncertainty.poorly_determined(bounds, self._point, self._errors)
         scaled = best.residuals.misfit / best.residuals.sd
 
         def by_name(column: np.ndarray) -> dict[str, Any]:
             return dict(zip(names, column.tolist(), strict=False))
 
-        self.params: dict[str, float] = by_name(np.clip(box.values(self._point), box.low, box.high))
-        self.stderr: dict[str, float] = by_name(self._errors * box.slopes(self._point))
+        self.params: dict[str, float] = by_name(
+            np.clip(bounds.values(self._point), bounds.low, bounds.high)
+        )
+        self.stderr: dict[str, float] = by_name(self._errors * bounds.slopes(self._point))
         roots = np.where(null, np.nan, np.sqrt(np.diag(spread)))
         self.correlation = pandas.DataFrame(
             (spread / np.outer(roots, roots))[own, own], names, names
@@ -103,7 +105,7 @@ class Fit:
             }
         )
         ends = pandas.DataFrame(
-            [box.values(point)[own] for point in starts.best.point], columns=names
+            [bounds.values(point)[own] for point in starts.best.point], columns=names
         )
         outcome = list(map(_outcome, starts.converged, starts.best.value, starts.status))
         summary = {
@@ -122,7 +124,7 @@ class Fit:
     def loss(self, params: Mapping[str, Any]) -> jax.Array:
         """The loss as a JAX function, as `loss_function` gives it. Names left out are as fitted."""
         combined = {
-            k: v for k, v in self.error_sizes.items() if f"balance.{k[3:]}" in self._box.names
+            k: v for k, v in self.error_sizes.items() if f"balance.{k[3:]}" in self._bounds.names
         }
         objective = self._objective
         if jax.numpy.result_type(float) == np.float32:
@@ -148,7 +150,7 @@ class Fit:
         return low, high
 
     def _values(self, name: str, places: np.ndarray) -> np.ndarray:
-        return self._box.values(places[:, None])[:, self._box.names.index(name)]
+        return self._bounds.values(places[:, None])[:, self._bounds.names.index(name)]
 
     def _profile(self, name: str, level: float) -> list[tuple[float, float]]:
         from jaxsim.fitting.search import descend
@@ -156,17 +158,17 @@ class Fit:
         require_known([name], self.params, "free parameter", "profile")
         if not 0 < level < 1:
             raise ModelError(f"level must be between 0 and 1, such as 0.95, not {level!r}")
-        index, top = self._box.names.index(name), self._sample.threshold(level)
+        index, top = self._bounds.names.index(name), self._sample.threshold(level)
         # Another minimum that is nearly as good may be the better one along the way.
         rivals = self.minima[self.minima["fit.loss"] < self.deviance + top][list(self.params)][1:4]
 
         def refit(point: np.ndarray) -> tuple[np.ndarray, float]:
             points = np.tile(point, (1 + len(rivals), 1))
             for row, values in zip(points[1:], rivals.to_numpy(), strict=True):
-                row[: len(values)] = self._box.point(np.resize(values, len(row)))[: len(values)]
+                row[: len(values)] = self._bounds.point(np.resize(values, len(row)))[: len(values)]
             points[:, index] = point[index]
             found = descend(
-                self._objective, self._box, points.clip(0, 1), _PROFILE_ITERATIONS, held=index
+                self._objective, self._bounds, points.clip(0, 1), _PROFILE_ITERATIONS, held=index
             ).best
             return np.asarray(found.point[np.argmin(found.value)]), float(
                 found.value.min()

@@ -20,7 +20,7 @@ from jaxsim.ensemble.chunks import Chunk, Report, Workload
 from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.ensemble.progress import Progress
 from jaxsim.fitting import marquardt, noise
-from jaxsim.fitting.bounds import Box
+from jaxsim.fitting.bounds import Bounds
 from jaxsim.fitting.marquardt import Base
 from jaxsim.fitting.objective import Objective
 from jaxsim.results.status import Status
@@ -47,12 +47,12 @@ class Start(NamedTuple):
 
 
 def _iterate(
-    objective: Objective, box: Box, optimizer: Any, held: jax.Array, limit: Any, start: Start
+    objective: Objective, bounds: Bounds, optimizer: Any, held: jax.Array, limit: Any, start: Start
 ) -> Start:
     kinds, data = objective.design.kinds, objective.measured
 
     def residuals(point: jax.Array) -> tuple[noise.Residuals, Any]:
-        found, details = objective.residuals(box.named(jnp.where(held, start.point, point)))
+        found, details = objective.residuals(bounds.named(jnp.where(held, start.point, point)))
         return found, (found, details)
 
     slopes, (found, (*details, statuses)) = jax.jacfwd(residuals, has_aux=True)(start.point)
@@ -98,11 +98,11 @@ def _iterate(
     )
 
 
-def _first(objective: Objective, box: Box, optimizer: Any, point: jax.Array) -> Start:
+def _first(objective: Objective, bounds: Bounds, optimizer: Any, point: jax.Array) -> Start:
     design, none, no = objective.design, jnp.int32(0), jnp.bool_(False)
     nothing = jnp.full_like(objective.measured.value, jnp.nan)
     found, sizes = noise.residuals(
-        design.outputs, design.kinds, objective.measured, nothing, box.named(point)
+        design.outputs, design.kinds, objective.measured, nothing, bounds.named(point)
     )
     best = Base(point, jnp.inf + point[0], 0 * point, 0 * jnp.outer(point, point))
     return Start(
@@ -115,22 +115,24 @@ class _Starts:
     """The driver's job: a round of iterations for each start, between looks at Ctrl-C."""
 
     optimizer: optax.GradientTransformation
-    capacity: int
+    chunk_size: int
 
     def begin(self, chunk: Chunk) -> Start:
-        objective, box, *_ = chunk.shared
-        starts = jax.vmap(functools.partial(_first, objective, box, self.optimizer))(chunk.own)
+        objective, bounds, *_ = chunk.shared
+        starts = jax.vmap(functools.partial(_first, objective, bounds, self.optimizer))(
+            chunk.per_replicate
+        )
         starts = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), starts)
-        return starts._replace(done=jnp.arange(self.capacity) >= chunk.count)
+        return starts._replace(done=jnp.arange(self.chunk_size) >= chunk.count)
 
     def resume(self, chunk: Chunk, starts: Start, budget: jax.Array) -> tuple[Start, Report]:
-        objective, box, held, limit = chunk.shared
+        objective, bounds, held, limit = chunk.shared
 
         def one(start: Start) -> Start:
             until = start.iterations + _ROUND
             return jax.lax.while_loop(
                 lambda each: ~each.done & (each.iterations < until),
-                functools.partial(_iterate, objective, box, self.optimizer, held, limit),
+                functools.partial(_iterate, objective, bounds, self.optimizer, held, limit),
                 start,
             )
 
@@ -148,7 +150,7 @@ def _make_job(optimizer: optax.GradientTransformation, on_cpu: bool, _: int) -> 
 
 def descend(
     objective: Objective,
-    box: Box,
+    bounds: Bounds,
     points: np.ndarray,
     iterations: int,
     optimizer: Any = None,
@@ -165,12 +167,12 @@ def descend(
         most_rows=(1, _ACCELERATOR_LANES),
         collective=False,
     )
-    mask, ended = np.arange(len(box.names)) == held, list[Start]()
+    mask, ended = np.arange(len(bounds.names)) == held, list[Start]()
 
     def attempt(capacity: int, _: Sequence[Status]) -> tuple[Start, Any]:
         """Only the starts that needed more of the past are run again."""
         rows = np.flatnonzero(ended[0].status == _FULL) if ended else np.arange(len(points))
-        shared = (objective.with_solver(capacity=capacity), box, mask, np.int32(iterations))
+        shared = (objective.with_solver(capacity=capacity), bounds, mask, np.int32(iterations))
         chunk = Chunk(shared, points[rows], np.int32(0), np.int32(len(rows)), (True,))
         found = jax.tree.map(np.array, run_job(work, chunk, progress=None if ended else progress))
         if ended:

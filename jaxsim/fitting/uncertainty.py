@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxsim.fitting.bounds import Box
+from jaxsim.fitting.bounds import Bounds
 
 _SINGULAR = 1e-11
 _PROFILE_RISE = 0.45  # of the root of the loss, between neighbouring points
@@ -42,7 +42,7 @@ class Sample:
 def covariance(curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The inverse of the information, and which parameters have a share in its null space."""
     size = np.sqrt(np.diag(curvature) / 2)
-    # On the box's scale, a parameter with so little effect has none.
+    # On the unit cube's scale, a parameter with so little effect has none.
     size = np.where(size > 1e-6, size, np.inf)
     strengths, directions = np.linalg.eigh(curvature / 2 / np.outer(size, size))
     null = strengths < _SINGULAR
@@ -50,10 +50,10 @@ def covariance(curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return inverse / np.outer(size, size), (directions[:, null] ** 2).sum(1) > 1e-6
 
 
-def poorly_determined(box: Box, point: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """Whether two standard errors, in the box's units, span the value's size or the whole range."""
-    relative = errors * box.slopes(point) / np.maximum(np.abs(box.values(point)), 1e-300)
-    return np.where(box.low > 0, 2 * relative > 1, 4 * errors > 1)
+def poorly_determined(bounds: Bounds, point: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Whether two standard errors, on the unit cube, span the value's size or the whole range."""
+    relative = errors * bounds.slopes(point) / np.maximum(np.abs(bounds.values(point)), 1e-300)
+    return np.where(bounds.low > 0, 2 * relative > 1, 4 * errors > 1)
 
 
 def walk_profile(
@@ -63,7 +63,7 @@ def walk_profile(
     top: float,
     refit: Callable[[np.ndarray], tuple[np.ndarray, float]],
 ) -> list[tuple[float, float]]:
-    """Points of the box along one parameter, with the loss's rise there, out past `top`.
+    """Points of the cube along one parameter, with the loss's rise there, out past `top`.
 
     `refit` optimises the others from a point, and gives where they end and the rise.
     """

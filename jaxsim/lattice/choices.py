@@ -1,4 +1,7 @@
-"""The random numbers of a step. Each depends on its place alone, not on the order of use."""
+"""The random numbers of a lattice step, and the choice of a rule and a direction from them.
+
+Each number depends on its step, phase and turn alone, and not on the order of use.
+"""
 
 import functools
 import operator

@@ -1,4 +1,11 @@
-"""Diffusion, decay and secretion over a step, solved exactly in the Laplacian's eigenvectors."""
+"""Diffusion, decay and secretion of a field over one step.
+
+With the grid's Laplacian L, and the agents' secretion s held for the step,
+
+    c' = D L c - k c + s.
+
+In the eigenvectors of L each mode decays on its own, so this is solved exactly, for any step.
+"""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""A chunk of replicates: one after another on a CPU core, and side by side on an accelerator."""
+"""The loop of a lattice run: replicates one after another on a CPU, or side by side elsewhere."""
 
 import functools
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class Replicates:
     """The job that `ensemble.chunks` runs."""
 
     engine: Engine
-    capacity: int
+    chunk_size: int
     grids: bool
     one_kernel: bool
 
@@ -65,7 +65,7 @@ class Replicates:
 
         if not self.engine.form.parallel:
             return one(chunk.take(row)[0], row, *worlds)
-        rows = jnp.arange(self.capacity, dtype=jnp.int32)
+        rows = jnp.arange(self.chunk_size, dtype=jnp.int32)
         own, axes = chunk.take(rows)
         each = jax.vmap(one, (axes, 0, *[0] * len(worlds)))
         return with_exact_division(lambda: each(own, rows, *worlds))
@@ -74,7 +74,7 @@ class Replicates:
         program = self.engine.program
         seen: dict[str, Any] = {
             "counts": counts_of(program, world),
-            "tallies": world.tallies,
+            "totals": world.totals,
             "reals": dict(world.state),
         }
         if self.grids:
@@ -91,17 +91,17 @@ class Replicates:
         )
         world = jax.tree.map(jnp.zeros_like, world)
         seen = jax.eval_shape(lambda: self._each(chunk, zero, self._observe, world))
-        shape = (self.capacity, len(chunk.shared.outputs))
+        shape = (self.chunk_size, len(chunk.shared.outputs))
         outputs = jax.tree.map(
             lambda each: jnp.full((*shape, *each.shape[leading:]), _missing(each)), seen
         )
-        ending = Ending(*[jnp.zeros(self.capacity, jnp.int32)] * 4)
+        ending = Ending(*[jnp.zeros(self.chunk_size, jnp.int32)] * 4)
         return Carry(zero, zero, zero - 1, world.steps, world, Saved(outputs, ending))
 
     def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
         """Run until the chunk is done or `budget` steps are taken."""
         outputs, parallel = chunk.shared.outputs, self.engine.form.parallel
-        lanes = self.capacity if parallel else 1
+        lanes = self.chunk_size if parallel else 1
 
         def write(table: jax.Array, value: jax.Array, *place: Any) -> jax.Array:
             value = jnp.expand_dims(value, range(parallel, len(place)))

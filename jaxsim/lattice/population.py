@@ -23,7 +23,7 @@ from jaxsim.lattice.state import (
     put,
 )
 from jaxsim.lattice.turn import Outcome
-from jaxsim.model.lattice.definition import TALLIES, Stage
+from jaxsim.model.lattice.definition import TOTALS, Stage
 from jaxsim.results.status import Status
 
 
@@ -121,7 +121,7 @@ def close_up(context: Context, world: World, daughters: Any) -> World:
 def admit(
     context: Context, stage: Stage, world: World, draws: Draws
 ) -> tuple[World, jax.Array, Tables]:
-    """Let every empty site draw at once. Gives the new world, the tallies and the trace."""
+    """Let every empty site draw at once. Gives the new world, the totals and the trace."""
     program, tables = context.program, world.tables
     masks = np.array([vars(rule)["where"].ravel() for rule in stage.influx])
     sites = np.flatnonzero(masks.any(0)).astype(np.int32)
@@ -136,14 +136,14 @@ def admit(
 
     uniforms, choice = jax.vmap(draw)(sites, masks[:, sites].T)
     kind, chosen = jnp.zeros(len(sites), jnp.int32), jnp.full(len(sites), -1, jnp.int32)
-    tallies = jnp.zeros_like(world.tallies)
+    totals = jnp.zeros_like(world.totals)
     for rule, fires in zip(stage.influx, choice.fires, strict=True):
         index = program.rules.index(rule)
         kind, chosen = (
             jnp.where(fires, program.code(rule.kind), kind),
             jnp.where(fires, index, chosen),
         )
-        tallies = tallies.at[np.array([TALLIES.index("entries"), len(TALLIES) + index])].add(
+        totals = totals.at[np.array([TOTALS.index("entries"), len(TOTALS) + index])].add(
             fires.sum(dtype=jnp.int32)
         )
     enters = kind > 0
@@ -178,6 +178,6 @@ def admit(
     }
     return (
         world,
-        tallies,
+        totals,
         log | {"outcome": jnp.where(get(tables["cells"], sites) == 0, outcome, -1)},
     )

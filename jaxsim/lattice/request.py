@@ -1,4 +1,4 @@
-"""The arguments of a run of a lattice model, checked."""
+"""Validation of the arguments of `simulate` for a lattice model."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

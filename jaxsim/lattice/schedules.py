@@ -1,4 +1,15 @@
-"""Who takes a turn in a phase, and in what order."""
+"""The schedules of a phase: who takes a turn, in what order, and how the turns are carried out.
+
+| Schedule | Turns |
+|---|---|
+| `sequential` | Each agent once, by id |
+| `shuffle` | Each once, in a fresh random order |
+| `replacement` | As many picks as there are agents, with replacement |
+| `simultaneous` | All propose at once, and a random one wins each site |
+
+A CPU takes turns one after another. An accelerator takes them in rounds, in which a turn goes ahead
+once no earlier one that shares a site is waiting. For the same order, the result is the same.
+"""
 
 from typing import Any, NamedTuple
 
@@ -22,7 +33,7 @@ from jaxsim.lattice.state import (
     only,
     put,
 )
-from jaxsim.lattice.turn import Dice, Outcome, Turn, blind_target, take_turn
+from jaxsim.lattice.turn import Outcome, Turn, TurnDraws, blind_target, take_turn
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import Stage
 from jaxsim.model.lattice.grid import site_count
@@ -33,7 +44,7 @@ UNCLAIMED = 2**31 - 1
 _MOST_CACHED = 2**14  # agents, whose tables about fill the second cache of a CPU core
 
 
-class Roster(NamedTuple):
+class TurnOrder(NamedTuple):
     """The slots of the agents or pairs, by id. Turn `i` is that of number `order[i]`."""
 
     first: jax.Array | None  # None if every agent has a turn
@@ -61,7 +72,8 @@ def _matches(context: Context, stage: Stage) -> np.ndarray:
     return matches
 
 
-def draw_up(context: Context, stage: Stage, draws: Draws) -> Roster:
+def order_turns(context: Context, stage: Stage, draws: Draws) -> TurnOrder:
+    """List the agents or pairs that have a turn in this phase, and put them in order."""
     world, form, most = context.world, context.form, most_turns(context, stage)
     tables, matches = world.tables, _matches(context, stage)
     slots, width = jnp.arange(form.capacity, dtype=jnp.int32), len(context.program.grid.directions)
@@ -120,7 +132,7 @@ def draw_up(context: Context, stage: Stage, draws: Draws) -> Roster:
         if stage.schedule in ("shuffle", "simultaneous")
         else None
     )
-    return Roster(first, second if stage.pairwise else None, count, order)
+    return TurnOrder(first, second if stage.pairwise else None, count, order)
 
 
 def shuffled(form: Form, draws: Draws, count: jax.Array, most: int) -> jax.Array:
@@ -158,7 +170,7 @@ def is_blind(stage: Stage) -> bool:
 
 class Taken(NamedTuple):
     tables: Tables  # with a table `log.COLUMN` for each column of a trace, if one is kept
-    tallies: jax.Array
+    totals: jax.Array
     invalid: jax.Array
     claims: Any
 
@@ -176,13 +188,15 @@ def _fetched(tables: Tables, slots: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 class Turns:
-    def __init__(self, context: Context, stage: Stage, draws: Draws, roster: Roster, logged: bool):
-        self.context, self.stage, self.draws, self.roster = context, stage, draws, roster
+    def __init__(
+        self, context: Context, stage: Stage, draws: Draws, turn_order: TurnOrder, logged: bool
+    ):
+        self.context, self.stage, self.draws, self.turn_order = context, stage, draws, turn_order
         self.most, self.logged = most_turns(context, stage), logged
 
     def take(self) -> Taken:
         world, schedule = self.context.world, self.stage.schedule
-        start = Taken(world.tables, jnp.zeros_like(world.tallies), jnp.bool_(False), world.claims)
+        start = Taken(world.tables, jnp.zeros_like(world.totals), jnp.bool_(False), world.claims)
         if self.logged:
             turns, rows, _ = self._everyone()
             turn = jax.eval_shape(jax.vmap(self._turn, (0, 0, None)), turns, rows, world.tables)
@@ -202,33 +216,35 @@ class Turns:
 
     def _prepare(self, turns: jax.Array, tables: Tables, stage: Any = inline) -> Any:
         """The slots and the random bits of some turns."""
-        roster, numbers = self.roster, turns
+        turn_order, numbers = self.turn_order, turns
         if self.stage.schedule == "replacement":
-            numbers = below(self.draws.words(ORDER, turns)[0], roster.size)
-        elif roster.order is not None:
-            numbers = get(roster.order, turns)
+            numbers = below(self.draws.words(ORDER, turns)[0], turn_order.size)
+        elif turn_order.order is not None:
+            numbers = get(turn_order.order, turns)
         slots = (
-            numbers if roster.first is None else get(roster.first, numbers),
-            None if roster.second is None else get(roster.second, numbers),
+            numbers if turn_order.first is None else get(turn_order.first, numbers),
+            None if turn_order.second is None else get(turn_order.second, numbers),
         )
         bits = stage(lambda: self.draws.bits(TURNS, turns, self.context.dtype))
         if self.stage.schedule == "replacement":
             return slots, bits, None
         # An agent stays where it is until its one turn, so a block of targets is found at once.
-        dice = jax.vmap(self._dice, (0, None))((slots, bits, None), tables)
-        return slots, bits, dice.blind
+        turn_draws = jax.vmap(self._turn_draws, (0, None))((slots, bits, None), tables)
+        return slots, bits, turn_draws.blind
 
-    def _dice(self, row: Any, tables: Tables) -> Dice:
+    def _turn_draws(self, row: Any, tables: Tables) -> TurnDraws:
         (first, second), bits, blind = row
         ids = get(tables["id"], first), -1 if second is None else get(tables["id"], second)
         rule, direction = self.draws.uniforms(bits, *ids)
         if blind is None:
             blind = blind_target(self.context.program.grid, get(tables["site"], first), direction)
-        return Dice(rule, direction, blind)
+        return TurnDraws(rule, direction, blind)
 
     def _turn(self, turn: jax.Array, row: Any, tables: Tables) -> Turn:
-        nursery = self.context.world.size + turn
-        return take_turn(self.context, self.stage, tables, row[0], self._dice(row, tables), nursery)
+        daughter_slot = self.context.world.size + turn
+        return take_turn(
+            self.context, self.stage, tables, row[0], self._turn_draws(row, tables), daughter_slot
+        )
 
     def _log(self, index: jax.Array, turn: Turn) -> Patch:
         columns = turn.record | {"outcome": turn.outcome} if self.logged else {}
@@ -237,7 +253,7 @@ class Turns:
     def in_order(self, start: Taken) -> Taken:
         def visit(index: jax.Array, row: Any, tables: Tables, carry: Any) -> Any:
             turn = self._turn(index, row, tables)
-            after = carry[0] + turn.tallies, carry[1] | (turn.outcome == Outcome.INVALID.value)
+            after = carry[0] + turn.totals, carry[1] | (turn.outcome == Outcome.INVALID.value)
             return turn.patch | self._log(index, turn), after
 
         def prepare(turns: jax.Array, tables: Tables) -> Any:
@@ -250,14 +266,14 @@ class Turns:
             return slots, bits, targets
 
         form = self.context.form
-        tables, (tallies, invalid) = in_turn(
-            form, self.roster.size, self.most, prepare, visit, start.tables, start[1:3]
+        tables, (totals, invalid) = in_turn(
+            form, self.turn_order.size, self.most, prepare, visit, start.tables, start[1:3]
         )
-        return Taken(tables, tallies, invalid, start.claims)
+        return Taken(tables, totals, invalid, start.claims)
 
     def _everyone(self) -> tuple[jax.Array, Any, jax.Array]:
         turns = jnp.arange(self.most, dtype=jnp.int32)
-        return turns, self._prepare(turns, self.context.world.tables), turns < self.roster.size
+        return turns, self._prepare(turns, self.context.world.tables), turns < self.turn_order.size
 
     def _earliest(
         self, claims: jax.Array, sites: jax.Array, wanting: jax.Array
@@ -281,8 +297,8 @@ class Turns:
         )
         return taken._replace(
             tables=put(taken.tables, patch),
-            tallies=taken.tallies
-            + jnp.where(acting[:, None], found.tallies, 0).sum(0, dtype=jnp.int32),
+            totals=taken.totals
+            + jnp.where(acting[:, None], found.totals, 0).sum(0, dtype=jnp.int32),
             invalid=taken.invalid | jnp.any(seen & (found.outcome == Outcome.INVALID.value)),
         )
 

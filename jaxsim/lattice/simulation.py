@@ -1,4 +1,4 @@
-"""What a run of a lattice model keeps, and how that is read by name."""
+"""`simulate` for a lattice: give the driver a job, and make a `LatticeResult` of what is saved."""
 
 import functools
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from jaxsim.ensemble.chunks import Chunk, Workload
 from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.ensemble.progress import Progress
 from jaxsim.ensemble.saving import (
-    Keeping,
     Kept,
+    SaveOptions,
     require_room,
     result_fields,
     run_and_keep,
@@ -26,7 +26,7 @@ from jaxsim.lattice.step import INVARIANTS, Engine, takes_turns_at_once
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.errors import Argument, Message, PythonOnly, SimulationError
 from jaxsim.model.lattice import rules as lr
-from jaxsim.model.lattice.definition import TALLIES, Program, Stage
+from jaxsim.model.lattice.definition import TOTALS, Program, Stage
 from jaxsim.model.lattice.grid import site_count
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import label
@@ -37,7 +37,7 @@ from jaxsim.results.result import LatticeResult
 from jaxsim.results.status import Status
 from jaxsim.results.sums import module_of
 
-_COUNTS, _TALLIES = "lattice.counts", "lattice.tallies"
+_COUNTS, _TOTALS = "lattice.counts", "lattice.totals"
 
 
 @dataclass(frozen=True)
@@ -50,42 +50,40 @@ class LatticeReader:
 
     @property
     def places(self) -> Places:
-        tallies = (*TALLIES, *firing_names(self.rules).values())
+        totals = (*TOTALS, *firing_names(self.rules).values())
         return (
             *((self.kinds[column], (_COUNTS, place)) for place, column in enumerate(self.kept)),
             *((name, (name, None)) for name in (*self.reals, *[GRIDS] * self.grids)),
-            *((name, (_TALLIES, place)) for place, name in enumerate(tallies)),
+            *((name, (_TOTALS, place)) for place, name in enumerate(totals)),
         )
 
     def __call__(self, saved: Any, inputs: None) -> tuple[dict[str, Any], Any]:
         outputs, xp = saved.outputs, module_of(saved)
-        counts, tallies = outputs["counts"], outputs["tallies"]
-        events = _total(tallies[:, -1], range(len(self.rules)))
+        counts, totals = outputs["counts"], outputs["totals"]
+        events = _total(totals[:, -1], range(len(self.rules)))
         if len(labels := firing_names(self.rules)) < len(self.rules):
             groups = [[i for i, each in enumerate(self.rules) if each == one] for one in labels]
-            totals = xp.stack([_total(tallies, group) for group in groups], -1)
-            tallies = xp.concatenate([tallies[..., : len(TALLIES)], totals], -1)
-        arrays = {_TALLIES: tallies, **outputs["reals"]}
+            by_label = xp.stack([_total(totals, group) for group in groups], -1)
+            totals = xp.concatenate([totals[..., : len(TOTALS)], by_label], -1)
+        arrays = {_TOTALS: totals, **outputs["reals"]}
         if self.kept:
             whole = len(self.kept) == len(self.kinds)
             arrays[_COUNTS] = counts if whole else counts[..., np.array(self.kept, np.int32)]
         return arrays | ({GRIDS: outputs["grids"]} if self.grids else {}), events
 
 
-def _total(tallies: Any, rules: Sequence[int]) -> Any:
+def _total(totals: Any, rules: Sequence[int]) -> Any:
     """It stops at the largest count, and is -1 from a failure on."""
-    xp = module_of(tallies)
-    total = xp.zeros_like(tallies[..., 0])
+    xp = module_of(totals)
+    total = xp.zeros_like(totals[..., 0])
     for index in rules:
-        total += xp.minimum(
-            tallies[..., len(TALLIES) + index], LARGEST_COUNT - xp.maximum(total, 0)
-        )
-    return xp.where(tallies[..., 0] < 0, -1, total)
+        total += xp.minimum(totals[..., len(TOTALS) + index], LARGEST_COUNT - xp.maximum(total, 0))
+    return xp.where(totals[..., 0] < 0, -1, total)
 
 
-def reader_for(program: Program, keeping: Keeping) -> LatticeReader:
-    chosen = {*keeping.chosen(program.kinds), *keeping.wanted}
-    grids = keeping.save == "grids" or keeping.measure is not None and GRIDS in keeping.wanted
+def reader_for(program: Program, saving: SaveOptions) -> LatticeReader:
+    chosen = {*saving.chosen(program.kinds), *saving.wanted}
+    grids = saving.save == "grids" or saving.measure is not None and GRIDS in saving.wanted
     return LatticeReader(
         program.kinds,
         tuple(column for column, kind in enumerate(program.kinds) if kind in chosen),
@@ -108,14 +106,14 @@ def make_job(
 def simulate_lattice(
     model: Model,
     request: Request,
-    keeping: Keeping,
+    saving: SaveOptions,
     audit: bool,
     throw: bool,
     progress: Progress | None,
 ) -> LatticeResult:
-    reader = reader_for(request.program, keeping)
+    reader = reader_for(request.program, saving)
     with arithmetic(request.dtype):
-        kept, capacity = _run(request, keeping, reader, audit, throw, progress)
+        kept, capacity = _run(request, saving, reader, audit, throw, progress)
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
         raise SimulationError(
@@ -143,26 +141,26 @@ def simulate_lattice(
         _doses=(),
         _model=ModelNames.of(model),
         _batched=request.varied,
-        **result_fields(kept, keeping, reader, request.times),
+        **result_fields(kept, saving, reader, request.times),
     )
 
 
 def _run(
     request: Request,
-    keeping: Keeping,
+    saving: SaveOptions,
     reader: LatticeReader,
     audit: bool,
     throw: bool,
     progress: Progress | None,
 ) -> tuple[Kept, int]:
-    """It starts again if the table of agents has to grow."""
+    """Run the ensemble, and again with room for more agents for as long as they overflow."""
     program, replicates, grids = request.program, request.replicates, reader.grids
     sites, width = site_count(program.grid), np.dtype(request.dtype).itemsize
     reals = sum(map(np.size, program.state.values())) + grids * sites * len(program.fields)
     row_bytes = len(request.times) * (
         4 * (len(program.kinds) + len(program.rules) + 4) + grids * sites + width * reals
     )
-    require_room(keeping, len(replicates), row_bytes)
+    require_room(saving, len(replicates), row_bytes)
     inputs = Chunk(None, None, np.int32(replicates.start), np.int32(len(replicates)), ())
     shared, key = Shared(request.outputs), jax.random.key_data(request.key)
     everything = Chunk(
@@ -174,7 +172,7 @@ def _run(
         structure = (program, request.dtype, capacity, audit, grids)
         work = Workload(make_job, structure, 64 + row_bytes, 32 * (sites + capacity * columns), 1)
         run = functools.partial(run_job, work, everything, fatal, progress)
-        kept = run_and_keep(run, keeping, reader, inputs, request.dtype)
+        kept = run_and_keep(run, saving, reader, inputs, request.dtype)
         return kept, kept.rows.status
 
     traced = tracing() or is_traced(everything)

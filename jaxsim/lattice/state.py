@@ -1,6 +1,8 @@
-"""Arrays that are changed a few entries at a time, one turn after another or many at once.
+"""The state of one lattice replicate, how it is updated, and what a rule's function sees of it.
 
-The last entry of each array is spare: it takes the writes that are not wanted.
+Agents are rows of a table, and the grid holds each one's row. A turn does not write to these: it
+returns a `Patch`, so that a CPU can apply turns one after another and an accelerator many at once.
+The last entry of each array is spare, and takes the writes that are not wanted.
 """
 
 import functools
@@ -145,7 +147,7 @@ class World(NamedTuple):
     tables: Tables
     size: jax.Array
     next_id: jax.Array
-    tallies: jax.Array  # `TALLIES`, and then how often each rule has been followed
+    totals: jax.Array  # `TOTALS`, and then how often each rule has been followed
     fields: dict[str, jax.Array]
     state: dict[str, jax.Array]
     steps: jax.Array

@@ -1,4 +1,14 @@
-"""One step of one replicate, as a pure function of its world and its draws."""
+"""One step of one replicate of a lattice model, as a pure function of its world and its draws.
+
+A step runs each phase in order, and then the fields. In a phase, every agent gets a turn, and
+follows a rule if its uniform u is below that rule's threshold. Rules with the rates r_j compete as
+hazards: over a time dt, with r their sum, rule j is followed with the chance
+
+    p_j = (r_j / r) (1 - exp(-r dt)).
+
+A site holds at most one agent, which makes this an exclusion process with births (Simpson, Landman
+and Hughes 2010, Physica A 389, 3779). The order of turns is part of the model; see `schedules`.
+"""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,13 +21,13 @@ import jax.numpy as jnp
 from jaxsim.lattice.choices import Draws
 from jaxsim.lattice.fields import spread
 from jaxsim.lattice.population import admit, close_up, populate
-from jaxsim.lattice.schedules import UNCLAIMED, Turns, draw_up
+from jaxsim.lattice.schedules import UNCLAIMED, Turns, order_turns
 from jaxsim.lattice.state import Context, Form, Numbers, Tables, World, fail, get
 from jaxsim.lattice.turn import removes
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.errors import ModelError, require_known
 from jaxsim.model.lattice import rules as lr
-from jaxsim.model.lattice.definition import TALLIES, Program, Stage
+from jaxsim.model.lattice.definition import TOTALS, Program, Stage
 from jaxsim.model.lattice.grid import BEYOND, site_count
 from jaxsim.model.lattice.rules import Hook
 from jaxsim.model.values import Named, guarded
@@ -57,7 +67,7 @@ def start(engine: Engine, numbers: Numbers, draws: Draws) -> World:
         tables=tables,
         size=size,
         next_id=size,
-        tallies=jnp.zeros(len(TALLIES) + len(program.rules), jnp.int32),
+        totals=jnp.zeros(len(TOTALS) + len(program.rules), jnp.int32),
         fields={
             k: jnp.broadcast_to(context.fixed(v.initial), shape).ravel()
             for k, v in program.fields.items()
@@ -120,11 +130,13 @@ def step(
 def _phase(
     engine: Engine, context: Context, stage: Stage, world: World, draws: Draws
 ) -> tuple[World, list[Tables]]:
-    logs, added = [], jnp.zeros_like(world.tallies)
+    logs, added = [], jnp.zeros_like(world.totals)
     if stage.turns:
         context = dataclasses.replace(context, world=world)
-        roster = draw_up(context, stage, draws)
-        tables, added, invalid, claims = Turns(context, stage, draws, roster, engine.logged).take()
+        turn_order = order_turns(context, stage, draws)
+        tables, added, invalid, claims = Turns(
+            context, stage, draws, turn_order, engine.logged
+        ).take()
         logs.append(
             {name[4:]: tables.pop(name)[:-1] for name in list(tables) if name.startswith("log.")}
         )
@@ -136,14 +148,14 @@ def _phase(
         )
         bears = any(isinstance(rule, lr.Divide) for rule in stage.turns)
         if bears or any(removes(engine.program, rule) for rule in stage.turns):
-            world = close_up(context, world, roster.size if bears else 0)
+            world = close_up(context, world, turn_order.size if bears else 0)
         world = _within_limits(engine, world, stage.index)
     if stage.influx:
         world, entered, log = admit(dataclasses.replace(context, world=world), stage, world, draws)
         world, added = _within_limits(engine, world, stage.index), added + entered
         logs.append(log)
-    tallies = world.tallies + jnp.minimum(added, LARGEST_COUNT - world.tallies)
-    return world._replace(tallies=tallies), logs if engine.logged else []
+    totals = world.totals + jnp.minimum(added, LARGEST_COUNT - world.totals)
+    return world._replace(totals=totals), logs if engine.logged else []
 
 
 def _hooked(context: Context, hook: Hook, world: World) -> dict[str, jax.Array]:
@@ -173,10 +185,11 @@ def counts_of(program: Program, world: World) -> jax.Array:
 
 
 def audited(program: Program, numbers: Numbers, before: World, world: World) -> World:
+    """The world, marked as failed if the step from `before` broke one of the `INVARIANTS`."""
     tables = {name: table[:-1] for name, table in world.tables.items()}
     slots, ids = jnp.arange(len(tables["kind"]), dtype=jnp.int32), tables["id"]
     unused, site = slots >= world.size, tables["site"]
-    births, deaths, entries, exits = (world.tallies - before.tallies)[:4]
+    births, deaths, entries, exits = (world.totals - before.totals)[:4]
     holds = (
         world.size == before.size + births + entries - deaths - exits,
         (counts_of(program, world).sum() == world.size) & jnp.all(unused | (tables["kind"] > 0)),

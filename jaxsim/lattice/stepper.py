@@ -1,4 +1,4 @@
-"""One replicate moved a step at a time, through the step function that ensembles use."""
+"""`Stepper` and `trace` for a lattice: one replicate, a step at a time, with tables of turns."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from jaxsim.lattice.step import Engine, counts_of, start, step
 from jaxsim.lattice.turn import Outcome
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
 from jaxsim.model.errors import Argument, Message, ModelError, SimulationError
-from jaxsim.model.lattice.definition import TALLIES, Program, Stage
+from jaxsim.model.lattice.definition import TOTALS, Program, Stage
 from jaxsim.model.lattice.grid import site_count, sites_of
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import label
@@ -115,6 +115,14 @@ class Stepper:
 
     Draws that are not set are those of the replicate in `simulate` with the same arguments. The
     audit is on. A step that fails raises `SimulationError` and changes nothing.
+
+    Examples:
+        >>> walk = lt.Phase([lt.Move("cell", prob=0.5)])
+        >>> model = lt.Model(lt.Grid((3,)), {"cell": [1]}, phases=[walk])
+        >>> stepper = lt.Stepper(model, key=jax.random.key(0))
+        >>> stepper.set_draw(agent=0, u=0.2, direction=(1,))
+        >>> stepper.step()["outcome"].tolist(), stepper.grid.tolist()
+        (['done'], [0, 0, 1])
     """
 
     def __init__(
@@ -159,8 +167,8 @@ class Stepper:
     def counts(self) -> dict[str, int]:
         """The number of each kind, and the births, deaths, entries and exits so far."""
         world = self._one.world
-        numbers = counts_of(self._program, world).tolist() + world.tallies.tolist()
-        return dict(zip((*self._program.kinds, *TALLIES), numbers, strict=False))
+        numbers = counts_of(self._program, world).tolist() + world.totals.tolist()
+        return dict(zip((*self._program.kinds, *TOTALS), numbers, strict=False))
 
     @property
     def grid(self) -> np.ndarray:

@@ -13,7 +13,7 @@ from jaxsim.lattice.choices import any_direction, choose_direction, choose_rule,
 from jaxsim.lattice.state import Agent, Context, Patch, Tables, get
 from jaxsim.model.errors import ModelError
 from jaxsim.model.lattice import rules as lr
-from jaxsim.model.lattice.definition import TALLIES, Program, Stage
+from jaxsim.model.lattice.definition import TOTALS, Program, Stage
 from jaxsim.model.lattice.grid import Grid, neighbor
 from jaxsim.model.lattice.placement import EXIT
 
@@ -27,7 +27,7 @@ class Outcome(enum.IntEnum):
     INVALID = 5
 
 
-class Dice(NamedTuple):
+class TurnDraws(NamedTuple):
     """A turn's two uniforms, and the site that the second picks if all are equally likely."""
 
     rule: jax.Array
@@ -41,7 +41,7 @@ def blind_target(grid: Grid, site: jax.Array, uniform: jax.Array) -> jax.Array:
 
 class Turn(NamedTuple):
     patch: Patch
-    tallies: jax.Array
+    totals: jax.Array
     outcome: jax.Array
     record: dict[str, jax.Array]  # for a trace
 
@@ -55,7 +55,7 @@ class _Effect(NamedTuple):
     slots: tuple[Any, Any]
     agents: tuple[dict[str, Any], dict[str, Any]]
     cells: tuple[tuple[Any, Any], tuple[Any, Any]]
-    tallies: tuple[Any, ...]
+    totals: tuple[Any, ...]
 
 
 def removes(program: Program, rule: lr.Rule) -> bool:
@@ -88,12 +88,14 @@ def _updated(
     return {name: number(context, given, rule, views) for name, given in update.items()}
 
 
-def _aim(context: Context, rule: lr.Aimed, agent: Agent, dice: Dice) -> tuple[Any, Any, Any]:
+def _aim(
+    context: Context, rule: lr.Aimed, agent: Agent, turn_draws: TurnDraws
+) -> tuple[Any, Any, Any]:
     """The target, whether there is one, and whether the weights are valid."""
     grid = context.program.grid
     count = len(grid.directions)
     if rule.weights is None and rule.blocked == "lost":
-        return dice.blind, True, True
+        return turn_draws.blind, True, True
     weights = jnp.ones(count, context.dtype)
     if callable(rule.weights):
         weights = context.value(rule.weights, lr.label(rule), agent)
@@ -104,11 +106,13 @@ def _aim(context: Context, rule: lr.Aimed, agent: Agent, dice: Dice) -> tuple[An
     valid = jnp.all(weights >= 0) & (weights.sum() < np.inf)
     if rule.blocked == "redraw":
         weights = jnp.where((agent._cells == 0) | (agent._cells == EXIT), weights, 0)
-    direction, found = choose_direction(weights, dice.direction)
+    direction, found = choose_direction(weights, turn_draws.direction)
     return get(agent._adjacent, direction), found, valid
 
 
-def _alone(context: Context, rule: lr.Rule, agent: Agent, dice: Dice, nursery: Any) -> _Effect:
+def _alone(
+    context: Context, rule: lr.Rule, agent: Agent, turn_draws: TurnDraws, daughter_slot: Any
+) -> _Effect:
     code, row, slot, site = context.program.code, _row(agent), agent._slot, agent._site
     changed = row | _updated(context, rule, vars(rule).get("update", {}), agent)
     cells: Any
@@ -117,7 +121,7 @@ def _alone(context: Context, rule: lr.Rule, agent: Agent, dice: Dice, nursery: A
         changed["kind"] = 0 if dies else code(vars(rule)["to"] or rule.kind)
         cells = ((site, 0 if dies else slot + 1), (-1, 0))
         return _Effect(True, True, -1, (slot, -1), (changed, row), cells, (0, dies, 0, 0))
-    target, found, valid = _aim(context, rule, agent, dice)
+    target, found, valid = _aim(context, rule, agent, turn_draws)
     there = get(agent._tables["cells"], target)
     exits: Any = (there == EXIT) if "absorbing" in context.program.grid.boundary else False
     possible, inside = found & ((there == 0) | exits), jnp.where(exits, -1, target)
@@ -125,8 +129,8 @@ def _alone(context: Context, rule: lr.Rule, agent: Agent, dice: Dice, nursery: A
         daughter = changed | _updated(context, rule, rule.daughter_update, agent)
         daughter |= {"site": target, "kind": code(rule.daughter or rule.kind), "parent": agent.id}
         slots, cells = (
-            (slot, jnp.where(exits, -1, nursery)),
-            ((site, slot + 1), (inside, nursery + 1)),
+            (slot, jnp.where(exits, -1, daughter_slot)),
+            ((site, slot + 1), (inside, daughter_slot + 1)),
         )
         return _Effect(possible, valid, target, slots, (changed, daughter), cells, (1, 0, 0, exits))
     changed |= {"site": target, "kind": jnp.where(exits, 0, agent._kind)}
@@ -160,11 +164,11 @@ def take_turn(
     stage: Stage,
     tables: Tables,
     slots: tuple[Any, Any],
-    dice: Dice,
-    nursery: Any,
+    turn_draws: TurnDraws,
+    daughter_slot: Any,
 ) -> Turn:
-    """`slots` has an agent's and, for a pair, its partner's. A daughter goes to `nursery`."""
-    program, (u_rule, u_direction) = context.program, dice[:2]
+    """`slots` has an agent's and, for a pair, its partner's. A daughter goes to `daughter_slot`."""
+    program, (u_rule, u_direction) = context.program, turn_draws[:2]
     agent = first = Agent(context, tables, slots[0])
     alive, partner = agent._kind > 0, None
     if stage.pairwise:
@@ -180,7 +184,7 @@ def take_turn(
         own, can = program.code(rule.kind), agent._kind == program.code(rule.kind)
         if not isinstance(rule, lr.Interact):
             views.append((agent,))
-            effects.append(_alone(context, rule, agent, dice, nursery))
+            effects.append(_alone(context, rule, agent, turn_draws, daughter_slot))
         elif partner is not None:
             views.append((agent, partner) if own <= program.code(rule.other) else (partner, agent))
             can = (views[-1][0]._kind == own) & (views[-1][1]._kind == program.code(rule.other))
@@ -213,10 +217,10 @@ def take_turn(
     ):
         for column in sorted(columns):
             patch.setdefault(column, []).append((place(slot, column), row[column]))
-    order = np.arange(len(TALLIES) + len(program.rules), dtype=np.int32)
-    tallies = (order == len(TALLIES) + chosen).astype(jnp.int32)
-    for index, amount in enumerate(effect.tallies):
-        tallies = jnp.where(order == index, jnp.int32(amount), tallies)
+    order = np.arange(len(TOTALS) + len(program.rules), dtype=np.int32)
+    totals = (order == len(TOTALS) + chosen).astype(jnp.int32)
+    for index, amount in enumerate(effect.totals):
+        totals = jnp.where(order == index, jnp.int32(amount), totals)
     outcome = jnp.where(alive, Outcome.NONE.value, Outcome.DEAD.value)
     outcome = jnp.where(fired, jnp.where(done, Outcome.DONE.value, Outcome.BLOCKED.value), outcome)
     outcome = jnp.where(choice.valid & (~fired | effect.valid), outcome, Outcome.INVALID.value)
@@ -234,4 +238,4 @@ def take_turn(
         "threshold": choice.threshold,
         "u_direction": u_direction,
     }
-    return Turn(patch, jnp.where(done, tallies, 0), outcome.astype(jnp.int32), record)
+    return Turn(patch, jnp.where(done, totals, 0), outcome.astype(jnp.int32), record)

@@ -1,1 +1,1 @@
-"""Descriptions of models: networks, reactions, events and formulas."""
+"""What users declare: networks, delay equations, lattice models and their formulas."""

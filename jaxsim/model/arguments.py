@@ -1,4 +1,4 @@
-"""Checks on the arguments that every kind of run takes, made before any long work."""
+"""Validation of the arguments that every kind of run takes, before any long work."""
 
 import contextlib
 import functools

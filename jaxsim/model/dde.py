@@ -1,4 +1,4 @@
-"""Delay differential equations as users write them."""
+"""Delay differential equations as users write them, and the layout of their states in a vector."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -27,6 +27,13 @@ class DDE:
         params: Numbers or arrays.
         observe: A function like `rhs` that returns a mapping of derived outputs.
         name: Shown in plots and saved with results.
+
+    Examples:
+        >>> def rhs(t, y, past, p):
+        ...     return {"x": -p["k"] * past(2)["x"]}
+        >>> model = js.DDE(rhs, history={"x": 10}, params={"k": 0.2})
+        >>> js.solve(model, [1, 2])["x"].round(3).tolist()
+        [8.0, 6.0]
     """
 
     rhs: Callable[..., Mapping[str, Any]]
@@ -60,6 +67,10 @@ class History:
     Args:
         times: In increasing order.
         values: For each state, an array with a row for each time.
+
+    Examples:
+        >>> float(js.History([-2, 0], {"x": [0, 10]})(-1)["x"])
+        5.0
     """
 
     def __init__(self, times: Any, values: Mapping[str, Any]) -> None:

@@ -39,8 +39,8 @@ class Channel:
 
 
 @dataclass(frozen=True)
-class Trigger:
-    """An event. The engines add some of their own, which alone use the last four fields."""
+class ParsedEvent:
+    """An event with its formulas parsed. Only those that engines add use the last four fields."""
 
     label: str
     condition: Expression
@@ -68,11 +68,13 @@ def value_and_size(assigned: Expression) -> tuple[Expression, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Definition:
-    """Rules are written out in every formula but those of `start`.
+    """A network with its formulas parsed and its names checked.
 
-    `start` gives every name's value at `t0`, each after the names that it reads.
-    `variables` are the parameters that change during a run, or in a past that `delay()` reads.
-    `rate_rules` gives the derivative of a species or a variable.
+    Attributes:
+        variables: The parameters that change during a run, or in a past that `delay()` reads.
+        start: Every name's value at `t0`, each after the names that it reads.
+        rules: These are also written out in every other formula, but for those of `start`.
+        rate_rules: The derivative of a species or a variable.
     """
 
     name: str
@@ -83,7 +85,7 @@ class Definition:
     rules: Mapping[str, Expression]
     rate_rules: Mapping[str, Expression]
     channels: tuple[Channel, ...]
-    triggers: tuple[Trigger, ...]
+    triggers: tuple[ParsedEvent, ...]
     compartments: Mapping[str, str]
     discrete_mass_action: bool
 
@@ -265,7 +267,7 @@ class _Reader:
             reaction.cancels,
         )
 
-    def trigger(self, event: Event) -> Trigger:
+    def trigger(self, event: Event) -> ParsedEvent:
         title = event.name or str(event.trigger)
         where = f"event {title!r}"
         require_known(event.assign, self.declared, "name", where)
@@ -275,7 +277,7 @@ class _Reader:
         delay = self.formula(0 if event.delay is None else event.delay, f"the delay of {where}")
         if delay.operator == "number" and not delay.value >= 0:
             raise ModelError(describe_bad_delay(where, delay.value))
-        return Trigger(
+        return ParsedEvent(
             title,
             self.formula(event.trigger, f"the trigger of {where}"),
             tuple((target, self.formula(value, where)) for target, value in event.assign.items()),

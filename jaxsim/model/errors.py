@@ -1,4 +1,8 @@
-"""The two errors that the library raises."""
+"""The errors that the library raises, and the messages that they carry.
+
+A message keeps the arguments that it names apart from its other words, so that Python can say
+`precision="double"` where the command line says `--precision double`.
+"""
 
 import difflib
 from collections.abc import Callable, Collection, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""The value of a formula, with NumPy on the host or with JAX on a device."""
+"""Evaluates a formula, with NumPy on the host or with JAX on a device; and rearranges one."""
 
 import functools
 import operator

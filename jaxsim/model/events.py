@@ -1,4 +1,6 @@
-"""Events: assignments made when a condition turns true."""
+"""Changes made from outside the reactions: events, which have a trigger, and doses, which have a
+time.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -33,6 +35,11 @@ class Event:
         delay: The time from the trigger to the assignments: a formula, read at the trigger.
         priority: A formula. Of events that are due together, the highest goes first, and those
             with none go last.
+
+    Examples:
+        >>> refill = js.Network({"X": 0}, events=[js.Event("time >= 25", {"X": 50})])
+        >>> js.simulate(refill, [24, 25], key=jax.random.key(0))["X"].tolist()
+        [[0, 50]]
     """
 
     trigger: Formula
@@ -63,6 +70,11 @@ class Dose:
         duration: How long one dose takes to go in, at a constant rate. Zero is a bolus.
         every: The time from the start of one dose to the start of the next.
         count: How many doses; by default one or, with `every`, as many as the run has time for.
+
+    Examples:
+        >>> daily = js.Dose(0, "drug", 100, every=24, count=2)
+        >>> js.solve(js.Network({"drug": 0}), [0, 24, 48], doses=[daily])["drug"].tolist()
+        [100.0, 200.0, 200.0]
     """
 
     time: Any

@@ -30,6 +30,11 @@ class Network:
             `concentration` uses it: a species in a formula is always an amount.
         discrete_mass_action: Have `simulate` read `k*S*S` for `2 S` as `k*S*(S - 1)`.
         name: Shown in plots and saved with results.
+
+    Examples:
+        >>> reactions = [js.Reaction("-> M", rate="k"), js.Reaction("M ->", rate="mu")]
+        >>> js.Network({"M": 0}, reactions, {"k": 20, "mu": 0.1}, name="gene")
+        <Network 'gene': 1 species, 2 reactions, 0 events>
     """
 
     species: Mapping[str, Formula]
@@ -75,6 +80,11 @@ class Network:
             hold: Whether a species on both sides, such as a gene, is away for the delay or stays
                 available; required if there is one. Modifiers and boundary species always stay.
             params: New parameters for `delay` to read, which a run can then set or sweep.
+
+        Examples:
+            >>> slow = js.load("birth_death").with_delay("X ->", "tau", params={"tau": 2})
+            >>> slow.reactions[-1].delay
+            'tau'
         """
         if not isinstance(params, Mapping | None):
             raise ModelError(f"params must map names to values, not {params!r}")

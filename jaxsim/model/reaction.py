@@ -38,6 +38,13 @@ class Reaction:
         cancels: The name of a delayed reaction. Each firing removes one of its pending
             completions, chosen uniformly.
         name: Used in messages and to refer to the reaction; the equation by default.
+
+    Examples:
+        Mass action counts the pairs, so two of four molecules meet at six times the rate:
+
+        >>> pairing = js.Reaction("2 A -> B", rate=0.5)
+        >>> js.Stepper(js.Network({"A": 4, "B": 0}, [pairing])).propensities
+        {'2 A -> B': 3.0}
     """
 
     equation: Equation

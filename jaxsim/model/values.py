@@ -1,4 +1,7 @@
-"""The numbers of one run: declared values, the caller's overrides, and their batch axis."""
+"""The numbers of one run: declared values, the caller's overrides, and their batch axis.
+
+Users' own functions are given these through `guarded`.
+"""
 
 import contextlib
 from collections.abc import Callable, Collection, Mapping
@@ -16,6 +19,8 @@ from jaxsim.model.parsing import check_size
 
 # Numbers stay on the host, in double precision, unless they are being traced.
 Array = np.ndarray | jax.Array
+# Arrays in nested tuples and mappings, such as a loop's carry. JAX has no type for these.
+PyTree = Any
 
 
 class Named(dict[str, Any]):

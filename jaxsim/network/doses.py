@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxsim.ensemble import clock
 from jaxsim.model import expression as ex
-from jaxsim.model.definition import Definition, Trigger
+from jaxsim.model.definition import Definition, ParsedEvent
 from jaxsim.model.errors import Message, ModelError, Phrase
 from jaxsim.model.events import Dose, check_dose, read_doses, requirements
 from jaxsim.model.expression import ONE, TIME, ZERO, Expression, apply
@@ -187,7 +187,7 @@ def _with_events(
         # It spends one draw, on which the paths of released models depend.
         unopened = apply("not", ex.name(_BEGUN))
         doses.insert(
-            0, Trigger(OPENING, unopened, ((_BEGUN, ONE),), True, True, False, is_update=True)
+            0, ParsedEvent(OPENING, unopened, ((_BEGUN, ONE),), True, True, False, is_update=True)
         )
     added = [name for dose in doses for name, _ in dose.assignments if name not in targets]
     return dataclasses.replace(
@@ -197,8 +197,12 @@ def _with_events(
     )
 
 
-def _dose(due: Expression, assignments: Mapping[str, Expression], number: Expression) -> Trigger:
-    return Trigger("", due, (*assignments.items(),), True, True, False, is_update=True, dose=number)
+def _dose(
+    due: Expression, assignments: Mapping[str, Expression], number: Expression
+) -> ParsedEvent:
+    return ParsedEvent(
+        "", due, (*assignments.items(),), True, True, False, is_update=True, dose=number
+    )
 
 
 def _arrived(time: Expression) -> Expression:
@@ -208,7 +212,7 @@ def _arrived(time: Expression) -> Expression:
     return apply("or", Expression("reached", (early,), -clock.TIE), apply("geq", TIME, time))
 
 
-def _one_dose(index: int, species: str) -> Trigger:
+def _one_dose(index: int, species: str) -> ParsedEvent:
     first, amount, every, count, upcoming, given = (
         ex.name(_name(index, field))
         for field in ("time", "amount", "every", "count", "next", "given")
@@ -222,7 +226,7 @@ def _one_dose(index: int, species: str) -> Trigger:
     return _dose(due, assignments, ex.number(index))
 
 
-def _next_in_table(targets: Sequence[str]) -> Trigger:
+def _next_in_table(targets: Sequence[str]) -> ParsedEvent:
     upcoming, last, given = (ex.name(_name(_TABLE, field)) for field in ("next", "last", "given"))
 
     def entry(field: str, row: Expression = given) -> Expression:

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.backend.hints import Stage, inline
-from jaxsim.model.definition import Trigger
+from jaxsim.model.definition import ParsedEvent
 
 MAX_CASCADE = 1000  # executions at one time, for each event of the model
 _MOST_UPDATES = 10**6  # the same, for doses and counters
@@ -45,10 +45,10 @@ class Choice(NamedTuple):
     endless: jax.Array
 
 
-def empty_queue(triggers: Sequence[Trigger], was_true: Sequence[Any], dtype: Any) -> EventQueue:
+def empty_queue(triggers: Sequence[ParsedEvent], was_true: Sequence[Any], dtype: Any) -> EventQueue:
     zero = jnp.int32(0)
 
-    def room(trigger: Trigger) -> tuple[Any, ...]:
+    def room(trigger: ParsedEvent) -> tuple[Any, ...]:
         kept = [jnp.zeros((), dtype)] * len(trigger.assignments)
         return (kept, kept) if trigger.values_from_trigger else ()
 
@@ -57,7 +57,7 @@ def empty_queue(triggers: Sequence[Trigger], was_true: Sequence[Any], dtype: Any
 
 
 def next_event(
-    triggers: Sequence[Trigger],
+    triggers: Sequence[ParsedEvent],
     queue: EventQueue,
     truths: Sequence[jax.Array],
     priorities: Sequence[Any],
@@ -101,7 +101,7 @@ def any_of(conditions: Sequence[Any]) -> jax.Array:
 
 
 def _tested(
-    trigger: Trigger, event: Waiting, truth: jax.Array, now: jax.Array, values: Sequence[Any]
+    trigger: ParsedEvent, event: Waiting, truth: jax.Array, now: jax.Array, values: Sequence[Any]
 ) -> Waiting:
     count = event.count if trigger.persistent else jnp.where(truth, event.count, 0)
     rises = truth & ~event.was_true
@@ -112,7 +112,7 @@ def _tested(
     return Waiting(truth, count + rises, jnp.where(count == 0, now + 1, event.round), kept)
 
 
-def _after(trigger: Trigger, event: Waiting, executed: jax.Array) -> Waiting:
+def _after(trigger: ParsedEvent, event: Waiting, executed: jax.Array) -> Waiting:
     kept = event.values
     if kept:
         kept = [jnp.where(executed, b, a) for a, b in zip(*kept, strict=True)], kept[1]

@@ -1,4 +1,10 @@
-"""From a network's definition to a program, and the formulas for the numbers lifted out of it."""
+"""Compiles a network's definition to a `Program`.
+
+Each part of a formula that is fixed for a replicate, such as `kon / volume`, is lifted out of the
+program and replaced by the name of a constant. The host computes those in double precision, once,
+so extreme units cancel before anything is rounded, and new values never recompile. Comparisons with
+the time become the moments at which they flip.
+"""
 
 import dataclasses
 import functools
@@ -7,7 +13,7 @@ from dataclasses import dataclass
 
 from jaxsim.ensemble import clock
 from jaxsim.model import expression as ex
-from jaxsim.model.definition import Channel, Definition, Trigger, find_channel
+from jaxsim.model.definition import Channel, Definition, ParsedEvent, find_channel
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import JUMPS, factors, linear_in_time, whole_exponent
 from jaxsim.model.expression import ZERO, Expression, apply
@@ -33,6 +39,8 @@ class Lifted:
 
 @dataclass(frozen=True)
 class Plan:
+    """A program, with the formulas for the numbers that were lifted out of it."""
+
     program: Program
     constants: Mapping[str, Lifted]
     times: Mapping[str, Lifted]
@@ -42,7 +50,11 @@ class Plan:
 
 
 class Planner:
-    """With `species`, the program counts those alone. It is given `branches` at every step."""
+    """Builds a plan, one reaction and event at a time.
+
+    For a table, the program counts only the given `species`, and is told the sums of its `branches`
+    at every step.
+    """
 
     def __init__(
         self,
@@ -130,7 +142,7 @@ class Planner:
         pairs = whole_gains(gains, self.source).items()
         return tuple((self.index[species], gain) for species, gain in pairs)
 
-    def event(self, trigger: Trigger) -> Trigger:
+    def event(self, trigger: ParsedEvent) -> ParsedEvent:
         self.source = f"event {trigger.label!r}"
         for formula in trigger.formulas:
             self.fragile |= formula.names

@@ -1,6 +1,7 @@
-"""A network as the step function reads it: structure only, with every number lifted out.
+"""A network as a step function reads it: its structure apart from its numbers.
 
-Networks that differ in numbers alone have equal programs, and so share their compiled code.
+The `Program` is static, and so is compiled in. `Numbers` are traced. Networks that differ in
+numbers alone have equal programs, and so share their compiled code.
 """
 
 import functools
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.ensemble.clock import Clock
-from jaxsim.model.definition import Trigger
+from jaxsim.model.definition import ParsedEvent
 from jaxsim.model.expression import Expression
 
 Change = tuple[tuple[int, int], ...]  # (index of a count, molecules gained)
@@ -75,7 +76,7 @@ class Program:
     parameters: tuple[str, ...]  # those that propensity functions may read
     laws: tuple[Law, ...]
     completions: tuple[Completion, ...]
-    events: tuple[Trigger, ...]  # whose conditions read the time only through `reached` nodes
+    events: tuple[ParsedEvent, ...]  # whose conditions read the time only through `reached` nodes
     deadlines: tuple[Expression, ...]
     fragile: tuple[int, ...]
     dtype: Any
@@ -126,7 +127,7 @@ class Table(NamedTuple):
     law: Any  # (channels,)
 
 
-class Spread(NamedTuple):
+class MostlyShared(NamedTuple):
     """A vector that replicates share, but for the few places at which each has its own value."""
 
     shared: Any
@@ -150,8 +151,8 @@ class Numbers(NamedTuple):
     capacity: Any  # the most that one reaction may have pending
     slots: Any  # the most that one queue can hold
     table: Table | None = None
-    rates: Spread | None = None  # the table's
-    stock: Spread | None = None  # the table's counts at the start
+    rates: MostlyShared | None = None  # the table's
+    table_counts: MostlyShared | None = None  # the table's counts at the start
 
 
 def overreach(channels: int) -> float:

@@ -1,4 +1,12 @@
-"""A reaction's law as the factors of its stochastic propensity, and its stoichiometry."""
+"""From a reaction's law to its stochastic propensity.
+
+Under mass action, a reaction with the constant k and reactants n_1 X_1 + n_2 X_2 + ... fires at
+
+    a(x) = k C(x_1, n_1) C(x_2, n_2) ...
+
+where C is the binomial coefficient. Any other law is taken as written, be it a formula or a JAX
+function.
+"""
 
 import itertools
 import math
@@ -133,7 +141,13 @@ def law_inputs(channel: Channel, definition: Definition) -> tuple[bool, frozense
 
 
 def guard_powers(law: Expression, sums: Collection[str] = ()) -> Expression:
-    """`sums` name a table's branches, which hold the fixed factors of their reactions."""
+    """The law, made to give NaN where a power leaves the range of single precision and that
+    matters.
+
+    A term that overflows or underflows is harmless in `1 / (1 + x^n)`, but not beside another
+    number of extreme size. `sums` name a table's branches, which hold the fixed factors of their
+    reactions.
+    """
     if law.operators.isdisjoint(_STEEP):
         return law
     checked = {each: Expression("guarded multiply", (name(each),)) for each in sums}

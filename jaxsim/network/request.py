@@ -1,4 +1,4 @@
-"""The arguments of a stochastic run of a network, checked."""
+"""Validation of the arguments of `simulate` for a network."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -24,9 +24,12 @@ LARGEST_CAPACITY = 2**25
 
 @dataclass(frozen=True)
 class Request:
-    """`given` spells each argument that a replay needs, for error messages.
+    """The arguments of a stochastic run, checked.
 
-    `definition` and `values` have the doses built in, and `declared` is the model without them.
+    Attributes:
+        declared: The model as the user wrote it.
+        definition: The same with its doses and delayed events built in, as they are in `values`.
+        given: The spelling of each argument that a replay needs, for error messages.
     """
 
     declared: Definition

@@ -1,4 +1,12 @@
-"""Finds the reactions that a table can hold: a constant, times counts, times a shared factor."""
+"""Lays out a large network as a table, and decides when to.
+
+Compiling every reaction is fastest for a small network, but takes minutes for a large one. A table
+holds each reaction whose law is a product: a constant, times counts, times a shared factor.
+
+Reactions that have all but one of their counts in common form a bundle, whose propensity is `hub *
+sum(rate * member)`. Bundles are summed, a few at a time, into branches, and the step sees each
+branch as one reaction.
+"""
 
 import collections
 import dataclasses
@@ -38,7 +46,10 @@ _without: weakref.WeakKeyDictionary[Definition, Definition | None] = weakref.Wea
 
 
 class Product(NamedTuple):
-    """`factor` is all else that moves in a run, such as a rate that an event sets."""
+    """A reaction that a table can hold. Its propensity is `rate` times `terms` times `factor`.
+
+    `factor` is all else that moves in a run, such as a rate that an event sets.
+    """
 
     channel: int
     rate: Expression
@@ -264,6 +275,7 @@ def touched(definition: Definition) -> set[str]:
 
 
 def without_idle_species(definition: Definition) -> Definition:
+    """The network less the species that nothing reads or changes, which a run need not carry."""
     if definition not in _without:
         # A function is given every species, whichever it uses.
         functions = any("function" in each.law.operators for each in definition.channels)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxsim.model import expression as ex
-from jaxsim.model.definition import Definition, Trigger, value_and_size
+from jaxsim.model.definition import Definition, ParsedEvent, value_and_size
 from jaxsim.model.evaluation import linear_in_time
 from jaxsim.model.expression import ONE, TIME, ZERO, Expression, apply, number
 
@@ -34,7 +34,7 @@ def for_equations(definition: Definition) -> Definition:
     ]
     assigned = {target for trigger in triggers for target, _ in trigger.assignments}
 
-    def remembering(trigger: Trigger) -> Trigger:
+    def remembering(trigger: ParsedEvent) -> ParsedEvent:
         """Values are worth keeping only if an event at the same time can change them."""
         read = (value_and_size(formula)[0].names for _, formula in trigger.assignments)
         keeps = trigger.values_from_trigger and not assigned.isdisjoint(set().union(*read))
@@ -52,7 +52,9 @@ def for_reactions(definition: Definition) -> Definition:
     return _stochastic[definition]
 
 
-def _extended(definition: Definition, triggers: list[Trigger], added: dict[str, Any]) -> Definition:
+def _extended(
+    definition: Definition, triggers: list[ParsedEvent], added: dict[str, Any]
+) -> Definition:
     return dataclasses.replace(
         definition,
         triggers=tuple(triggers),
@@ -70,7 +72,7 @@ def _pick(index: Expression, choices: list[Expression]) -> Expression:
     return apply("piecewise", *(part for case in cases for part in case), choices[-1])
 
 
-def _queued(index: int, event: Trigger, added: dict[str, Any]) -> Iterator[Trigger]:
+def _queued(index: int, event: ParsedEvent, added: dict[str, Any]) -> Iterator[ParsedEvent]:
     """One event notes when each execution is due, in a ring of slots, and another executes them."""
     assert event.delay is not None
     sides = event.condition.operands if event.condition.operator in ex.COMPARISONS else ()
@@ -104,7 +106,7 @@ def _queued(index: int, event: Trigger, added: dict[str, Any]) -> Iterator[Trigg
             formula = _pick(first, kept) * size
         executed.append((target, formula))
 
-    plain = Trigger(event.label, ONE, (), False, True, False, _BEFORE_ALL)
+    plain = ParsedEvent(event.label, ONE, (), False, True, False, _BEFORE_ALL)
     part = dataclasses.replace
     yield part(
         plain,
@@ -130,7 +132,7 @@ def _with_counters(definition: Definition) -> Definition:
     """Hold each whole number of periods in a variable: time % 24 is then time - 24 n."""
     added: dict[str, Any] = {}
     counters: dict[Expression, Expression] = {}
-    updates: list[Trigger] = []
+    updates: list[ParsedEvent] = []
 
     def floor(value: Expression, label: str) -> Expression:
         if value not in counters:
@@ -140,7 +142,7 @@ def _with_counters(definition: Definition) -> Definition:
                 (apply("geq", value, count + ONE), apply("max", count + ONE, whole)),
                 (apply("lt", value, count), apply("min", count - ONE, whole)),
             ):
-                update = Trigger(label, condition, ((name, new),), True, True, False)
+                update = ParsedEvent(label, condition, ((name, new),), True, True, False)
                 updates.append(dataclasses.replace(update, is_update=True))
         return counters[value]
 

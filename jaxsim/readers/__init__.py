@@ -1,1 +1,1 @@
-"""SBML, Antimony and Python files in; tables, NetCDF and plots out."""
+"""Readers of users' files: SBML, Antimony and Python models, and tables of measurements."""

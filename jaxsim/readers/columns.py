@@ -1,4 +1,4 @@
-"""Which column is which."""
+"""Which column of a table of measurements is which, and the rows and outputs that are asked for."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence

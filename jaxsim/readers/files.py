@@ -1,4 +1,4 @@
-"""Opening the files that users give."""
+"""Finds a model's file, tells its format, and opens it; a Python file is run."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Measurements and doses, as a table's reader hands them over."""
+"""Reads a table of measurements, long or wide, for `fit`."""
 
 import functools
 import unicodedata

@@ -1,4 +1,4 @@
-"""The arrays that a run returns, read by name."""
+"""What all results have in common, and the reading of an ensemble's paths and moments by name."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array, is_traced
 from jaxsim.results.histograms import Binned, Histogram
 from jaxsim.results.names import ModelNames
-from jaxsim.results.sums import Statistics, is_tally, statistics
+from jaxsim.results.sums import Statistics, is_moment_sums, statistics
 
 # For each quantity that is kept: its array, and its column there unless it has the whole.
 Place = tuple[str, int | None]
@@ -32,7 +32,7 @@ def part_of(arrays: Mapping[str, Any], place: Place) -> Any:
     whole, column = arrays[place[0]], place[1]
     if column is None:
         return whole
-    return whole.column(column) if is_tally(whole) else whole[..., column]
+    return whole.column(column) if is_moment_sums(whole) else whole[..., column]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -110,7 +110,7 @@ class Ensemble(Run):
 
     events: jax.Array
     key: jax.Array
-    _arrays: Mapping[str, Any]  # each is (replicates, times, ...), or the `Tally` of that
+    _arrays: Mapping[str, Any]  # each is (replicates, times, ...), or the `MomentSums` of that
     _histograms: Mapping[str, Binned]
     _pending: Mapping[str, Array]  # completion times at `t0`, as they were given
     replicates: range = static()

@@ -23,6 +23,13 @@ class Histogram(NamedTuple):
         counts: `(times, bins)`.
         below: `(times,)`: the replicates below the first edge.
         above: `(times,)`: those at or above the last edge.
+
+    Examples:
+        >>> decay = js.Network({"X": 2}, [js.Reaction("X ->", rate=1)])
+        >>> kept = {"save": "moments", "histograms": {"X": 3}}
+        >>> run = js.simulate(decay, [0, 99], replicates=5, key=jax.random.key(0), **kept)
+        >>> run.histogram("X").counts.tolist()
+        [[0, 0, 5], [5, 0, 0]]
     """
 
     times: Any

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from jaxsim.model.errors import ModelError
-from jaxsim.model.lattice.definition import TALLIES
+from jaxsim.model.lattice.definition import TOTALS
 from jaxsim.model.values import as_numbers, is_traced
 from jaxsim.results.base import Ensemble, Run
 from jaxsim.results.names import firing_names, unused_name
@@ -52,7 +52,7 @@ def host_status(run: Run) -> np.ndarray:
 def count_names(run: Ensemble) -> Collection[str]:
     """The quantities that are whole numbers."""
     model = run._model
-    totals = (*TALLIES, *firing_names(model.lattice_rules).values()) if model.is_lattice else ()
+    totals = (*TOTALS, *firing_names(model.lattice_rules).values()) if model.is_lattice else ()
     return (*model.species, *model.pending, *totals)
 
 

@@ -163,7 +163,9 @@ def _sampled(dataset: "xarray.Dataset") -> dict[str, Any]:
     for title, variable in with_role(dataset, "path", "pending", "firings", "field", "moments"):
         name = title if "." in title else variable.attrs["quantity"]
         moments = variable.attrs["role"] == "moments"
-        arrays[name] = netcdf.read_tally(dataset, title) if moments else _placed(variable.values)
+        arrays[name] = (
+            netcdf.read_moment_sums(dataset, title) if moments else _placed(variable.values)
+        )
     for _, variable in with_role(dataset, "grid"):
         arrays[GRIDS] = _placed(variable.values)
     words = jax.device_put(np.asarray(attributes["key"], np.uint32))

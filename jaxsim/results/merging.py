@@ -1,4 +1,6 @@
-"""Results that were made earlier or elsewhere: loading them, and putting them together."""
+"""`merge`: joins runs of different replicates, through their datasets, which hold all that made
+them.
+"""
 
 import functools
 import itertools
@@ -76,9 +78,11 @@ def _merged(runs: Sequence[Ensemble]) -> Run:
         attributes[name] = ", ".join(sorted(versions))
     variables = {title: _joined(title, parts) for title in map(str, parts[0].variables)}
     for title, variable in with_role(parts[0], "moments"):
-        tally = functools.reduce(sums.combine, (netcdf.read_tally(p, title) for p in parts))
+        moment_sums = functools.reduce(
+            sums.combine, (netcdf.read_moment_sums(p, title) for p in parts)
+        )
         axes, quantity = list(map(str, variable.dims[1:])), variable.attrs["quantity"]
-        variables |= netcdf.tally_variables(title, axes, quantity, tally, replicates)
+        variables |= netcdf.moment_variables(title, axes, quantity, moment_sums, replicates)
     if "replicates" in attributes:
         attributes["replicates"] = replicates
     return from_dataset(xarray.Dataset(variables, attrs=attributes))

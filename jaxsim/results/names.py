@@ -1,4 +1,7 @@
-"""What the quantities that a model does not name are called. No name in a model has a dot."""
+"""The names in a result: those of its model, and the dotted ones such as `pending.R1`.
+
+No name in a model has a dot, so the two cannot clash.
+"""
 
 import dataclasses
 import re
@@ -12,7 +15,7 @@ from jaxsim.model.dde import DDE
 from jaxsim.model.definition import Definition, find_label
 from jaxsim.model.errors import ModelError
 from jaxsim.model.expression import Expression
-from jaxsim.model.lattice.definition import TALLIES
+from jaxsim.model.lattice.definition import TOTALS
 from jaxsim.model.lattice.grid import Grid
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import label as rule_label
@@ -162,7 +165,7 @@ class ModelNames:
     def declared(self) -> tuple[str, ...]:
         """Every name that can be read from a run that kept everything, but for the dotted ones."""
         own = (*self.species, *self.parameters, *self.variables, *self.rules, *self.fields)
-        return (*own, *TALLIES) if self.is_lattice else own
+        return (*own, *TOTALS) if self.is_lattice else own
 
     @property
     def pending(self) -> list[str]:

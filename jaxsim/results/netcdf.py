@@ -22,7 +22,7 @@ from jaxsim.results.host import row_name
 from jaxsim.results.names import CONCENTRATION, GRIDS, SavedOrigin, firing_names, unused_name
 from jaxsim.results.provenance import describe, fingerprint
 from jaxsim.results.status import Status
-from jaxsim.results.sums import DIGITS, LOW_BITS, Statistics, Tally, digits_for, statistics
+from jaxsim.results.sums import DIGITS, LOW_BITS, MomentSums, Statistics, digits_for, statistics
 from jaxsim.version import __version__
 
 if TYPE_CHECKING:
@@ -115,10 +115,10 @@ def _quantities(run: Run) -> dict[str, Any]:
     if isinstance(run, Ensemble) and host.saves_moments(run):
         arrays = jax.device_get(run._arrays)
         for name, (quantity, _) in reported.items():
-            tally = part_of(arrays, run._kept[name])
-            axes = ["time", *axes_of(stored[name], tally.top.ndim - 1)]
-            variables |= tally_variables(
-                stored[name], axes, _text(quantity), tally, len(run.replicates)
+            moment_sums = part_of(arrays, run._kept[name])
+            axes = ["time", *axes_of(stored[name], moment_sums.top.ndim - 1)]
+            variables |= moment_variables(
+                stored[name], axes, _text(quantity), moment_sums, len(run.replicates)
             )
     else:
         for name, paths in run._host_paths(list(reported)).items():
@@ -235,13 +235,13 @@ def _json(content: Any) -> str:
     return json.dumps(content, default=plain)
 
 
-def tally_variables(
-    title: str, axes: Sequence[str], quantity: str, tally: Tally, replicates: int
+def moment_variables(
+    title: str, axes: Sequence[str], quantity: str, moment_sums: MomentSums, replicates: int
 ) -> dict[str, Any]:
     """The statistics for people, and the exact sums behind them for `merge`."""
-    found = np.array(statistics(tally, replicates))
-    sums = (tally.high.astype(np.int64) << LOW_BITS) + tally.low
-    numbers = np.concatenate([tally.top[..., None], sums], -1)
+    found = np.array(statistics(moment_sums, replicates))
+    sums = (moment_sums.high.astype(np.int64) << LOW_BITS) + moment_sums.low
+    numbers = np.concatenate([moment_sums.top[..., None], sums], -1)
     # Sums that include a failure or an infinity mean nothing.
     numbers[~np.isfinite(found[2:]).all(0)] = 0
     return {
@@ -254,7 +254,7 @@ def tally_variables(
     }
 
 
-def read_tally(dataset: "xarray.Dataset", title: str) -> Tally:
+def read_moment_sums(dataset: "xarray.Dataset", title: str) -> MomentSums:
     found, numbers = (dataset.variables[name].values for name in (title, f"sums.{title}"))
     (_, _, lowest, highest), sums = found, numbers[..., 1:]
     failed, top = np.isnan(lowest), numbers[..., 0].astype(np.int32)
@@ -265,7 +265,7 @@ def read_tally(dataset: "xarray.Dataset", title: str) -> Tally:
     else:
         lowest, highest = np.where(failed, -np.inf, lowest), np.where(failed, np.inf, highest)
     words = (each.astype(np.int32) for each in (sums >> LOW_BITS, sums & (2**LOW_BITS - 1)))
-    return Tally(lowest, highest, top, *words)
+    return MomentSums(lowest, highest, top, *words)
 
 
 def histogram_variables(histograms: Mapping[str, Binned]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A panel for each quantity and, for an ensemble, its mean, a band and a few sample paths."""
+"""Plots of results over time, with a panel for each quantity."""
 
 import math
 import os

@@ -1,4 +1,7 @@
-"""Models as saved files record them. Keys are spelled out, so that no renaming changes a file."""
+"""How a saved file describes its model: as JSON, and by a digest of any Python functions.
+
+The JSON's keys are spelled out here, so that no renaming in the code changes a file.
+"""
 
 import dataclasses
 import functools

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from jaxsim.model.dde import Layout
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
-from jaxsim.model.lattice.definition import TALLIES
+from jaxsim.model.lattice.definition import TOTALS
 from jaxsim.model.values import Array, as_numbers
 from jaxsim.results import grid_plots
 from jaxsim.results.atomic import check_destination, replacing
@@ -169,7 +169,7 @@ class LatticeResult(Ensemble, _Saved):
     @property
     def names(self) -> tuple[str, ...]:
         """The kinds, state and fields that were kept, and the totals of births and so on."""
-        every = (*self.kinds, *self._model.variables, *self._model.fields, *TALLIES)
+        every = (*self.kinds, *self._model.variables, *self._model.fields, *TOTALS)
         return tuple(name for name in every if name in self._kept)
 
     @property

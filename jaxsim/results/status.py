@@ -4,7 +4,14 @@ import enum
 
 
 class Status(enum.IntEnum):
-    """The values in a result's `status`. Saved files hold these numbers, so they never change."""
+    """The values in a result's `status`. Saved files hold these numbers, so they never change.
+
+    Examples:
+        >>> drain = js.Network({"X": 3}, [js.Reaction("X ->", propensity=5)])
+        >>> run = js.simulate(drain, [99], key=jax.random.key(0), throw=False)
+        >>> js.Status(int(run.status[0])).name
+        'NEGATIVE_COUNT'
+    """
 
     OK = 0
     NEGATIVE_COUNT = 1

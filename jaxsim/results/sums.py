@@ -1,9 +1,15 @@
-"""Sums and sums of squares over replicates, in whole numbers, so that their order has no effect.
+"""Means and standard deviations from exact sums, so that the order of replicates has no effect.
 
-A value is cut into digits of 11 bits, and the sums are of each digit and each product of two.
-A count has three digits, which is all of it. A real value has those that lie within 56 bits
-(89 in double precision) of the largest value. Digits are on a fixed grid and never carry into one
-another, so dropping the low ones late, when a larger value arrives, equals dropping them at once.
+Floating-point sums would change in their last digits with the chunks, threads and devices. So a
+value is cut into digits of 11 bits, and whole-number sums are kept of each digit and of each
+product of two. A count has three digits, which is all of it. A real value has those that lie within
+56 bits (89 in double precision) of the largest value. Digits are on a fixed grid and never carry
+into one another, so dropping the low ones late, when a larger value arrives, equals dropping them
+at once.
+
+The variance comes from n sum(x^2) - sum(x)^2, formed in long whole numbers so that nothing is lost
+when its terms cancel. A long number has its digits along the last axis, lowest first, and they may
+be negative.
 """
 
 import functools
@@ -22,11 +28,12 @@ _MASK = 2**BITS - 1
 _WORD_DIGITS = 5
 
 
-class Tally(NamedTuple):
-    """`high` and `low` are two words of each sum, along a last axis in the order of `terms`.
+class MomentSums(NamedTuple):
+    """The extremes of a quantity over replicates, and the sums that give its mean and variance.
 
-    Digit `i` is worth `2^(BITS (top - i))`. After a failure a count's `lowest` is negative,
-    and a real value's extremes are both infinite.
+    `high` and `low` are two words of each sum, along a last axis in the order of `terms`. Digit `i`
+    is worth `2^(BITS (top - i))`. After a failure a count's `lowest` is negative, and a real
+    value's extremes are both infinite.
     """
 
     lowest: Any
@@ -35,8 +42,8 @@ class Tally(NamedTuple):
     high: Any
     low: Any
 
-    def column(self, index: int) -> "Tally":
-        return Tally(
+    def column(self, index: int) -> "MomentSums":
+        return MomentSums(
             *(part[..., index] for part in self[:3]), *(part[..., index, :] for part in self[3:])
         )
 
@@ -45,8 +52,8 @@ class Tally(NamedTuple):
         return digits_for(self.low.shape[-1])
 
 
-def is_tally(node: Any) -> bool:
-    return isinstance(node, Tally)
+def is_moment_sums(node: Any) -> bool:
+    return isinstance(node, MomentSums)
 
 
 def module_of(*trees: Any) -> Any:
@@ -64,8 +71,8 @@ def digits_for(sums: int) -> int:
     return {len(terms(digits)): digits for digits in DIGITS.values()}[sums]
 
 
-def tally(values: jax.Array, count: jax.Array) -> Tally:
-    """Over the first `count` rows."""
+def moment_sums(values: jax.Array, count: jax.Array) -> MomentSums:
+    """The sums over the first `count` rows of `values`."""
     real = jnp.issubdtype(values.dtype, jnp.floating)
     rows = min(len(values), _BLOCK)
     values = jnp.pad(values, [(0, -len(values) % rows)] + [(0, 0)] * (values.ndim - 1))
@@ -95,7 +102,7 @@ def tally(values: jax.Array, count: jax.Array) -> Tally:
     upper, lower = _summed([blocks >> 16, blocks & 0xFFFF], 0)
     between = LOW_BITS - 16
     words = _carried(upper >> between, ((upper & (2**between - 1)) << 16) + lower)
-    return Tally(lowest, highest, jnp.broadcast_to(top, (1, *lowest.shape))[0], *words)
+    return MomentSums(lowest, highest, jnp.broadcast_to(top, (1, *lowest.shape))[0], *words)
 
 
 def _summed(arrays: list[jax.Array], axis: int) -> list[jax.Array]:
@@ -116,11 +123,11 @@ def _carried(high: Any, low: Any) -> tuple[Any, Any]:
     return high + (low >> LOW_BITS), low & (2**LOW_BITS - 1)
 
 
-def combine(first: Tally, second: Tally) -> Tally:
+def combine(first: MomentSums, second: MomentSums) -> MomentSums:
     xp = module_of(first, second)
     top = xp.maximum(first.top, second.top)
     (high, low), (more_high, more_low) = (_aligned(each, top, xp) for each in (first, second))
-    return Tally(
+    return MomentSums(
         xp.minimum(first.lowest, second.lowest),
         xp.maximum(first.highest, second.highest),
         top,
@@ -128,7 +135,7 @@ def combine(first: Tally, second: Tally) -> Tally:
     )
 
 
-def _aligned(found: Tally, top: Any, xp: Any) -> tuple[Any, Any]:
+def _aligned(found: MomentSums, top: Any, xp: Any) -> tuple[Any, Any]:
     """Its sums as they would be had its digits begun at `top`."""
     if found.digits == DIGITS["int32"]:
         return found.high, found.low
@@ -162,7 +169,7 @@ class Statistics(NamedTuple):
     max: Any
 
 
-def statistics(found: Tally, replicates: int, ddof: Any = 0) -> Statistics:
+def statistics(found: MomentSums, replicates: int, ddof: Any = 0) -> Statistics:
     xp, digits = module_of(found), found.digits
     dtype = np.float64 if xp is np else jnp.result_type(float)
     high, low = found.high, found.low

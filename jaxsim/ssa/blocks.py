@@ -1,4 +1,9 @@
-"""Blocks of steps over a tile of replicates, in the form that suits each kind of device."""
+"""Blocks of steps over many replicates at once.
+
+A lane is one replicate's place in the vectors that `vmap` makes. On a CPU, the random bits of a
+whole block are drawn in one pass, and its steps are compiled as one piece of machine code. Saving
+outputs and storing delayed completions wait for the end of the block.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -15,7 +20,7 @@ from jaxsim.network.program import Numbers, Program
 from jaxsim.ssa import table
 from jaxsim.ssa.delays import Addition, Ring
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
-from jaxsim.ssa.state import Entry, State, Stock
+from jaxsim.ssa.state import Entry, State, TableCounts
 
 
 class Step(Protocol):
@@ -59,7 +64,7 @@ def step_lanes(
     uniforms: Uniforms,
     stage: Stage = inline,
 ) -> tuple[State, Addition | None]:
-    """One step in every lane, and what it adds to the ring, which is only read here."""
+    """Take one step in every lane. Returns the states, and the completions to add to the ring."""
     fronts = ring.fronts(state, stage) if ring else ()
     step_all = jax.vmap(functools.partial(step, program, stage=stage), (axes, 0, 0, 0, 0))
     after = step_all(numbers, horizon, state, fronts, uniforms)
@@ -90,23 +95,23 @@ def _step_table(
     numbers: Numbers,
     rates: table.Rates,
     horizon: Clock,
-    lanes: tuple[State, Stock],
+    lanes: tuple[State, TableCounts],
     ring: Ring | None,
     uniforms: Sequence[Uniforms],
     stage: Stage,
-) -> tuple[tuple[State, Stock], Addition | None]:
+) -> tuple[tuple[State, TableCounts], Addition | None]:
     """The same step, which here picks a branch of the table where it would pick a reaction."""
-    (state, stock), rows = lanes, numbers.table
+    (state, table_counts), rows = lanes, numbers.table
     assert rows is not None
-    sums = table.add_up(program, rows, rates, stock, stage)
-    limit = jnp.where(stock.signs < 0, -1, numbers.step_limit)
+    sums = table.add_up(program, rows, rates, table_counts, stage)
+    limit = jnp.where(table_counts.signs < 0, -1, numbers.step_limit)
     axes = table.with_branches(axes, [0] * len(sums.levels[0]), 0)
     numbers = table.with_branches(numbers, sums.levels[0], limit)
     state, added = step_lanes(
         step, program, axes, numbers, horizon, state, ring, uniforms[0], stage
     )
     leaf = table.descend(program, rows, rates, sums, state.action, uniforms[1:], stage)
-    return table.fire(program, rows, state, stock, leaf, stage), added
+    return table.fire(program, rows, state, table_counts, leaf, stage), added
 
 
 def run_block(
@@ -125,7 +130,9 @@ def run_block(
     stage = stored_once if hinted else inline
     choices = (len(program.laws), *(program.tree.fans if program.tree else ()))
     rates = numbers.table and numbers.rates and table.read_rates(numbers.table, numbers.rates)
-    stock = state.stock and state.stock._replace(counts=state.stock.counts.T)
+    table_counts = state.table_counts and state.table_counts._replace(
+        counts=state.table_counts.counts.T
+    )
 
     def draw(keys: Words, steps: jax.Array) -> list[list[Words]]:
         return [random_words(keys, steps, program.dtype, level) for level in range(len(choices))]
@@ -144,24 +151,26 @@ def run_block(
         )
         return (after, None), added
 
-    lanes = (state._replace(stock=None), stock)
+    lanes = (state._replace(table_counts=None), table_counts)
     if form.on_cpu:
         counters = state.steps[None, :] + jnp.arange(form.block, dtype=jnp.int32)[:, None]
         draws = draw((keys[0][None, :], keys[1][None, :]), counters)
         packed = [[*map(pack, level)] for level in draws]
-        (state, stock), added = (one_cpu_kernel if hinted else inline)(
+        (state, table_counts), added = (one_cpu_kernel if hinted else inline)(
             lambda: jax.lax.scan(
                 lambda lanes, row: take(lanes, ring, jax.tree.map(unpack, row)), lanes, packed
             )
         )
     else:
-        (state, stock), added = _scan_on_accelerator(
+        (state, table_counts), added = _scan_on_accelerator(
             lambda lanes: take(lanes, ring, draw(keys, lanes[0].steps)), lanes, form.block
         )
         added = ring.sparing(added) if ring and added else None
     if ring is not None and added is not None:
         state, ring = ring.settle(state, added, cancellation_word(keys, state.steps - 1))
-    return state._replace(stock=stock and stock._replace(counts=stock.counts.T)), ring
+    return state._replace(
+        table_counts=table_counts and table_counts._replace(counts=table_counts.counts.T)
+    ), ring
 
 
 def _scan_on_accelerator(take: Callable[[Any], Any], lanes: Any, steps: int) -> Any:

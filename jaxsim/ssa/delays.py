@@ -1,4 +1,12 @@
-"""Pending completions within a step. A fixed delay makes each queue first in, first out."""
+"""Delayed reactions: the queues of pending completions, and the ring buffers that hold them.
+
+A reaction that starts at time t completes at t + tau (Barrio et al. 2006). The delay tau is fixed,
+so completions come due in the order in which they started, and each queue is first in, first out.
+Reactions with the same delay share a queue.
+
+A step only reads the ring buffer, since a write inside the loop would stop XLA from compiling the
+loop as one piece. What a block of steps adds is stored when the block ends.
+"""
 
 import functools
 import operator
@@ -26,7 +34,7 @@ _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indice
 
 
 def earliest(stops: Sequence[Stop]) -> Stop:
-    """Of stops at one time, the first listed."""
+    """The stop that comes first or, of several at one time, the first listed."""
     return functools.reduce(
         lambda first, other: choose(clock.between(other.moment, first.moment) > 0, other, first),
         stops,
@@ -102,7 +110,11 @@ def empty_ring(program: Program, lanes: int, slots: int) -> "Ring | None":
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Ring:
-    """`slots` is a power of two. Arrays of positions have the lanes on their last axis."""
+    """A ring buffer for each lane and queue, laid end to end in one array.
+
+    `slots`, the length of each, is a power of two. Arrays of positions have lanes on their last
+    axis.
+    """
 
     entries: Entry
     lanes: int = field(metadata={"static": True})

@@ -1,4 +1,9 @@
-"""Triggers and assignments within a step."""
+"""Events and doses within a stochastic step.
+
+A trigger can turn true when the state changes, and so is tested at every step; or as time passes,
+and so the clock stops at each such moment (`next_deadline`). `network.event_queue` decides the
+order of events that are due together.
+"""
 
 from typing import Any
 
@@ -13,56 +18,58 @@ from jaxsim.model.definition import value_and_size
 from jaxsim.network.doses import OPENING
 from jaxsim.network.event_queue import EventQueue, any_of, empty_queue, next_event
 from jaxsim.results.status import Status
-from jaxsim.ssa.state import Reader, State, Watch
+from jaxsim.ssa.state import Evaluator, EventState, State
 
 WHOLE_IN_SINGLE = 2**24
 
 
-def fire(read: Reader, allowed: jax.Array, stage: Stage) -> tuple[jax.Array, State]:
+def fire(read: Evaluator, allowed: jax.Array, stage: Stage) -> tuple[jax.Array, State]:
     """Whether any event triggers now, and the state after all that then happen at this time.
 
     They count as a step for each round: those that trigger together, those that they trigger, and
     so on. The step itself counts the first.
     """
     program, state, events = read.program, read.state, read.program.events
-    assert state.watch is not None
+    assert state.event_state is not None
     truths = _truths(read, stage)
-    edges = zip(events, truths, state.watch.was_true, strict=True)
+    edges = zip(events, truths, state.event_state.was_true, strict=True)
     triggered = any_of([now if event.is_update else now & ~before for event, now, before in edges])
 
     def execute(loop: Any) -> Any:
-        (counts, variables, watch), queue, rounds, _ = loop
-        current = state._replace(counts=counts, variables=variables, watch=watch)
-        after, queue, chosen = _execute_next(Reader(program, read.numbers, current), queue, stage)
-        assert after.watch is not None
+        (counts, variables, event_state), queue, rounds, _ = loop
+        current = state._replace(counts=counts, variables=variables, event_state=event_state)
+        after, queue, chosen = _execute_next(
+            Evaluator(program, read.numbers, current), queue, stage
+        )
+        assert after.event_state is not None
         opens = any_of(
             [x for event, x in zip(events, chosen, strict=True) if event.label == OPENING]
         )
-        again = any_of(chosen) & ~opens & (after.watch.status == 0)
+        again = any_of(chosen) & ~opens & (after.event_state.status == 0)
         rounds = jnp.maximum(rounds, queue.round)
-        return (after.counts, after.variables, after.watch), queue, rounds, again
+        return (after.counts, after.variables, after.event_state), queue, rounds, again
 
-    queue = empty_queue(events, state.watch.was_true, program.dtype)
-    first = (state.counts, state.variables, state.watch), queue, jnp.int32(1)
-    (counts, variables, watch), queue, rounds, _ = jax.lax.while_loop(
+    queue = empty_queue(events, state.event_state.was_true, program.dtype)
+    first = (state.counts, state.variables, state.event_state), queue, jnp.int32(1)
+    (counts, variables, event_state), queue, rounds, _ = jax.lax.while_loop(
         lambda loop: loop[-1], execute, (*first, triggered & allowed)
     )
     was_true = choose(triggered, tuple(each.was_true for each in queue.events), tuple(truths))
     return triggered, state._replace(
         counts=counts,
         variables=variables,
-        watch=watch._replace(was_true=was_true),
+        event_state=event_state._replace(was_true=was_true),
         steps=state.steps + rounds - 1,
     )
 
 
-def _truths(read: Reader, stage: Stage) -> list[jax.Array]:
+def _truths(read: Evaluator, stage: Stage) -> list[jax.Array]:
     """Staged, or XLA would compile every trigger again for each number that an event can change."""
     return stage(lambda: [read(event.condition) != 0 for event in read.program.events])
 
 
 def _execute_next(
-    read: Reader, queue: EventQueue, stage: Stage
+    read: Evaluator, queue: EventQueue, stage: Stage
 ) -> tuple[State, EventQueue, list[jax.Array]]:
     events, state = read.program.events, read.state
     parts = [[value_and_size(formula) for _, formula in event.assignments] for event in events]
@@ -80,19 +87,23 @@ def _execute_next(
             event.assignments, parts[index], choice.values[index], strict=True
         ):
             changed = _assign(read, changed, target, value * read(size))
-        assert changed.watch is not None
+        assert changed.event_state is not None
         # Doses are numbered on from the events.
         number = len(events) + read(event.dose).astype(jnp.int32) if event.dose else index
-        watch = changed.watch._replace(last_event=jnp.int32(number))
+        event_state = changed.event_state._replace(last_event=jnp.int32(number))
         if event.fails:
-            watch = watch._replace(status=jnp.int32(Status.BAD_EVENT_DELAY))
-        state = choose(choice.chosen[index], changed._replace(watch=watch), state)
-    assert state.watch is not None
-    status = jnp.where(choice.endless, Status.EVENT_LOOP.value, state.watch.status)
-    return state._replace(watch=state.watch._replace(status=status)), queue, choice.chosen
+            event_state = event_state._replace(status=jnp.int32(Status.BAD_EVENT_DELAY))
+        state = choose(choice.chosen[index], changed._replace(event_state=event_state), state)
+    assert state.event_state is not None
+    status = jnp.where(choice.endless, Status.EVENT_LOOP.value, state.event_state.status)
+    return (
+        state._replace(event_state=state.event_state._replace(status=status)),
+        queue,
+        choice.chosen,
+    )
 
 
-def _assign(read: Reader, state: State, target: str, value: jax.Array) -> State:
+def _assign(read: Evaluator, state: State, target: str, value: jax.Array) -> State:
     program = read.program
     if target in program.variables:
         index = program.variables.index(target)
@@ -111,18 +122,20 @@ def _assign(read: Reader, state: State, target: str, value: jax.Array) -> State:
     status = jnp.int32(0)
     for fault, found in reversed(faults.items()):
         status = jnp.where(found, fault.value, status)
-    watch: Watch | None = state.watch
-    assert watch is not None
-    watch = choose(status != 0, watch._replace(status=status, subject=jnp.int32(index)), watch)
+    event_state: EventState | None = state.event_state
+    assert event_state is not None
+    event_state = choose(
+        status != 0, event_state._replace(status=status, subject=jnp.int32(index)), event_state
+    )
     counts = _replaced(state.counts, index, whole.astype(jnp.int32))
-    return state._replace(counts=counts, watch=watch)
+    return state._replace(counts=counts, event_state=event_state)
 
 
 def _replaced(values: tuple[jax.Array, ...], index: int, value: jax.Array) -> tuple[jax.Array, ...]:
     return (*values[:index], value, *values[index + 1 :])
 
 
-def next_deadline(read: Reader) -> Clock:
+def next_deadline(read: Evaluator) -> Clock:
     """The next moment at which time alone can flip a trigger; infinite if there is none."""
     now = read.state.clock
     nearest = clock.never(now)

@@ -1,4 +1,8 @@
-"""Cheap tests that halt a replicate, and the fuller diagnosis made once it has halted."""
+"""How a stochastic replicate fails: the tests in each step, the diagnosis, and the message.
+
+A step only tests whether anything is wrong, which is cheap. `diagnose` finds the cause once the
+replicate has halted.
+"""
 
 import functools
 import math
@@ -18,7 +22,7 @@ from jaxsim.network.timed_events import BAD_DELAY, ENDLESS
 from jaxsim.results.status import Status
 from jaxsim.ssa import table, thinning
 from jaxsim.ssa.events import WHOLE_IN_SINGLE
-from jaxsim.ssa.state import EVENTS, FAILED, Reader, State
+from jaxsim.ssa.state import EVENTS, FAILED, Evaluator, State
 
 
 class Ending(NamedTuple):
@@ -55,8 +59,8 @@ def state_is_sound(program: Program, state: State) -> jax.Array:
     sound = functools.reduce(operator.or_, state.counts, jnp.int32(0)) >= 0
     for species in _fragile(program):
         sound = sound & (state.counts[species] < WHOLE_IN_SINGLE)
-    if state.watch is not None:
-        sound = sound & (state.watch.status == 0)
+    if state.event_state is not None:
+        sound = sound & (state.event_state.status == 0)
     return sound
 
 
@@ -86,7 +90,7 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
         by_reaction = functools.partial(table.by_reaction, program, numbers, state)
         propensities = table.declared_propensities(program, numbers, state)
         signs = by_reaction(
-            lambda given: [Reader(program, given, state)(law.sign) for law in program.laws]
+            lambda given: [Evaluator(program, given, state)(law.sign) for law in program.laws]
         )
         propensities = jnp.where((signs < 0) & (propensities == 0), signs, propensities)
         if program.timed:
@@ -100,7 +104,7 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
         species = table.declared_species(program, fragile)
         ending = report(too_large, Status.NEEDS_DOUBLE_PRECISION, species=species)
     reaction = jnp.maximum(table.declared_action(program, numbers, state, state.last_reaction), -1)
-    if state.counts or state.stock:
+    if state.counts or state.table_counts:
         counts = table.declared_counts(program, state)
         lowest, species = counts.min(), _first_largest(~counts)
         status = jnp.where(
@@ -112,10 +116,10 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
         ending = report((pending < 0).any(), Status.NOTHING_TO_CANCEL, reaction=reaction)
         full = jnp.stack(_room(program, numbers, state)).min() < 0
         ending = report(full, Status.BUFFER_FULL, reaction=reaction)
-    if (watch := state.watch) is not None:
-        event = jnp.where(state.last_reaction == EVENTS, watch.last_event, -1)
-        species = table.declared_species(program, watch.subject)
-        ending = report(watch.status != 0, watch.status, event=event, species=species)
+    if (event_state := state.event_state) is not None:
+        event = jnp.where(state.last_reaction == EVENTS, event_state.last_event, -1)
+        species = table.declared_species(program, event_state.subject)
+        ending = report(event_state.status != 0, event_state.status, event=event, species=species)
     ending = report(numbers.step_limit < 0, Status.BAD_ARGUMENT)
     return choose(state.action == FAILED, ending, fine)
 

@@ -1,4 +1,7 @@
-"""The numbers of a run, checked and put in the form that the tile reads."""
+"""The numbers of a stochastic run, checked and put in the form that its loop reads.
+
+These are rates, delays, initial counts, and any completions that are already pending at the start.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -15,17 +18,17 @@ from jaxsim.model.errors import Argument, Message, ModelError
 from jaxsim.model.reaction import describe_bad_delay
 from jaxsim.model.values import compute, is_traced
 from jaxsim.network.planning import Lifted, Plan
-from jaxsim.network.program import Numbers, Program, Spread
+from jaxsim.network.program import MostlyShared, Numbers, Program
 from jaxsim.network.request import LARGEST_CAPACITY, Request
 from jaxsim.ssa.delays import FEWEST_SLOTS
-from jaxsim.ssa.loop import Own, Shared
+from jaxsim.ssa.loop import PerReplicate, Shared
 from jaxsim.ssa.state import Entry
 
 _FIRST_SLOTS = 1024
 
 
 def whole_ensemble(plan: Plan, request: Request, slots: int, room: int = 0) -> Chunk:
-    """`room` is for so many outputs, if that is more than there are."""
+    """The inputs of every replicate as one chunk, with room for at least `room` outputs."""
     times, t0, dtype = request.times, request.t0, plan.program.dtype
     if dtype == "float32" and not is_traced(times, t0) and times[-1] - t0 > 1e35:
         raise ModelError(
@@ -43,9 +46,9 @@ def whole_ensemble(plan: Plan, request: Request, slots: int, room: int = 0) -> C
 
 
 def _failing_unless(
-    valid: Any, own: Own, batched: tuple[bool, ...]
-) -> tuple[Own, tuple[bool, ...]]:
-    def with_limit(tree: Own, limit: Any) -> Own:
+    valid: Any, own: PerReplicate, batched: tuple[bool, ...]
+) -> tuple[PerReplicate, tuple[bool, ...]]:
+    def with_limit(tree: PerReplicate, limit: Any) -> PerReplicate:
         return tree._replace(numbers=tree.numbers._replace(step_limit=limit))
 
     limit = jnp.where(valid, own.numbers.step_limit, -1)
@@ -53,7 +56,7 @@ def _failing_unless(
     return with_limit(own, limit), tuple(jax.tree.leaves(has_rows))
 
 
-def gather(plan: Plan, request: Request, slots: int) -> tuple[Own, tuple[bool, ...]]:
+def gather(plan: Plan, request: Request, slots: int) -> tuple[PerReplicate, tuple[bool, ...]]:
     """Every replicate's inputs, and which leaves of them have a row for each."""
     program, dtype = plan.program, plan.program.dtype
     values, t0 = request.values, request.t0
@@ -96,9 +99,11 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[Own, tuple[bool, .
     counts = initial_counts(request)
     if plan.table is not None:
         rates = [_real(value_of(rate), dtype, rate.source) for rate in plan.rates]
-        stock = spread([*counts.values(), np.int32(1)])
-        numbers = numbers._replace(table=plan.table, rates=spread(rates), stock=stock)
-    own = Own(
+        table_counts = mostly_shared([*counts.values(), np.int32(1)])
+        numbers = numbers._replace(
+            table=plan.table, rates=mostly_shared(rates), table_counts=table_counts
+        )
+    own = PerReplicate(
         numbers,
         (*(counts[name] for name in program.species), *pending.counts),
         tuple(_real(values.by_name[name], dtype, repr(name)) for name in program.variables),
@@ -111,7 +116,7 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[Own, tuple[bool, .
         constants=by_formula,
         table=has_rows(numbers.table, 2),
         rates=has_rows(numbers.rates, 1),
-        stock=has_rows(numbers.stock, 1),
+        table_counts=has_rows(numbers.table_counts, 1),
     )
     batched = batched._replace(numbers=rows, pending=has_rows(own.pending, 1))
     return own, tuple(jax.tree.leaves(batched))
@@ -122,13 +127,13 @@ def initial_counts(request: Request) -> dict[str, Any]:
     return {name: whole_count(by_name[name], name) for name in request.definition.species}
 
 
-def spread(values: Sequence[Any]) -> Spread:
+def mostly_shared(values: Sequence[Any]) -> MostlyShared:
     """The values that are traced or differ by replicate are kept apart from the many others."""
     own = {place: value for place, value in enumerate(values) if is_traced(value) or value.ndim}
     dtype, module = values[0].dtype, jnp if is_traced(own) else np
     shared = np.array([0 if place in own else value for place, value in enumerate(values)], dtype)
     columns = module.stack(module.broadcast_arrays(*own.values()), -1) if own else shared[:0]
-    return Spread(shared, np.array(list(own), np.int32), columns)
+    return MostlyShared(shared, np.array(list(own), np.int32), columns)
 
 
 def _check_delay(delay: Any, lifted: Lifted, dtype: str) -> Any:

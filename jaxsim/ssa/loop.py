@@ -1,4 +1,10 @@
-"""A tile of lanes that works through a chunk of replicates and records their outputs."""
+"""The loop of a stochastic run through XLA: take blocks of steps, and record outputs between them.
+
+A tile is a fixed number of lanes, each running one replicate. A lane that reaches an output time
+halts until its block ends, is recorded, and goes on; no lane waits for another. A lane that
+finishes takes the chunk's next replicate. The loop is given its step function, and knows no
+algorithm.
+"""
 
 import functools
 import math
@@ -32,8 +38,8 @@ _CPU_RING_BYTES = 2**28
 _CPU_TABLE_CELLS = 2**18
 
 
-class Own(NamedTuple):
-    """What may differ by replicate."""
+class PerReplicate(NamedTuple):
+    """The inputs that may differ from one replicate to the next."""
 
     numbers: Numbers
     counts: tuple[Any, ...]
@@ -42,12 +48,14 @@ class Own(NamedTuple):
 
 
 class Shared(NamedTuple):
+    """The output times, which all replicates share."""
+
     outputs: Clock
     wanted: Any  # how many of those; the last is repeated after them
 
 
 class Saved(NamedTuple):
-    """A row for each replicate."""
+    """What is recorded: `(replicates, outputs, ...)` arrays, and how each replicate ended."""
 
     counts: jax.Array
     variables: jax.Array
@@ -69,12 +77,12 @@ class Carry(NamedTuple):
 
 @dataclass(frozen=True)
 class Tile:
-    """The job that `ensemble.chunks` runs. A lane that finishes takes the next replicate."""
+    """The driver's job for a chunk of up to `chunk_size` replicates."""
 
     step: Step
     program: Program
     form: Form
-    capacity: int
+    chunk_size: int
     slots: int = 0  # of each queue
 
     def begin(self, chunk: Chunk) -> Carry:
@@ -82,16 +90,16 @@ class Tile:
         rows = jnp.zeros(lanes, jnp.int32)
         state = self._start(*chunk.take(rows))
         ending = jax.eval_shape(lambda: self.diagnose(*chunk.take(rows), Lanes(rows, rows, state)))
-        shape = (self.capacity, len(chunk.shared.outputs.high))
+        shape = (self.chunk_size, len(chunk.shared.outputs.high))
         # XLA takes time over an empty array in proportion to the axes before its empty one.
-        reals = (*shape, len(program.variables)) if program.variables else (self.capacity, 0, 0)
+        reals = (*shape, len(program.variables)) if program.variables else (self.chunk_size, 0, 0)
         saved = Saved(
             jnp.full((*shape, program.columns), -1, jnp.int32),
             jnp.full(reals, jnp.nan, program.dtype),
-            jax.tree.map(lambda leaf: jnp.zeros(self.capacity, leaf.dtype), ending),
+            jax.tree.map(lambda leaf: jnp.zeros(self.chunk_size, leaf.dtype), ending),
         )
         ring = empty_ring(program, lanes, self.slots)
-        return Carry(Lanes(rows + self.capacity, rows, state), jnp.int32(0), saved, ring)
+        return Carry(Lanes(rows + self.chunk_size, rows, state), jnp.int32(0), saved, ring)
 
     def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
         """Run until the chunk is done or `budget` blocks are spent."""
@@ -108,6 +116,7 @@ class Tile:
             keys = chunk.keys(carry.lanes.row)
 
             def advance(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
+                """Run one block, and record each lane that has reached its next output time."""
                 block = functools.partial(self.advance, chunk, own, axes, keys)
                 cost = self.form.unchecked * chunk.metered
                 return repeat(self.form.unchecked, block, loop[0]), loop[1] - cost
@@ -131,14 +140,14 @@ class Tile:
     def finish(self, carry: Carry) -> Saved:
         return carry.saved
 
-    def _start(self, own: Own, axes: Own) -> State:
+    def _start(self, own: PerReplicate, axes: PerReplicate) -> State:
         begin = functools.partial(start, self.program)
         each = jax.vmap(
             begin, (axes.numbers, axes.counts, axes.variables), axis_size=self.form.lanes
         )
         return each(own.numbers, own.counts, own.variables)
 
-    def diagnose(self, own: Own, axes: Own, lanes: Lanes) -> Ending:
+    def diagnose(self, own: PerReplicate, axes: PerReplicate, lanes: Lanes) -> Ending:
         each = jax.vmap(functools.partial(failures.diagnose, self.program), (axes.numbers, 0, 0))
         explain = functools.partial(each, own.numbers, lanes.state, lanes.output)
         if self.program.tree is None:
@@ -164,16 +173,19 @@ class Tile:
         return idle < jnp.where(carry.started < chunk.count, max(lanes // 16, 1), lanes)
 
     def _refill(self, chunk: Chunk, carry: Carry) -> Carry:
+        """Start the next replicates in the lanes that are empty."""
         empty = carry.lanes.row >= chunk.count
         row = carry.started + jnp.cumsum(empty, dtype=jnp.int32) - 1
-        row = jnp.where(row < chunk.count, row, self.capacity)
+        row = jnp.where(row < chunk.count, row, self.chunk_size)
         own, axes = chunk.take(row)
         fresh = Lanes(row, jnp.zeros_like(row), self._start(own, axes))
         started = jnp.minimum(carry.started + empty.sum(dtype=jnp.int32), chunk.count)
         ring = carry.ring and carry.ring.begin(own.pending, empty)
         return Carry(choose(empty, fresh, carry.lanes), started, carry.saved, ring)
 
-    def advance(self, chunk: Chunk, own: Own, axes: Own, keys: Words, carry: Carry) -> Carry:
+    def advance(
+        self, chunk: Chunk, own: PerReplicate, axes: PerReplicate, keys: Words, carry: Carry
+    ) -> Carry:
         (row, output, state), saved, times = carry.lanes, carry.saved, chunk.shared.outputs
         running = ~self.finished(chunk, carry.lanes) & (row < chunk.count)
         halted = jnp.minimum(state.action, AT_HORIZON)
@@ -196,10 +208,12 @@ class Tile:
         return Carry(Lanes(row, output + due, state), carry.started, saved, ring)
 
     def record(self, saved: Saved, lanes: Lanes, due: jax.Array) -> Saved:
+        """Write the counts of the lanes that are `due` into their rows of the output."""
+
         def write(table: jax.Array, values: Callable[[], jax.Array]) -> jax.Array:
             if not table.size:
                 return table
-            place = table.at[jnp.where(due, lanes.row, self.capacity), lanes.output]
+            place = table.at[jnp.where(due, lanes.row, self.chunk_size), lanes.output]
             return place.set(values(), mode="drop", wrap_negative_indices=False)
 
         return saved._replace(
@@ -207,27 +221,29 @@ class Tile:
             variables=write(saved.variables, lambda: jnp.stack(lanes.state.variables, 1)),
         )
 
-    def _retire(self, chunk: Chunk, own: Own, axes: Own, carry: Carry) -> Carry:
+    def _retire(self, chunk: Chunk, own: PerReplicate, axes: PerReplicate, carry: Carry) -> Carry:
+        """Note how each finished replicate ended, and empty its lane."""
         lanes = carry.lanes
         finished = self.finished(chunk, lanes)
-        row = jnp.where(finished, lanes.row, self.capacity)
+        row = jnp.where(finished, lanes.row, self.chunk_size)
         ending = jax.tree.map(
             lambda table, values: table.at[row].set(values, mode="drop"),
             carry.saved.ending,
             self.diagnose(own, axes, lanes),
         )
-        lanes = lanes._replace(row=jnp.where(finished, self.capacity, lanes.row))
+        lanes = lanes._replace(row=jnp.where(finished, self.chunk_size, lanes.row))
         return carry._replace(lanes=lanes, saved=carry.saved._replace(ending=ending))
 
 
-def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, capacity: int) -> Tile:
+def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, chunk_size: int) -> Tile:
+    """The tile whose lanes and blocks suit this network and kind of device."""
     # A lane stops for the rest of its block at each cancellation.
     block = 8 if program.cancels else 32
     if not on_cpu:
         indexable = LARGEST_COUNT // max(ring_cells(program, slots), _table_cells(program), 1)
         unchecked = 8 if program.tree is None else 1
-        form = Form(min(capacity, indexable), block, on_cpu=False, unchecked=unchecked)
-        return Tile(step, program, form, capacity, slots)
+        form = Form(min(chunk_size, indexable), block, on_cpu=False, unchecked=unchecked)
+        return Tile(step, program, form, chunk_size, slots)
     most = max(_CPU_RING_BYTES // max(len(program.queues) * slots * entry_bytes(program), 1), 1)
     if program.tree is not None:
         most = min(
@@ -238,7 +254,11 @@ def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, capacity: 
     # Under a caller's `jit`, XLA would split the operations over whole tables between threads.
     hinted = program.tree is None or not tracing()
     return Tile(
-        step, program, Form(min(_cpu_lanes(capacity), most), block, True, hinted), capacity, slots
+        step,
+        program,
+        Form(min(_cpu_lanes(chunk_size), most), block, True, hinted),
+        chunk_size,
+        slots,
     )
 
 
@@ -253,15 +273,15 @@ def _table_cells(program: Program) -> int:
     return 0 if tree is None else 2 * len(tree.species) + tree.branches * math.prod(tree.fans[:-1])
 
 
-def _cpu_lanes(capacity: int) -> int:
+def _cpu_lanes(chunk_size: int) -> int:
     # One lane is scalar code, which beats a vector that is mostly idle.
-    return 1 if capacity <= 2 else min(max(capacity, 8), 128)
+    return 1 if chunk_size <= 2 else min(max(chunk_size, 8), 128)
 
 
 def _formulas(program: Program) -> list[Expression]:
     formulas = [law.propensity for law in program.laws]
-    for rule in program.events:
-        formulas += rule.formulas
+    for event in program.events:
+        formulas += event.formulas
     return formulas
 
 

@@ -1,8 +1,9 @@
 """The uniforms of a step, and the choice of a reaction from them.
 
-A float32 running sum swallows any channel below 1e-7 of the total. Here the threshold is held
-in two parts and the propensities are taken away from the coarse one, so that the remainder is
-small, and so finely resolved, just where the choice is made. That resolves about 3e-11.
+The reaction is the first whose running sum of propensities reaches u a0. A float32 running sum
+would swallow any reaction below 1e-7 of the total. So the threshold is held in two parts, and the
+propensities are taken away from the coarse one. The remainder is then small, and so finely
+resolved, just where the choice is made. That resolves about 3e-11 of the total.
 """
 
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""One stochastic run of a network, from checked arguments to arrays."""
+"""`simulate` for a network: plans it, gives the driver a job, and makes the `Result`."""
 
 import dataclasses
 import functools
@@ -18,9 +18,9 @@ from jaxsim.ensemble.chunks import Chunk, Workload
 from jaxsim.ensemble.driver import run_job, shared_between_processes, with_growing_buffer
 from jaxsim.ensemble.progress import Progress
 from jaxsim.ensemble.saving import (
-    Keeping,
     Kept,
-    read_keeping,
+    SaveOptions,
+    read_save_options,
     require_room,
     result_fields,
     run_and_keep,
@@ -43,7 +43,7 @@ from jaxsim.results.result import Result
 from jaxsim.results.status import Status
 from jaxsim.ssa.blocks import Step
 from jaxsim.ssa.failures import describe_failure
-from jaxsim.ssa.inputs import first_slots, initial_counts, most_slots, spread, whole_ensemble
+from jaxsim.ssa.inputs import first_slots, initial_counts, most_slots, mostly_shared, whole_ensemble
 from jaxsim.ssa.loop import Tile, lane_bytes, make_tile
 from jaxsim.ssa.step import step
 from jaxsim.ssa.threads import Threads
@@ -54,7 +54,10 @@ _slots_needed: weakref.WeakKeyDictionary[Definition, int] = weakref.WeakKeyDicti
 
 @dataclass(frozen=True)
 class NetworkReader:
-    """`formulas` are evaluated as the run goes, since what they read is not kept."""
+    """Turns a chunk's saved counts into the arrays of a result, dropping what was not asked for.
+
+    `formulas` are the rules that must be evaluated now, since what they read is not kept.
+    """
 
     counts: tuple[str, ...]  # every column of the saved counts
     kept: tuple[int, ...]
@@ -103,23 +106,25 @@ class NetworkReader:
         return jnp.concatenate([counts, idle], -1)[..., order]
 
 
-def reader_for(definition: Definition, keeping: Keeping, batched: frozenset[str]) -> NetworkReader:
-    chosen = {*keeping.chosen(definition.species, definition.rules), *keeping.wanted}
+def reader_for(
+    definition: Definition, saving: SaveOptions, batched: frozenset[str]
+) -> NetworkReader:
+    chosen = {*saving.chosen(definition.species, definition.rules), *saving.wanted}
     dropped = set(definition.species) - chosen
     formulas = {
-        name: rule
-        for name, rule in definition.rules.items()
-        if (name in chosen if rule.names & dropped else keeping.save == "moments")
+        name: event
+        for name, event in definition.rules.items()
+        if (name in chosen if event.names & dropped else saving.save == "moments")
     }
     # In such a compartment, a concentration's moments are those of the amount, scaled.
     fixed = set(definition.parameters).difference(definition.variables, batched)
     for name, volume in definition.compartments.items():
         kept = name in formulas or name not in dropped and name not in definition.rules
         varies = kept and volume not in fixed
-        if keeping.save == "moments" and varies or CONCENTRATION + name in chosen:
+        if saving.save == "moments" and varies or CONCENTRATION + name in chosen:
             ratio = ex.name(name) / ex.name(volume)
             formulas[CONCENTRATION + name] = ex.substitute(ratio, definition.rules)
-    for name in keeping.wanted:
+    for name in saving.wanted:
         if str(name).startswith(CONCENTRATION):
             ModelNames.of(definition).volume_of(name.removeprefix(CONCENTRATION))
         if name in definition.parameters and name not in definition.variables:
@@ -132,8 +137,9 @@ def reader_for(definition: Definition, keeping: Keeping, batched: frozenset[str]
 
 
 def simulate_network(
-    request: Request, keeping: Keeping, throw: bool, progress: Progress | None
+    request: Request, saving: SaveOptions, throw: bool, progress: Progress | None
 ) -> Result:
+    """Run every replicate of a checked request, and raise for the first failure if `throw`."""
     definition, values = request.declared, request.values
     with numbered_from(request.first):
         initial = initial_counts(request)
@@ -141,21 +147,21 @@ def simulate_network(
         request = dataclasses.replace(request, definition=without_idle_species(request.definition))
     plan = plan_for(request.definition, request.dtype, request.algorithm)
     batched = values.batched.intersection(definition.start)
-    reader = reader_for(definition, keeping, batched)
+    reader = reader_for(definition, saving, batched)
     busy = set(request.definition.species)
     idle = {name: count for name, count in initial.items() if name not in busy}
     reader = dataclasses.replace(reader, idle=tuple(idle))
     jumps = any(has_jumps(formula) for _, formula in reader.formulas)
     dtype = "float64" if jumps else plan.program.dtype
     with on_host_if_asked(), arithmetic(dtype):
-        run = functools.partial(_run, plan, request, keeping, reader, idle, throw, progress)
+        run = functools.partial(_run, plan, request, saving, reader, idle, throw, progress)
         kept = with_best_form(run, plan.program)
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
         failed = int(replicate)
         raise SimulationError(describe_failure(request, failed, ending), replicate=failed)
     with on_host_if_asked(), device_for(dtype):
-        fields = result_fields(kept, keeping, reader, request.times)
+        fields = result_fields(kept, saving, reader, request.times)
     return Result(
         times=request.times,
         key=request.key,
@@ -179,11 +185,16 @@ def with_best_form(run: Callable[[Compiler | None], Any], program: Program) -> A
 
 
 def make_job(
-    step: Step, program: Program, slots: int, compiler: Compiler | None, on_cpu: bool, capacity: int
+    step: Step,
+    program: Program,
+    slots: int,
+    compiler: Compiler | None,
+    on_cpu: bool,
+    chunk_size: int,
 ) -> Tile | Threads:
     if compiler is not None and on_cpu == (compiler is Compiler.HOST):
-        return Threads(step, program, compiler, capacity, slots)
-    return make_tile(step, program, slots, on_cpu, capacity)
+        return Threads(step, program, compiler, chunk_size, slots)
+    return make_tile(step, program, slots, on_cpu, chunk_size)
 
 
 def _self_test() -> np.ndarray:
@@ -204,21 +215,21 @@ def _self_test() -> np.ndarray:
         max_events=10_000,
         capacity=None,
     )
-    keeping = read_keeping("paths", ["paths"], None, None, None, request.times)
-    return np.asarray(simulate_network(request, keeping, True, None)["M"])
+    saving = read_save_options("paths", ["paths"], None, None, None, request.times)
+    return np.asarray(simulate_network(request, saving, True, None)["M"])
 
 
 def _run(
     plan: Plan,
     request: Request,
-    keeping: Keeping,
+    saving: SaveOptions,
     reader: NetworkReader,
     idle: Mapping[str, Any],
     throw: bool,
     progress: Progress | None,
     compiler: Compiler | None,
 ) -> Kept:
-    """It starts again if the queues have to grow."""
+    """Run the ensemble, and again with longer queues for as long as one overflows."""
     program, definition, replicates = plan.program, request.definition, request.replicates
     reals = np.dtype(program.dtype).itemsize * (len(program.variables) + len(reader.formulas))
     traced, output_bytes = tracing() or request.traced, 4 * len(reader.counts) + reals
@@ -228,7 +239,7 @@ def _run(
         else padded_outputs(request.times, output_bytes * len(replicates))
     )
     row_bytes = 64 + room * output_bytes
-    require_room(keeping, len(replicates), len(request.times) * (4 * len(reader.kept) + reals))
+    require_room(saving, len(replicates), len(request.times) * (4 * len(reader.kept) + reals))
     slots, inputs = first_slots(program, request), _read_by(reader, request, idle)
     # Another process may remember another size.
     if request.capacity is None and not (traced or shared_between_processes(len(replicates))):
@@ -242,7 +253,7 @@ def _run(
         if compiler is Compiler.HOST:  # It too runs all of a chunk at once.
             work = Workload(make_job, structure, row_bytes + running, cpu_lanes=LARGEST_COUNT)
         run = functools.partial(run_job, work, everything, fatal, progress)
-        kept = run_and_keep(run, keeping, reader, inputs, program.dtype)
+        kept = run_and_keep(run, saving, reader, inputs, program.dtype)
         return kept, kept.rows.status
 
     largest = slots if traced else most_slots(request, slots)
@@ -256,7 +267,7 @@ def _read_by(reader: NetworkReader, request: Request, idle: Mapping[str, Any]) -
     values, definition = request.values, request.declared
     read = frozenset().union(*(formula.names for _, formula in reader.formulas))
     names = sorted(read.intersection(definition.parameters).difference(definition.variables))
-    counts = spread(list(idle.values())) if idle else None
+    counts = mostly_shared(list(idle.values())) if idle else None
     return Chunk(
         None,
         (request.times, {name: values.by_name[name] for name in names}, counts),

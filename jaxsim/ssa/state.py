@@ -1,4 +1,4 @@
-"""The state of one replicate, and how formulas read it."""
+"""The state of one replicate, and the evaluation of a network's formulas in that state."""
 
 import functools
 import operator
@@ -24,7 +24,19 @@ _FIRST_WINDOW = 0.6180339887
 
 
 class State(NamedTuple):
-    """Scalars but for the stock, so that a tile holds each as a vector of replicates."""
+    """All that changes as one replicate runs.
+
+    Every field but `table_counts` is a scalar, so that under `vmap` it is one vector over
+    replicates, which a CPU updates with single instructions. A field is None if the network has no
+    use for it.
+
+    Attributes:
+        counts: Of each species, and then of each delayed reaction's pending completions.
+        variables: The parameters that events set.
+        clock: The time since `t0`.
+        action: What the last step did: a reaction's index, or one of the codes above.
+        last_reaction: The last action that did not halt the replicate, for error messages.
+    """
 
     counts: tuple[jax.Array, ...]
     variables: tuple[jax.Array, ...]
@@ -33,15 +45,15 @@ class State(NamedTuple):
     reactions: jax.Array
     action: jax.Array
     last_reaction: jax.Array
-    watch: "Watch | None"
+    event_state: "EventState | None"
     queues: tuple["Queue", ...]
     cancelling: jax.Array | None  # the queue that has still to lose an entry, or -1
     window: jax.Array | None  # how far ahead propensities that read the time are bounded
-    stock: "Stock | None"
+    table_counts: "TableCounts | None"
 
 
-class Stock(NamedTuple):
-    """What a table keeps. Within a block it is apart from the state, with its lanes last."""
+class TableCounts(NamedTuple):
+    """The counts of a network that is run as a table. Within a block, lanes are its last axis."""
 
     counts: jax.Array  # of every species, and then a 1
     signs: jax.Array  # negative once the table has made a count so
@@ -49,6 +61,8 @@ class Stock(NamedTuple):
 
 
 class Entry(NamedTuple):
+    """One pending completion: when it is due, and of which delayed reaction."""
+
     due: Clock
     completion: Any  # None unless reactions share a queue
 
@@ -63,14 +77,14 @@ class Queue(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """A moment that voids any later proposal, and what is done there."""
+    """A time that a step may not pass, such as that of a completion, and the action to take there."""
 
     moment: Clock
     action: Any
 
 
-class Watch(NamedTuple):
-    """What events need to remember."""
+class EventState(NamedTuple):
+    """Each trigger's last truth, so that an event fires only as it turns true."""
 
     was_true: tuple[jax.Array, ...]
     last_event: jax.Array
@@ -81,6 +95,7 @@ class Watch(NamedTuple):
 def start(
     program: Program, numbers: Numbers, counts: tuple[Any, ...], variables: tuple[Any, ...]
 ) -> State:
+    """The state at `t0`."""
     zero, nothing = jnp.zeros((), jnp.int32), jnp.int32(NOTHING)
     time = jnp.zeros((), program.dtype)
     pending = counts[len(program.species) :]
@@ -94,22 +109,24 @@ def start(
         reactions=zero,
         action=nothing,
         last_reaction=nothing,
-        watch=None,
+        event_state=None,
         queues=tuple(Queue(zero, length, length, entry) for length in lengths),
         cancelling=nothing if program.cancels else None,
         window=time + _FIRST_WINDOW if program.timed else None,
-        stock=None,
+        table_counts=None,
     )
-    if numbers.stock is not None:
-        stock = numbers.stock.joined()
-        state = state._replace(stock=Stock(stock, stock.min(), zero))
+    if numbers.table_counts is not None:
+        table_counts = numbers.table_counts.joined()
+        state = state._replace(table_counts=TableCounts(table_counts, table_counts.min(), zero))
     # Read here, since a completion that is pending for `t0` can turn a trigger true.
-    read = Reader(program, numbers, state)
-    truths = [(read(rule.condition) != 0) & (not rule.fires_at_start) for rule in program.events]
-    return state._replace(watch=Watch(tuple(truths), nothing, zero, zero) if truths else None)
+    read = Evaluator(program, numbers, state)
+    truths = [(read(event.condition) != 0) & (not event.fires_at_start) for event in program.events]
+    return state._replace(
+        event_state=EventState(tuple(truths), nothing, zero, zero) if truths else None
+    )
 
 
-class Reader:
+class Evaluator:
     """Evaluates a program's formulas in one state."""
 
     def __init__(self, program: Program, numbers: Numbers, state: State, time: Any = None) -> None:

@@ -1,4 +1,21 @@
-"""Gillespie's direct method: one step of one replicate, as a pure function of its uniforms."""
+"""Gillespie's direct method: one step of one replicate, as a pure function of its uniforms.
+
+In the state x, reaction j has the propensity a_j(x), and a0 is their sum. Given two uniforms u1 and
+u2, the next reaction comes after
+
+    wait = -ln(u1) / a0
+
+and is the first j for which
+
+    a_1 + ... + a_j >= u2 a0.
+
+It changes the state by its stoichiometry, to x + v_j (Gillespie 1977, J. Phys. Chem. 81, 2340). A
+delayed completion or an event that is due sooner goes first, and the wait is then drawn again
+(Barrio et al. 2006, PLoS Comput. Biol. 2, e117).
+
+Ensembles `vmap` this function, a GPU thread runs its translation, and `Stepper` and `trace` call
+it.
+"""
 
 import itertools
 from collections import Counter, defaultdict
@@ -18,7 +35,17 @@ from jaxsim.network.program import Numbers, Program
 from jaxsim.ssa import delays, events, thinning
 from jaxsim.ssa.failures import state_is_sound, within_limits
 from jaxsim.ssa.selection import Uniforms, largest_total, select, unfused
-from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, PAUSED, Entry, Reader, State, Stop
+from jaxsim.ssa.state import (
+    AT_HORIZON,
+    EVENTS,
+    FAILED,
+    NOTHING,
+    PAUSED,
+    Entry,
+    Evaluator,
+    State,
+    Stop,
+)
 
 
 def step(
@@ -41,13 +68,13 @@ def step(
         fronts: The first pending completion of each queue.
         stage: Groups arithmetic for the compiler, and changes no result.
     """
-    total = stage(lambda: Reader(program, numbers, state).total())
+    total = stage(lambda: Evaluator(program, numbers, state).total())
     rate = stage(lambda: thinning.total_bound(program, numbers, state)) if program.timed else total
     wait = -jnp.log(uniforms.time) / rate
     others = Interruptions(program, numbers, horizon, state, fronts, wait, rate, stage)
 
     def decide() -> jax.Array:
-        propensities = Reader(program, numbers, others.at_proposal).propensities()
+        propensities = Evaluator(program, numbers, others.at_proposal).propensities()
         reaction = select(map(unfused, propensities), rate, uniforms)
         action = jnp.where(reaction < len(program.laws), reaction, NOTHING)
         action = jnp.where(wait <= clock.between(state.clock, horizon), action, AT_HORIZON)
@@ -83,7 +110,7 @@ class Interruptions:
     ) -> None:
         self.program, self.numbers, self.horizon, self.state = program, numbers, horizon, state
         self.rate, self.lapse, self.at_proposal = rate, wait, state
-        read, self.stops = Reader(program, numbers, state), list[Stop]()
+        read, self.stops = Evaluator(program, numbers, state), list[Stop]()
         if program.completions:
             self.stops.append(delays.next_completion(program, fronts))
             self.completing = delays.is_due(state.clock, self.stops[0].moment)
@@ -153,7 +180,7 @@ class Interruptions:
 
 
 def carry_out(program: Program, numbers: Numbers, state: State, action: jax.Array) -> State:
-    """Apply a reaction or a completion, at the time that the clock shows."""
+    """Add the stoichiometry of a reaction or a completion to the counts, and count the step."""
     counts = list(state.counts)
     for index, gains in _gains_by_count(program).items():
         counts[index] = _changed(counts[index], gains, action)

@@ -27,7 +27,7 @@ from jaxsim.ssa.delays import Ring, cancelled_queue, empty_ring
 from jaxsim.ssa.failures import describe_fault, diagnose
 from jaxsim.ssa.inputs import first_slots, gather, most_slots
 from jaxsim.ssa.selection import COARSE_BITS, Uniforms
-from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, Reader, State, start
+from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, Evaluator, State, start
 from jaxsim.ssa.step import carry_out, step
 from jaxsim.ssa.trace import kind_of, reaction_names
 
@@ -49,6 +49,13 @@ class Stepper:
     After every call, all that happens at the current time has happened. A call that fails raises
     `SimulationError` and changes nothing. The arguments are those of `simulate`, except that the
     precision is double by default.
+
+    Examples:
+        >>> stepper = js.Stepper(js.Network({"A": 4, "B": 0}, [js.Reaction("A -> B", rate=0.5)]))
+        >>> stepper.step(u_time=np.exp(-1), u_select=0.5)  # It waits 1 / (4 * 0.5).
+        'reaction'
+        >>> stepper
+        <Stepper at t = 0.5: {'A': 3, 'B': 1}>
     """
 
     def __init__(
@@ -110,7 +117,7 @@ class Stepper:
     def propensities(self) -> dict[str, float]:
         """Each reaction's, at the current time."""
         with self._setting():
-            sizes = Reader(self._program, self._numbers, _alone(self._lane.state)).propensities()
+            sizes = Evaluator(self._program, self._numbers, _alone(self._lane.state)).propensities()
         return dict(zip(reaction_names(self._request.definition), map(float, sizes), strict=True))
 
     def queue(self, reaction: str) -> list[float]:

@@ -1,7 +1,12 @@
-"""The table's part in a step: the sums that the step chooses among, and the descent from one.
+"""The step of a large network, whose reactions are rows of a table and not compiled one by one.
 
-Arrays here have the lanes on their last axis. Every sum is made afresh at each step, by reading
-whole rows: that vectorises, where following a dependency graph needs a gather for every lane.
+The direct method sees each branch of the table as one reaction. Once it has chosen a branch,
+further uniforms descend from there to a single reaction. `network.table` builds the tree.
+
+Arrays here have lanes on their last axis. Every sum is made afresh at each step, from whole rows:
+that vectorises, where following a dependency graph would need a gather for every lane.
+
+The `declared_` functions give counts and reactions in the model's own order, for either algorithm.
 """
 
 import functools
@@ -14,9 +19,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.backend.hints import Stage
-from jaxsim.network.program import Numbers, Program, Spread, Table, branch_name
+from jaxsim.network.program import MostlyShared, Numbers, Program, Table, branch_name
 from jaxsim.ssa.selection import Uniforms, select, unfused
-from jaxsim.ssa.state import NOTHING, Reader, State, Stock
+from jaxsim.ssa.state import NOTHING, Evaluator, State, TableCounts
 
 
 class Sums(NamedTuple):
@@ -55,17 +60,19 @@ class Rates(NamedTuple):
         return leaves if self.row is None else _rows(self.row, leaves)
 
 
-def read_rates(table: Table, rates: Spread) -> Rates:
+def read_rates(table: Table, rates: MostlyShared) -> Rates:
     """A negative rate is NaN, which fails the replicate."""
     values = rates.joined()
     values = jnp.where(values < 0, jnp.nan, values)
     return Rates(values.T, table.rate) if values.ndim > 1 else Rates(values[table.rate, None], None)
 
 
-def add_up(program: Program, table: Table, rates: Rates, stock: Stock, stage: Stage) -> Sums:
+def add_up(
+    program: Program, table: Table, rates: Rates, table_counts: TableCounts, stage: Stage
+) -> Sums:
     assert program.tree is not None
     *fans, size = program.tree.fans
-    counts = stage(lambda: stock.counts.astype(program.dtype))
+    counts = stage(lambda: table_counts.counts.astype(program.dtype))
 
     def bundles() -> jax.Array:
         members = []
@@ -125,11 +132,16 @@ def is_branch(program: Program, action: jax.Array) -> jax.Array:
 
 
 def fire(
-    program: Program, table: Table, state: State, stock: Stock, leaf: jax.Array, stage: Stage
-) -> tuple[State, Stock]:
-    """Bring the step's changes into the stock, apply the leaf's, and give the step its counts."""
+    program: Program,
+    table: Table,
+    state: State,
+    table_counts: TableCounts,
+    leaf: jax.Array,
+    stage: Stage,
+) -> tuple[State, TableCounts]:
+    """Apply the step's changes and the leaf's to the table's counts, and update the state's."""
     assert program.tree is not None
-    counts, named = stock.counts, program.tree.named
+    counts, named = table_counts.counts, program.tree.named
     for row, count in zip(named, state.counts, strict=False):
         counts = jax.lax.dynamic_update_slice_in_dim(counts, count[None, :], row, 0)
     fired = leaf >= 0
@@ -154,8 +166,10 @@ def fire(
         reactions=state.reactions - missed,
         action=jnp.where(missed, NOTHING, state.action),
     )
-    return state, Stock(
-        counts, jnp.where(fired, signs, stock.signs), jnp.where(fired, leaf, stock.leaf)
+    return state, TableCounts(
+        counts,
+        jnp.where(fired, signs, table_counts.signs),
+        jnp.where(fired, leaf, table_counts.leaf),
     )
 
 
@@ -169,10 +183,10 @@ def leaf_products(program: Program, table: Table, rates: jax.Array, counts: jax.
 
 def declared_counts(program: Program, state: State) -> jax.Array:
     """Every species' count and then the pending counts, on a last axis."""
-    if state.stock is None:
+    if state.table_counts is None:
         return jnp.stack(state.counts, -1)
     pending = [count[..., None] for count in state.counts[len(program.species) :]]
-    return jnp.concatenate([state.stock.counts[..., :-1], *pending], -1)
+    return jnp.concatenate([state.table_counts.counts[..., :-1], *pending], -1)
 
 
 def declared_species(program: Program, index: Any) -> Any:
@@ -184,11 +198,11 @@ def declared_action(
     program: Program, numbers: Numbers, state: State, taken: jax.Array
 ) -> jax.Array:
     """`taken` with reactions counted in the model's order. It must be the latest step's."""
-    if numbers.table is None or state.stock is None:
+    if numbers.table is None or state.table_counts is None:
         return taken
     law, leaf = jnp.asarray(numbers.table.law), jnp.asarray(numbers.table.channel)
     other = jnp.where(law == taken, jnp.arange(len(law), dtype=jnp.int32), 0).max()
-    reaction = jnp.where(is_branch(program, taken), leaf[state.stock.leaf], other)
+    reaction = jnp.where(is_branch(program, taken), leaf[state.table_counts.leaf], other)
     completion = taken - len(program.laws) + len(law)
     return jnp.where(taken < 0, taken, jnp.where(taken < len(program.laws), reaction, completion))
 
@@ -198,14 +212,14 @@ def by_reaction(
 ) -> jax.Array:
     """A value that is proportional to each reaction's propensity, from that of each law."""
     table = numbers.table
-    if table is None or state.stock is None or program.tree is None or numbers.rates is None:
+    if table is None or state.table_counts is None or program.tree is None or numbers.rates is None:
         return jnp.stack(by_law(numbers))
     ones = [jnp.ones((), program.dtype)] * program.tree.branches
     values = jnp.stack(by_law(with_branches(numbers, ones, numbers.step_limit)))[table.law]
     values = jnp.where(table.leaf < 0, values, values / program.tree.surplus(program.dtype))
     rates = numbers.rates.joined()
     rate = rates[table.rate][table.leaf]
-    product = leaf_products(program, table, rates, state.stock.counts)[table.leaf]
+    product = leaf_products(program, table, rates, state.table_counts.counts)[table.leaf]
     # A negative rate is a fault even with nothing to act on, so it is shown either way.
     signed = jnp.where(rate < 0, jnp.where(product > 0, -product, rate), values * product)
     return jnp.where(table.leaf < 0, values, signed)
@@ -215,5 +229,5 @@ def declared_propensities(program: Program, numbers: Numbers, state: State) -> j
     if not program.laws:
         return jnp.zeros(0, program.dtype)
     return by_reaction(
-        program, numbers, state, lambda given: Reader(program, given, state).propensities()
+        program, numbers, state, lambda given: Evaluator(program, given, state).propensities()
     )

@@ -1,8 +1,9 @@
-"""Propensities that read the time, simulated exactly by thinning.
+"""Propensities that depend on the time, simulated exactly by thinning.
 
-Proposals come at the rate of a bound that holds over a window of time. One becomes a reaction
-with the chance that the true propensities, at the proposal's time, bear to that bound. The
-window's length changes only how many proposals are wasted.
+Let B bound the total propensity a0(t) over a window of time. Proposals come at the constant rate B,
+and one at time t becomes reaction j with the chance a_j(t) / B, or else nothing (Lewis and Shedler
+1979, Naval Res. Logist. Q. 26, 403). Interval arithmetic proves the bound. The window's length
+changes only how many proposals are wasted.
 """
 
 import functools
@@ -17,7 +18,7 @@ from jaxsim.ensemble.clock import Clock
 from jaxsim.model.expression import Expression
 from jaxsim.network.program import Numbers, Program
 from jaxsim.ssa.selection import largest_total, unfused
-from jaxsim.ssa.state import Reader, State
+from jaxsim.ssa.state import Evaluator, State
 
 _LONGEST_WINDOW = 1e250
 _JUST_BEFORE = 2.0**-30
@@ -29,10 +30,10 @@ def window_end(state: State) -> Clock:
 
 
 def upper_bounds(program: Program, numbers: Numbers, state: State) -> list[jax.Array]:
-    read, end = Reader(program, numbers, state), clock.absolute(window_end(state), numbers.t0)
+    read, end = Evaluator(program, numbers, state), clock.absolute(window_end(state), numbers.t0)
 
     def bound(formula: Expression) -> jax.Array:
-        _, upper = enclose(lambda t: Reader(program, numbers, state, t)(formula), read.time, end)
+        _, upper = enclose(lambda t: Evaluator(program, numbers, state, t)(formula), read.time, end)
         return jnp.maximum(upper, 0)
 
     return [(bound if law.timed else read)(law.propensity) for law in program.laws]
@@ -56,7 +57,7 @@ def probe(
     bounded = rate < largest_total(program.dtype)
     lapse = jnp.where(wait <= room, wait, jnp.maximum(room - slack, 0))
     lapse = jnp.where(bounded, lapse, 0)
-    there = Reader(program, numbers, state._replace(clock=clock.after(state.clock, lapse)))
+    there = Evaluator(program, numbers, state._replace(clock=clock.after(state.clock, lapse)))
     return lapse, ~(bounded & (there.total() < largest_total(program.dtype)))
 
 

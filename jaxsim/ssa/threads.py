@@ -1,4 +1,4 @@
-"""A chunk of replicates as one kernel, in which each is a thread."""
+"""The loop of a stochastic run as a GPU kernel, in which each replicate is a thread."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words
 from jaxsim.network.program import Program
 from jaxsim.ssa.blocks import Form, Step, step_and_store
-from jaxsim.ssa.loop import Carry, Lanes, Own, Saved, Shared, Tile
+from jaxsim.ssa.loop import Carry, Lanes, PerReplicate, Saved, Shared, Tile
 from jaxsim.ssa.state import AT_HORIZON, NOTHING
 
 _STEPS_OF_A_BLOCK = 64  # the unit of a budget
@@ -33,7 +33,7 @@ class Threads:
     step: Step
     program: Program
     compiler: Compiler
-    capacity: int
+    chunk_size: int
     slots: int = 0
 
     @property
@@ -41,17 +41,17 @@ class Threads:
         return Tile(self.step, self.program, Form(lanes=1, block=1), 1, self.slots)
 
     def begin(self, chunk: Chunk) -> Carry:
-        def one(own: Own) -> Carry:
+        def one(own: PerReplicate) -> Carry:
             carry = self.tile.begin(_alone(chunk, own))
             ring = carry.ring and carry.ring.begin(own.pending, jnp.ones(1, bool))
             return carry._replace(lanes=carry.lanes._replace(row=carry.lanes.output), ring=ring)
 
-        own, axes = chunk.take(jnp.arange(self.capacity, dtype=jnp.int32))
-        return with_exact_division(lambda: jax.vmap(one, (axes,), axis_size=self.capacity)(own))
+        own, axes = chunk.take(jnp.arange(self.chunk_size, dtype=jnp.int32))
+        return with_exact_division(lambda: jax.vmap(one, (axes,), axis_size=self.chunk_size)(own))
 
     def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
         """Run until the chunk is done or `budget` blocks are spent."""
-        wanted = jnp.arange(self.capacity, dtype=jnp.int32)[:, None] < chunk.count
+        wanted = jnp.arange(self.chunk_size, dtype=jnp.int32)[:, None] < chunk.count
 
         def running(carry: Carry) -> jax.Array:
             return wanted & ~self.tile.finished(chunk, carry.lanes)
@@ -73,22 +73,22 @@ class Threads:
 
     def launch(self, chunk: Chunk, carry: Carry, steps: jax.Array) -> Carry:
         """Take up to so many steps in each thread."""
-        rows = jnp.arange(self.capacity, dtype=jnp.int32)
+        rows = jnp.arange(self.chunk_size, dtype=jnp.int32)
         own, axes = chunk.take(rows)
 
         def thread(
-            carry: Carry, own: Own, keys: Words, steps: jax.Array, shared: Shared
+            carry: Carry, own: PerReplicate, keys: Words, steps: jax.Array, shared: Shared
         ) -> tuple[Carry, None]:
             mine = _alone(dataclasses.replace(chunk, shared=shared), own)
             return self._thread(mine, keys, carry, steps), None
 
-        kernel = as_threads(self.compiler, thread, (0, axes, 0, 0, None), self.capacity, "ssa")
+        kernel = as_threads(self.compiler, thread, (0, axes, 0, 0, None), self.chunk_size, "ssa")
         allowed = jnp.where(rows < chunk.count, steps, 0)
         return kernel(carry, own, chunk.keys(rows[:, None]), allowed, chunk.shared)[0]
 
     def _thread(self, chunk: Chunk, keys: Words, carry: Carry, steps: jax.Array) -> Carry:
         """One flat loop, so that the threads of a warp never wait for each other at an output."""
-        tile, own = self.tile, chunk.own
+        tile, own = self.tile, chunk.per_replicate
 
         def record(lanes: Lanes, saved: Saved, _: Clock) -> tuple[Lanes, Saved, Clock]:
             saved = tile.record(saved, lanes, jnp.ones(1, bool))
@@ -115,9 +115,11 @@ class Threads:
         return carry._replace(saved=carry.saved._replace(ending=ending))
 
 
-def _alone(chunk: Chunk, own: Own) -> Chunk:
+def _alone(chunk: Chunk, own: PerReplicate) -> Chunk:
     """The chunk of one replicate, whose inputs these are."""
-    return dataclasses.replace(chunk, own=own, count=1, batched=(False,) * len(chunk.batched))
+    return dataclasses.replace(
+        chunk, per_replicate=own, count=1, batched=(False,) * len(chunk.batched)
+    )
 
 
 def _horizon(shared: Shared, lanes: Lanes) -> Clock:

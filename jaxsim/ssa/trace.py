@@ -1,4 +1,6 @@
-"""One replicate of an ensemble run again by the ensemble's own loop, with every step logged."""
+"""`trace` for a network: one replicate run again by the ensemble's own loop, with every step
+logged.
+"""
 
 import collections
 import dataclasses
@@ -66,7 +68,7 @@ class _Replay:
     """A job of one replicate, whose result is all that it carries."""
 
     job: Tile | Threads
-    capacity = 1
+    chunk_size = 1
 
     def begin(self, chunk: Chunk) -> Carry:
         return self.job.begin(chunk)
@@ -125,7 +127,7 @@ class _Replay:
             # A table chooses with several uniforms, so no one of them names the reaction.
             uniforms = uniforms._replace(coarse=uniforms.coarse * jnp.nan)
         return Log(
-            state._replace(stock=None),
+            state._replace(table_counts=None),
             taken(own.numbers, state, state.action),
             table.declared_counts(program, state)
             if program.columns
@@ -170,8 +172,8 @@ def _replay(
             " to see its end, or end the times earlier",
         )
     # The limit on steps stops the fast loop just where the log is to begin.
-    numbers = chunk.own.numbers._replace(step_limit=np.int32(skipped - 1))
-    early = dataclasses.replace(chunk, own=chunk.own._replace(numbers=numbers))
+    numbers = chunk.per_replicate.numbers._replace(step_limit=np.int32(skipped - 1))
+    early = dataclasses.replace(chunk, per_replicate=chunk.per_replicate._replace(numbers=numbers))
     carry = _restarted(_run(plan, job.job.slots, compiler, early)[1])
     parts = [_logged_row(job, chunk, carry.lanes.state, carry)]
     while not job.tile.finished(chunk, carry.lanes):
@@ -184,7 +186,9 @@ def _replay(
 
 def _only(everything: Chunk, replicate: int) -> Chunk:
     own = everything.map_rows(lambda leaf: leaf[replicate : replicate + 1])
-    return dataclasses.replace(everything, own=own, first=np.int32(replicate), count=np.int32(1))
+    return dataclasses.replace(
+        everything, per_replicate=own, first=np.int32(replicate), count=np.int32(1)
+    )
 
 
 def _run(plan: Plan, slots: int, compiler: Compiler | None, chunk: Chunk) -> tuple[_Replay, Carry]:
@@ -244,14 +248,14 @@ def _columns(request: Request, program: Program, log: Log, replicate: int) -> di
     kinds = np.array([kind_of(definition, action) for action in actions], object)[which]
     kinds[0], kinds[-1] = "start", "failure"
     subjects = np.array([*reactions, *delayed, ""], object)[np.maximum(log.action, -1)]
-    if state.watch is not None:
+    if state.event_state is not None:
         given = doses_given(definition, state.variables)
         order = order_of_table(request.values, replicate)
         for row in np.flatnonzero(state.action == EVENTS):
             before, after = ({key: x[at] for key, x in given.items()} for at in (row - 1, row))
             doses = [f"dose {number}" for number in doses_between(before, after, order)]
             # One of the model's events may share the doses' step.
-            last = int(state.watch.last_event[row])
+            last = int(state.event_state.last_event[row])
             own = [event_label(definition, last)] * (not doses or last < len(definition.triggers))
             subjects[row] = ", ".join([*doses, *own]).removesuffix(OPENING)
             if kinds[row] == "event" and (doses or not subjects[row]):

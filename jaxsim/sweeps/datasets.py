@@ -1,4 +1,4 @@
-"""The datasets of runs, rearranged by parameter set."""
+"""A sweep's results as a labelled dataset, and as NetCDF or CSV."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""`jaxsim.sweep`."""
+"""`sweep`: parameter sets run as the replicates of `simulate`, each with its own values."""
 
 import dataclasses
 import math
@@ -57,6 +57,12 @@ def sweep(
     Returns:
         A dataset with a dimension for each name of a grid, or `set` for a table's rows, and then
         `replicate` and `time`. With `save="moments"`, `statistic` takes the place of `replicate`.
+
+    Examples:
+        >>> births = js.Network({"X": 0}, [js.Reaction("-> X", rate="k")], {"k": 1})
+        >>> data = js.sweep(births, [0, 1], {"k": [1, 5, 9]}, replicates=2, key=jax.random.key(0))
+        >>> dict(data["X"].sizes)
+        {'k': 3, 'replicate': 2, 'time': 2}
     """
     planned = plan_sweep(model, sets, replicates, times=times, key=key, **options)
     with shown_progress(progress or False, model.name) as report:

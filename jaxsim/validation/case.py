@@ -1,4 +1,6 @@
-"""What a suite is made of, and the case that compares an ensemble with exact references."""
+"""The kinds of case in a suite: an ensemble against exact references, or a solve against known
+values.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,8 @@
-"""Checks, which a report combines, and the checks of a quantity against its true moments."""
+"""The statistical checks of a quantity against its true mean, variance and distribution.
+
+The p-values of moments are exponential bounds, since normal tails are far too light for skewed
+counts. Those of a distribution are exact binomial tails.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -42,6 +42,12 @@ def compare(samples: Any, reference: Any, *, times: Any = None, tolerance: float
         times: The times of samples that are given as arrays.
         tolerance: The fraction by which a mean or an SD may be off, such as 0.02 for an
             approximate simulator. Whole distributions are then not tested.
+
+    Examples:
+        >>> births = js.Network({"X": 0}, [js.Reaction("-> X", rate=40)])
+        >>> too_many = np.random.default_rng(0).poisson(42, (5000, 1))
+        >>> js.validation.compare({"X": too_many}, births, times=[1]).passed
+        False
     """
     return compare_with(samples, reference, times, tolerance)
 

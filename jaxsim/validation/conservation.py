@@ -19,6 +19,10 @@ def conservation_laws(model: Network) -> list[dict[str, int]]:
 
     `pending.NAME` counts a delayed reaction's completions. A species that an event sets is in no
     law, and doses are not allowed for.
+
+    Examples:
+        >>> js.validation.conservation_laws(js.load("dimerization"))
+        [{'P': 1, 'P2': 2}]
     """
     definition = api.stochastic(model)._definition
     refuse_deterministic(definition)

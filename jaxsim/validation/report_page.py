@@ -1,4 +1,4 @@
-"""A case's evidence: a row of panels for each quantity, the most doubtful first."""
+"""A report's figures, and the report as one HTML file that needs nothing else."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-"""Ensembles from anywhere, and tables of true moments, as `compare` reads them."""
+"""Reads ensembles from any simulator, and tables of true moments, for `compare` and for suites."""
 
 import contextlib
 import functools

@@ -30,6 +30,10 @@ def z_scores(samples: Any, mean: Any, sd: Any) -> jax.Array:
 
     Where `sd` is 0 the score is 0 if every replicate equals `mean`, and otherwise infinite.
     It is also infinite where a replicate failed: a negative integer, or NaN.
+
+    Examples:
+        >>> js.validation.z_scores(np.full((4, 1), 3), np.array([2]), np.array([1])).tolist()
+        [2.0]
     """
     found = moments(samples, mean, sd)
     return _settle(z_of(found, len(samples)), found, jnp.asarray(sd))

@@ -53,6 +53,10 @@ def validate(
         sbml_version: For a folder, such as `"l3v1"`. By default every version is a case.
         params: For a network, as for `exact`; and so are `initial`, `t0` and `max_states`.
         conservation_only: For a network, whether to do without an exact reference.
+
+    Examples:
+        >>> js.validation.validate(key=jax.random.key(0), cases="birth-death").passed
+        True
     """
     # Checked here, or a bad argument would be reported as a failure of every case.
     options = Options(

@@ -65,11 +65,11 @@ runpy.run_path({file!r})["worker"]({process}, {processes})
 def worker(process, processes):
     """Runs in a process of its own, in the folder for its results."""
     chunks._CPU_CHUNK_REPLICATES, chunks._FIRST_BUDGET = 8, 1
-    teams, work = set(), chunks.Runner.work
-    chunks.Runner.work = lambda self, *given: teams.add(self.team) or work(self, *given)
+    groups, work = set(), chunks.Runner.work
+    chunks.Runner.work = lambda self, *given: groups.add(self.group) or work(self, *given)
     for name, make in RUNS.items():
         make().save(f"{name} {process}.nc")
-    assert [team.devices for team in teams] == [tuple(jax.local_devices())]
+    assert [group.devices for group in groups] == [tuple(jax.local_devices())]
 
     # The later replicates would take days, so every process has to hear of the failure.
     endless = js.Network(

@@ -12,7 +12,7 @@ from ensembles import KEY, NETWORK, SIZE, TIMES, TISSUE, assert_same, run
 
 import jaxsim as js
 from jaxsim.ensemble import chunks, driver
-from jaxsim.ensemble.sharding import Team
+from jaxsim.ensemble.sharding import DeviceGroup
 
 NAMES = {
     NETWORK: "A status level both cell k table pending.ripen concentration.A concentration.B",
@@ -104,7 +104,7 @@ def test_the_route_for_an_accelerator_keeps_the_same(options, monkeypatch):
         return js.simulate(DRAIN, [0, 0.001, 1], key=KEY, replicates=50, throw=False, **options)
 
     expected = drained()
-    monkeypatch.setattr(Team, "on_cpu", False)
+    monkeypatch.setattr(DeviceGroup, "on_cpu", False)
     monkeypatch.setattr(chunks, "_ACCELERATOR_CHUNK_REPLICATES", 15)
     assert_same(drained(), expected)
 

@@ -12,7 +12,7 @@ from jaxsim.results import sums
 from jaxsim.results.sums import statistics
 
 ROWS = 700
-tally = jax.jit(sums.tally)
+moment_sums = jax.jit(sums.moment_sums)
 
 
 def columns(dtype):
@@ -46,9 +46,9 @@ def exact(column):
 def test_moments_are_right_and_the_same_however_rows_are_grouped(dtype):
     values = columns(dtype)
     with jax.enable_x64(dtype == "float64"):
-        whole = jax.device_get(tally(values, ROWS))
+        whole = jax.device_get(moment_sums(values, ROWS))
         cuts = [(501, ROWS), (0, 1), (3, 3), (500, 501), (1, 500)]
-        parts = [jax.device_get(tally(np.roll(values, -a, 0), b - a)) for a, b in cuts]
+        parts = [jax.device_get(moment_sums(np.roll(values, -a, 0), b - a)) for a, b in cuts]
         traced = jax.jit(lambda a, b: statistics(sums.combine(a, b), ROWS))(
             functools.reduce(sums.combine, parts[1:]), parts[0]
         )
@@ -62,7 +62,7 @@ def test_moments_are_right_and_the_same_however_rows_are_grouped(dtype):
 
 def test_the_largest_counts_in_the_most_replicates_do_not_overflow():
     values = columns("int32")
-    total = jax.device_get(tally(values, 511))
+    total = jax.device_get(moment_sums(values, 511))
     for _ in range(22):
         total = sums.combine(total, total)
     wanted = np.transpose([exact(each) for each in values[:511].T])
@@ -72,6 +72,6 @@ def test_the_largest_counts_in_the_most_replicates_do_not_overflow():
 def test_what_is_not_finite_is_not_hidden():
     values = columns("float32")
     values[5, :3], values[ROWS - 1, 3] = [np.nan, np.inf, -np.inf], np.nan
-    found = statistics(jax.device_get(tally(values, ROWS - 1)), ROWS - 1)
+    found = statistics(jax.device_get(moment_sums(values, ROWS - 1)), ROWS - 1)
     np.testing.assert_array_equal(found.mean[:4], [np.nan, np.inf, -np.inf, 0])
     np.testing.assert_array_equal(found.std[:4], [np.nan, np.nan, np.nan, 0])

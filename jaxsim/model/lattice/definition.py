@@ -17,10 +17,10 @@ from jaxsim.model.lattice.rules import Field, Hook, Phase, Rule, is_pairwise, la
 from jaxsim.model.parsing import IDENTIFIER, parse
 from jaxsim.model.values import as_numbers, compute, is_traced
 
-TALLIES = ("births", "deaths", "entries", "exits")
+TOTALS = ("births", "deaths", "entries", "exits")
 MOST_KINDS, LONGEST_FIELD_AXIS = 127, 2048
 SUM_ROUNDING = 1e-6
-_RESERVED = ("empty", "site", "kind", "id", "parent", "cells", "position", *TALLIES)
+_RESERVED = ("empty", "site", "kind", "id", "parent", "cells", "position", *TOTALS)
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,6 +28,10 @@ class Grid:
         boundary: "wall", "periodic" or "absorbing", for all axes or for each.
         neighborhood: "von_neumann", across faces; or "moore", across edges and corners too.
         obstacles: Sites that no agent can enter, as a list or a mask.
+
+    Examples:
+        >>> lt.Grid((10, 10), boundary="periodic").directions.tolist()
+        [[-1, 0], [0, -1], [0, 1], [1, 0]]
     """
 
     shape: tuple[int, ...]

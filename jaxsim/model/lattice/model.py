@@ -25,6 +25,11 @@ class Model:
         fields: Each `Field`, by name.
         state: The starting values of what hooks update.
         name: Shown in plots and saved with results.
+
+    Examples:
+        >>> phase = lt.Phase([lt.Move("cell", rate=1), lt.Divide("cell", rate="growth")])
+        >>> lt.Model(lt.Grid((50, 50)), {"cell": 20}, phases=[phase], params={"growth": 0.1})
+        <lattice Model 'lattice': (50, 50), kinds cell>
     """
 
     grid: Grid

@@ -1,4 +1,4 @@
-"""What agents can do.
+"""What agents can do, and the phases, hooks and fields that make up a step.
 
 Each rule takes `prob` or `rate`: a number, a formula, or a JAX function `(agent, p)`. So does each
 value in an `update`, which maps attributes to their new values.
@@ -19,7 +19,12 @@ MOST_REPEATS = 2**20
 
 
 def probability(rate: Any, dt: Any) -> jax.Array:
-    """The chance that something with this rate happens within `dt`."""
+    """The chance that something with this rate happens within `dt`.
+
+    Examples:
+        >>> round(float(lt.probability(0.3, 2)), 4)
+        0.4512
+    """
     return -jnp.expm1(-jnp.multiply(rate, dt))
 
 

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxsim.model.errors import ModelError, refuse_repeats, require_known
 
+if TYPE_CHECKING:
+    import libsbml
 
-def refuse_unsupported(model: Any) -> None:
+
+def refuse_unsupported(model: "libsbml.Model") -> None:
     found = dict.fromkeys(_unsupported(model))
     if found:
         listed = "; ".join(list(found)[:5]) + ("; ..." if len(found) > 5 else "")
         raise ModelError(f"not supported: {listed}")
 
 
-def _unsupported(model: Any) -> Iterator[str]:
+def _unsupported(model: "libsbml.Model") -> Iterator[str]:
     for rule in model.getListOfRules():
         if rule.isAlgebraic() and has_math(rule):
             yield "an algebraic rule"
@@ -33,20 +36,20 @@ def _unsupported(model: Any) -> Iterator[str]:
             yield f"a kinetic law with its own time or substance units (in {reaction.getId()!r})"
 
 
-def has_math(element: Any) -> bool:
+def has_math(element: "libsbml.SBase") -> bool:
     """Level 3 Version 2 lets most elements leave out their math, and then they do nothing."""
     return element is not None and element.isSetMath()
 
 
-def event_title(event: Any) -> str:
+def event_title(event: "libsbml.Event") -> str:
     return f"event {event.getId()!r}" if event.isSetId() else f"the event at line {event.getLine()}"
 
 
-def references(reaction: Any) -> list[Any]:
+def references(reaction: "libsbml.Reaction") -> list[Any]:
     return [*reaction.getListOfReactants(), *reaction.getListOfProducts()]
 
 
-def check_identifiers(model: Any) -> set[str]:
+def check_identifiers(model: "libsbml.Model") -> set[str]:
     """Check that each id is declared once and defined once, and return them all."""
     species = {each.getId(): each for each in model.getListOfSpecies()}
     compartments = {each.getId() for each in model.getListOfCompartments()}
@@ -103,12 +106,12 @@ def _ids(*elements: Any) -> list[str]:
     return [element.getId() for element in elements if element.isSetId()]
 
 
-def bioscrape_settings(element: Any, tag: str) -> dict[str, str]:
+def bioscrape_settings(element: "libsbml.SBase", tag: str) -> dict[str, str]:
     found = re.search(rf"<{tag}>(.*?)</{tag}>", element.getAnnotationString(), re.DOTALL)
     return dict(re.findall(r"(\w+)=(\S*)", found[1])) if found else {}
 
 
-def holds_always(rule: Any) -> bool:
+def holds_always(rule: "libsbml.Rule") -> bool:
     return (
         bioscrape_settings(rule, "BioscrapeRule")
         .get("rule_frequency", "repeated")

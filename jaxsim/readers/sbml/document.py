@@ -1,4 +1,7 @@
-"""From XML to a libsbml document that is safe to walk."""
+"""From the bytes of an SBML file or a COMBINE archive to a libsbml document that is safe to walk.
+
+Level 3 packages are checked here, and the submodels of `comp` are flattened.
+"""
 
 import io
 import posixpath
@@ -7,12 +10,15 @@ import urllib.parse
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from xml.etree import ElementTree
 from xml.parsers import expat
 
 from jaxsim.model.errors import ModelError
 from jaxsim.readers.files import model_file
+
+if TYPE_CHECKING:
+    import libsbml
 
 MAX_FILE_BYTES = 100_000_000
 MAX_NESTING = 200
@@ -164,14 +170,14 @@ class Packages:
                 raise ModelError(f"the SBML package {package!r} is not supported")
 
 
-def external_sources(document: Any) -> list[str]:
+def external_sources(document: "libsbml.SBMLDocument") -> list[str]:
     plugin = document.getPlugin("comp")
     return (
         [each.getSource() for each in plugin.getListOfExternalModelDefinitions()] if plugin else []
     )
 
 
-def flatten(document: Any) -> None:
+def flatten(document: "libsbml.SBMLDocument") -> None:
     """Write out the model's submodels, whose names gain the prefix `SUBMODEL__`."""
     import libsbml
 

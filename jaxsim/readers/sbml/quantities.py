@@ -1,15 +1,18 @@
-"""A model's MathML as expressions, with its function definitions written out."""
+"""What each SBML symbol starts at, and what it means in terms of amounts of molecules."""
 
 import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxsim.model.errors import ModelError, describe_unknown, refuse_repeats
 from jaxsim.model.expression import ONE, ZERO, Expression, apply, name, number, rewrite, substitute
 from jaxsim.model.parsing import AVOGADRO, from_libsbml
 from jaxsim.readers.sbml.checks import check_identifiers, has_math, references
+
+if TYPE_CHECKING:
+    import libsbml
 
 # Tools mark a stand-in for rateOf or for a random draw this way. Its body is not its meaning.
 _RATE_OF = re.compile(r"sbml\.org/annotations/symbols.*Derivative", re.DOTALL)
@@ -21,12 +24,12 @@ _MOLECULES = {"mole": AVOGADRO, "avogadro": AVOGADRO, "item": 1.0, "dimensionles
 class Formulas:
     """Reads the math of one model's elements."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "libsbml.Model") -> None:
         self._definitions = {each.getId(): each for each in model.getListOfFunctionDefinitions()}
         self._functions: dict[str, tuple[list[str], Expression]] = {}
         self._expanding: set[str] = set()
 
-    def read(self, element: Any, where: str) -> Expression:
+    def read(self, element: "libsbml.SBase", where: str) -> Expression:
         try:
             return from_libsbml(element.getMath(), self._call)
         except ModelError as error:
@@ -76,7 +79,7 @@ class Quantities:
     stand for a concentration. `in_amounts` and `stored` turn them into a `Network`'s formulas.
     """
 
-    def __init__(self, model: Any, to_molecules: bool) -> None:
+    def __init__(self, model: "libsbml.Model", to_molecules: bool) -> None:
         self._taken = check_identifiers(model)
         self._symbols = self._taken - {
             each.getId() for each in model.getListOfFunctionDefinitions()
@@ -119,7 +122,7 @@ class Quantities:
         self._assume_sizes()
 
     def read(
-        self, element: Any, where: str, local: Mapping[str, Expression] | None = None
+        self, element: "libsbml.SBase", where: str, local: Mapping[str, Expression] | None = None
     ) -> Expression:
         """An element's math, with the names in `local` replaced."""
         formula = self._formulas.read(element, where)
@@ -136,7 +139,7 @@ class Quantities:
         if node.operator != "rate_of":
             return None
         symbol = node.operands[0].value if node.operands[0].operator == "name" else None
-        rule: Any = symbol and self._model.getRule(symbol)
+        rule: libsbml.Rule = symbol and self._model.getRule(symbol)
         if (
             symbol is None
             or has_math(rule)
@@ -165,7 +168,7 @@ class Quantities:
         growth = self._rate_of(apply("rate_of", size), where)
         return (rate if growth == ZERO else rate - name(symbol) * growth) / size  # type: ignore[operator]
 
-    def stoichiometry(self, reference: Any, where: str) -> Expression:
+    def stoichiometry(self, reference: "libsbml.SpeciesReference", where: str) -> Expression:
         identifier, level_3 = reference.getId(), reference.getLevel() > 2
         if has_math(reference.getStoichiometryMath()):
             return self.read(reference.getStoichiometryMath(), where)
@@ -248,7 +251,7 @@ class Quantities:
                 raise ModelError(f"{where} needs {identifier!r}, which has no value")
         return formula
 
-    def _scale(self, species: Any, compartment: Any) -> Expression:
+    def _scale(self, species: "libsbml.Species", compartment: Any) -> Expression:
         molecules = number(self.molecules[species.getId()])
         return (
             molecules * name(compartment.getId())
@@ -256,7 +259,7 @@ class Quantities:
             else molecules
         )
 
-    def _is_concentration(self, species: Any, compartment: Any) -> bool:
+    def _is_concentration(self, species: "libsbml.Species", compartment: Any) -> bool:
         identifier, model = compartment.getId(), self._model
         defined = has_math(model.getRule(identifier)) or has_math(
             model.getInitialAssignment(identifier)
@@ -279,7 +282,7 @@ class Quantities:
                 self.initial[each.getId()] = ONE
                 self.assumed["a size of 1"][each.getId()] = None
 
-    def _law(self, reaction: Any) -> Expression:
+    def _law(self, reaction: "libsbml.Reaction") -> Expression:
         """Read a kinetic law, and make its local parameters global under new names."""
         identifier, law = reaction.getId(), reaction.getKineticLaw()
         if not has_math(law):
@@ -297,7 +300,7 @@ class Quantities:
         return self.read(law, f"the law of reaction {identifier!r}", local)
 
 
-def _attribute_values(model: Any) -> dict[str, Expression]:
+def _attribute_values(model: "libsbml.Model") -> dict[str, Expression]:
     values = {
         each.getId(): each.getSize() for each in model.getListOfCompartments() if each.isSetSize()
     }
@@ -313,25 +316,25 @@ def _attribute_values(model: Any) -> dict[str, Expression]:
     return {identifier: number(value) for identifier, value in values.items()}
 
 
-def species_unit(model: Any, species: Any) -> float:
+def species_unit(model: "libsbml.Model", species: "libsbml.Species") -> float:
     """Molecules in one unit of the species' amount. Undeclared units are moles."""
     unit = species.getSubstanceUnits() or _default(model, model.getSubstanceUnits()) or "mole"
     return _molecules(model, unit)
 
 
-def extent_unit(model: Any) -> float | None:
+def extent_unit(model: "libsbml.Model") -> float | None:
     """Firings in one unit of a kinetic law's extent, if the model declares it."""
     unit = _default(model, model.getExtentUnits())
     return _molecules(model, unit) if unit else None
 
 
-def _default(model: Any, level_3_unit: str) -> str:
+def _default(model: "libsbml.Model", level_3_unit: str) -> str:
     if model.getLevel() == 2 and model.getUnitDefinition("substance") is not None:
         return "substance"
     return level_3_unit
 
 
-def _molecules(model: Any, unit: str) -> float:
+def _molecules(model: "libsbml.Model", unit: str) -> float:
     import libsbml
 
     definition = model.getUnitDefinition(unit)

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxsim.model.errors import ModelError, require_known
 from jaxsim.model.expression import Expression, name, number, substitute
@@ -15,12 +15,15 @@ from jaxsim.readers.sbml.checks import bioscrape_settings, references
 from jaxsim.readers.sbml.quantities import Quantities, extent_unit
 from jaxsim.readers.sbml.reversible import plain_reverse, split_law
 
+if TYPE_CHECKING:
+    import libsbml
+
 # Gives the value of a formula that has to stay the same, and takes a description for errors.
 Fix = Callable[[Expression, str], float]
 
 
 def read_reactions(
-    model: Any, quantities: Quantities, fix: Fix, parameters: Mapping[str, float]
+    model: "libsbml.Model", quantities: Quantities, fix: Fix, parameters: Mapping[str, float]
 ) -> Iterator[Reaction]:
     formulas, net_laws = quantities.rules | quantities.laws, []
     for reaction in model.getListOfReactions():
@@ -84,7 +87,7 @@ def _side(listed: Any, quantities: Quantities, fix: Fix, where: str) -> dict[str
     return {species: count for species, count in side.items() if count}
 
 
-def _extent(model: Any, reaction: Any, quantities: Quantities) -> float:
+def _extent(model: "libsbml.Model", reaction: "libsbml.Reaction", quantities: Quantities) -> float:
     """Firings in one unit of the law. If the model does not say, it is in its species' unit."""
     if not quantities.to_molecules:
         return 1.0
@@ -93,7 +96,9 @@ def _extent(model: Any, reaction: Any, quantities: Quantities) -> float:
     return extent_unit(model) or next(own, 1.0)
 
 
-def _per_firing(model: Any, species: str, extent: float, quantities: Quantities, fix: Fix) -> float:
+def _per_firing(
+    model: "libsbml.Model", species: str, extent: float, quantities: Quantities, fix: Fix
+) -> float:
     ratio = quantities.molecules[species] / extent
     factor = quantities.species[species].getConversionFactor() or model.getConversionFactor()
     if factor:
@@ -131,7 +136,7 @@ class Delay(NamedTuple):
     products: list[str]
 
 
-def delay_of(reaction: Any) -> Delay | None:
+def delay_of(reaction: "libsbml.Reaction") -> Delay | None:
     settings, where = bioscrape_settings(reaction, "DelayType"), f"reaction {reaction.getId()!r}"
     kind = settings.get("type", "none").lower()
     if kind == "none":

@@ -1,8 +1,8 @@
-"""Splitting a net rate law into its forward and reverse fluxes.
+"""Splits a net rate law, such as `kf*A - kr*B`, into its forward and reverse fluxes.
 
-Not every minus sign is a reverse flux: `k*P*(P - 1)/2` has none. A negative term counts only if
-it behaves like one, which is judged by its value when a species is absent, and by whether
-it can outweigh the rest. Whatever is decided, forward minus reverse is the law.
+As one reaction, a net law would have the right mean and too little noise. A negative term is a
+reverse flux unless it only slows the forward one, as repression does; trying many states tells
+which.
 """
 
 import functools

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from jaxsim.model.errors import ModelError
 from jaxsim.model.events import Event
@@ -16,11 +16,14 @@ from jaxsim.readers.sbml.checks import event_title, has_math, refuse_unsupported
 from jaxsim.readers.sbml.quantities import Quantities
 from jaxsim.readers.sbml.reactions import read_reactions
 
+if TYPE_CHECKING:
+    import libsbml
+
 _LARGEST_COUNT = 2**31 - 1
 
 
 def translate(
-    model: Any,
+    model: "libsbml.Model",
     *,
     name: str,
     discrete_mass_action: bool,
@@ -63,14 +66,14 @@ def translate(
 
 
 def _read_events(
-    model: Any, quantities: Quantities, stand_ins: Mapping[str, str]
+    model: "libsbml.Model", quantities: Quantities, stand_ins: Mapping[str, str]
 ) -> Iterator[Event]:
     events = model.getListOfEvents()
     changing = {
         each.getVariable() for event in events for each in event.getListOfEventAssignments()
     }
 
-    def read(element: Any, where: str) -> Any:
+    def read(element: "libsbml.SBase", where: str) -> Any:
         return (
             quantities.in_amounts(quantities.read(element, where), where)
             if has_math(element)
@@ -217,7 +220,7 @@ def read_rates(quantities: Quantities) -> dict[str, Expression]:
     return rates
 
 
-def keep_concentrations(model: Any, quantities: Quantities) -> dict[str, str]:
+def keep_concentrations(model: "libsbml.Model", quantities: Quantities) -> dict[str, str]:
     """Give a rate rule to a new parameter where its species' compartment follows a moving rule.
 
     Such a size may have no derivative. So the concentration is what is integrated, and the amount

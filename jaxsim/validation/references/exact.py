@@ -89,6 +89,11 @@ def exact(
         method: "master" solves the master equation, and "moments" the moment equations of a
             linear network. "auto" solves whichever it can, or both.
         max_states: The most states held at once. The work allowed is in proportion.
+
+    Examples:
+        >>> births = js.Network({"X": 0}, [js.Reaction("-> X", rate=4)])
+        >>> js.validation.exact(births, [1, 4]).std("X").round(6).tolist()
+        [2.0, 4.0]
     """
     one_of(method, "method", ("auto", "master", "moments"))
     max_states = positive_count(max_states, "max_states")

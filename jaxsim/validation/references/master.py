@@ -1,4 +1,9 @@
-"""A finite set of a chain's states. Probability that leaves it is lost, and is counted."""
+"""The chemical master equation, solved on a finite set of states that follows the probability.
+
+The probabilities p of the states obey p' = A p, where A holds the propensities. Whatever leaves the
+set is lost and counted, which bounds the error (Munsky and Khammash 2006, J. Chem. Phys. 124,
+044104).
+"""
 
 import math
 from collections.abc import Iterator
