@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
+from jax.typing import DTypeLike
 
 from jaxsim.model.errors import ModelError
 from jaxsim.model.values import is_traced
@@ -94,7 +95,7 @@ def away_from_tpu(what: str | None) -> Setting:
     return jax.default_device(host_cpu())
 
 
-def free_bytes(device: Any) -> int | None:
+def free_bytes(device: jax.Device) -> int | None:
     """The memory that is left on an accelerator, or all that the host has; None if unknown."""
     statistics = device.memory_stats() or {}
     if "bytes_limit" in statistics:
@@ -116,7 +117,7 @@ def most_at_once(each_bytes: int, *devices: Any) -> int:
     return 1 << max(int(free * _SHARE_FOR_A_CHUNK) // each_bytes, 1).bit_length() - 1
 
 
-def device_for(dtype: Any) -> Setting:
+def device_for(dtype: DTypeLike) -> Setting:
     """The device for a run in this precision: the default one, unless a TPU would need double."""
     double = "double precision, which doses and rates that read the time also need,"
     return away_from_tpu(double if dtype == "float64" else None)

@@ -12,6 +12,7 @@ from jax.sharding import make_single_device_sharding
 
 from jaxsim.backend import jaxprs
 from jaxsim.backend.devices import host_cpu
+from jaxsim.model.values import PyTree
 
 Tree = TypeVar("Tree")
 Stage = Callable[[Callable[[], Any]], Any]
@@ -99,7 +100,7 @@ def inline(compute: Callable[[], Tree]) -> Tree:
     return compute()
 
 
-def compile_for_cpu(function: Any, *examples: Any) -> Any:
+def compile_for_cpu(function: Any, *examples: PyTree) -> Any:
     """Compile a jitted function with its hints or, if XLA refuses those, as it is."""
     try:
         return function.lower(*examples).compile(CPU_OPTIONS)

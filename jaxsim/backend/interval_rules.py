@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
+
+from jaxsim.model.values import Array
 
 Function = Callable[..., Any]
 
@@ -67,7 +70,7 @@ def union(cases: Iterable[tuple[Any, Interval]]) -> Interval:
     return functools.reduce(join, cases)[1]
 
 
-def convert(x: Interval, dtype: Any) -> Interval:
+def convert(x: Interval, dtype: DTypeLike) -> Interval:
     if x.lower.dtype == dtype:
         return x
     if dtype == jnp.bool_:
@@ -173,7 +176,9 @@ truncated_quotient = functools.partial(_quotient, lax.rem)
 floored_quotient = functools.partial(_quotient, jnp.remainder)
 
 
-def _remainder(function: Function, x: Interval, y: Interval, lower: Any, upper: Any) -> Interval:
+def _remainder(
+    function: Function, x: Interval, y: Interval, lower: Array, upper: Array
+) -> Interval:
     """A remainder is linear until the quotient changes, and within [lower, upper] regardless."""
     turns = _quotient(function, x, y)
     countable = jnp.abs(turns.lower) < 0.125 / float(jnp.finfo(x.lower.dtype).eps)

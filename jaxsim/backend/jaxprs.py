@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from jaxsim.model.values import full_precision
+from jaxsim.model.values import PyTree, full_precision
 
 # The functions of JAX that engines treat whole, and the shapes of arguments that they accept.
 _KNOWN: dict[str, list[tuple[int, ...]]] = {
@@ -27,7 +27,7 @@ def opened(closed: Any) -> Any:
     return closed if isinstance(closed, Jaxpr) else closed.jaxpr
 
 
-def trace(function: Callable[..., Any], *examples: Any) -> tuple[Any, list[Any], Any]:
+def trace(function: Callable[..., Any], *examples: PyTree) -> tuple[Any, list[Any], Any]:
     """The jaxpr of a user's function, the arrays that it closed over, and its result's shapes."""
     with full_precision():
         # A new function each time, or JAX would reuse a trace that closed over other values.
@@ -37,7 +37,7 @@ def trace(function: Callable[..., Any], *examples: Any) -> tuple[Any, list[Any],
     return opened(closed), consts, result
 
 
-def trace_plainly(function: Callable[..., Any], *examples: Any) -> tuple[Any, Any]:
+def trace_plainly(function: Callable[..., Any], *examples: PyTree) -> tuple[Any, Any]:
     """A closed jaxpr with only such primitives as XLA is given, and its result's shapes."""
     with full_precision():
         traced = jax.jit(lambda *x: function(*x)).trace(*examples)

@@ -26,6 +26,7 @@ from jaxsim.backend.devices import Setting, default_device, host_cpu
 from jaxsim.backend.operations import Untranslatable
 from jaxsim.backend.translation import Kernel, translate
 from jaxsim.model.errors import ModelError, describe_unknown
+from jaxsim.model.values import PyTree
 
 Returned = TypeVar("Returned")
 # Runs a small model by an engine's usual route, for an array with a row for each replicate.
@@ -41,7 +42,7 @@ _watchers: list[set[Compiler | None]] = []
 
 
 def as_threads(
-    compiler: Compiler, function: Callable[..., Any], axes: Any, threads: int, name: str
+    compiler: Compiler, function: Callable[..., Any], axes: PyTree, threads: int, name: str
 ) -> Callable[..., Any]:
     """Like `jax.vmap(function, axes, axis_size=threads)`, where each axis is 0 or None.
 
@@ -164,8 +165,8 @@ def _noted(run: Callable[[Compiler | None], Returned], compiler: Compiler | None
 
 
 @functools.cache
-def _passes(self_test: SelfTest, compiler: Compiler, device: Any) -> bool:
-    def run(compiler: Compiler | None, device: Any) -> np.ndarray:
+def _passes(self_test: SelfTest, compiler: Compiler, device: jax.Device) -> bool:
+    def run(compiler: Compiler | None, device: jax.Device) -> np.ndarray:
         with imposing(compiler), jax.default_device(device):
             return np.asarray(self_test())
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 # One element of an array: a variable's name, or a constant. A Python integer is an int32.
 Element = Any
@@ -62,7 +63,7 @@ ELEMENTWISE = frozenset(
 _ALSO_FOLDED = {"max": np.maximum, "min": np.minimum, "not": np.invert}
 
 
-def c_type(dtype: Any) -> str:
+def c_type(dtype: DTypeLike) -> str:
     if str(dtype) not in _TYPES:
         raise Untranslatable(f"it has values of type {dtype}")
     return _TYPES[str(dtype)]

@@ -28,7 +28,7 @@ from jaxsim.dde.stiff import LARGEST_IN_ONE_KERNEL
 from jaxsim.ensemble.chunks import Chunk, Report, Workload
 from jaxsim.ensemble.driver import run_job
 from jaxsim.ensemble.progress import Progress
-from jaxsim.model.values import is_traced
+from jaxsim.model.values import PyTree, is_traced
 
 # A card's thread is far slower than a core, and XLA's form makes dozens of launches a step.
 FEWEST_FOR_A_CARD, _FEWEST_FOR_XLA_ON_A_CARD = 256, 4096
@@ -58,8 +58,8 @@ class InTurn:
         tables = jax.tree.map(lambda x: jnp.zeros((self.chunk_size, *x.shape), x.dtype), shapes)
         return jnp.int32(0), tables
 
-    def resume(self, chunk: Chunk, carry: Any, budget: jax.Array) -> tuple[Any, Report]:
-        def next_member(loop: Any) -> Any:
+    def resume(self, chunk: Chunk, carry: PyTree, budget: jax.Array) -> tuple[Any, Report]:
+        def next_member(loop: PyTree) -> Any:
             row, tables, budget = loop
             found = self._solve(chunk, row)
             blocks = 1 + found[0].ending.attempts // _STEPS_OF_A_BLOCK
@@ -74,7 +74,7 @@ class InTurn:
         )
         return (row, tables), Report(row < chunk.count, row, tables[0].ending.status)
 
-    def finish(self, carry: Any) -> Any:
+    def finish(self, carry: PyTree) -> Any:
         return carry[1]
 
 
@@ -105,14 +105,14 @@ class AtOnce:
     def begin(self, chunk: Chunk) -> Any:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(self._solve, chunk))
 
-    def resume(self, chunk: Chunk, carry: Any, budget: jax.Array) -> tuple[Any, Report]:
+    def resume(self, chunk: Chunk, carry: PyTree, budget: jax.Array) -> tuple[Any, Report]:
         found, wanted = (
             self._solve(chunk),
             jnp.arange(self.chunk_size, dtype=jnp.int32) < chunk.count,
         )
         return found, Report(jnp.bool_(False), chunk.count, found[0].ending.status * wanted)
 
-    def finish(self, carry: Any) -> Any:
+    def finish(self, carry: PyTree) -> Any:
         return carry
 
 

@@ -17,6 +17,7 @@ from jaxsim.dde.error_control import DIRECTIONS
 from jaxsim.dde.loop import Solved, solve_member
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.model.errors import ModelError
+from jaxsim.model.values import PyTree
 
 Wanted = tuple[bool, ...]  # for each leaf of the inputs
 
@@ -61,7 +62,7 @@ def _reals(solved: Solved) -> Any:
 
 
 def differentiable(
-    run: Callable[[Wanted, Inputs], tuple[Solved, Any]], axes: Any
+    run: Callable[[Wanted, Inputs], tuple[Solved, Any]], axes: PyTree
 ) -> Callable[[Inputs], Solved]:
     """`run` is `with_jacobian` for a batch, whose inputs have `axes`; or, if None, for one."""
 
@@ -70,7 +71,7 @@ def differentiable(
         return run((False,) * len(jax.tree.leaves(inputs)), inputs)[0]
 
     @functools.partial(solve.defjvp, symbolic_zeros=True)
-    def _(primals: Any, tangents: Any) -> tuple[Solved, Solved]:
+    def _(primals: PyTree, tangents: PyTree) -> tuple[Solved, Solved]:
         # `jax.jvp` passes on a Python number as it is.
         leaves = [
             jnp.asarray(t) if isinstance(t, float) else t for t in jax.tree.leaves(tangents[0])
@@ -116,7 +117,7 @@ def _first_order(inputs: Inputs) -> Inputs:
 
 
 @_first_order.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
+def _refuse(primals: PyTree, tangents: PyTree) -> Any:
     raise ModelError(
         "solve has first derivatives only; for curvature use the Gauss-Newton matrix J.T @ J, "
         "or differences of the gradient"

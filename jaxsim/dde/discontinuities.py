@@ -22,6 +22,7 @@ from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.recording import Reads
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.events import requirements
+from jaxsim.model.values import Array, PyTree
 
 SMOOTH = 99  # the order of what is no discontinuity
 
@@ -144,7 +145,7 @@ class _Crossings(NamedTuple):
     cursors: jax.Array
 
 
-def _crossings(dynamics: Dynamics, offset: Any, found: Evaluation) -> _Crossings:
+def _crossings(dynamics: Dynamics, offset: Array, found: Evaluation) -> _Crossings:
     store, cursors, varying = dynamics.store, dynamics.cursors, ~dynamics.problem.fixed_lags
     reached = (dynamics.time + offset) - found.notes.lags
     behind, ahead = store.breakpoint(cursors - 1).time, store.breakpoint(cursors).time
@@ -212,7 +213,7 @@ def first_crossing(
     start, end = lax.stop_gradient((dynamics.time, end))
     timed = np.flatnonzero([reads == Reads.TIME for reads in dynamics.problem.switches])
 
-    def probe(loop: Any) -> Any:
+    def probe(loop: PyTree) -> Any:
         count, low, high, found, signals, _ = loop
         sample = jnp.where(
             count == _SAMPLES - 1, end, start + (end - start) * (count + 1) / _SAMPLES

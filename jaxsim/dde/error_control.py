@@ -15,6 +15,7 @@ from jax import lax
 
 from jaxsim.dde.evaluation import Notes
 from jaxsim.dde.past import Segment
+from jaxsim.model.values import Array, PyTree
 
 DIRECTIONS = "jaxsim directions"
 _ATOL_OVER_RTOL = 1e-3
@@ -65,7 +66,7 @@ def excess(error: jax.Array, before: jax.Array, after: jax.Array, limits: Tolera
 
 
 @excess.defjvp
-def _with_derivatives(values: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _with_derivatives(values: Any, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
     # Derivatives count too: at an equilibrium the state alone would allow any step.
     limits, (error, before, after, _) = values[3], tangents
     floor = jnp.maximum(limits.loosest, chosen_absolute(limits.relative, jnp.abs(after).max()))
@@ -131,7 +132,7 @@ def converge(
     return Attempt(found, jnp.where((change <= settled) | (size == jnp.inf), size, 20), sweeps)
 
 
-def weighted_sum(weights: Any, rows: jax.Array) -> jax.Array:
+def weighted_sum(weights: Array, rows: jax.Array) -> jax.Array:
     """`weights @ rows`, spelled so that it can be part of one CPU kernel."""
     weights = jnp.asarray(weights)[..., None]
     return (weights * jnp.expand_dims(rows, range(weights.ndim - rows.ndim))).sum(-2)

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxsim.dde.past import Segment, Store, tie
 from jaxsim.dde.problem import Inputs, Problem
 from jaxsim.dde.recording import Reads, Switch
+from jaxsim.model.values import Array
 
 _STRAY = 100  # multiples of atol
 
@@ -29,7 +31,7 @@ class Evaluation(NamedTuple):
     notes: Notes
 
 
-def _joined(parts: list[jax.Array], dtype: Any) -> jax.Array:
+def _joined(parts: list[jax.Array], dtype: DTypeLike) -> jax.Array:
     flat = [part.astype(dtype).ravel() for part in parts]
     return jnp.concatenate(flat) if flat else jnp.zeros(0, dtype)
 
@@ -72,7 +74,9 @@ class Dynamics:
         object.__setattr__(self, "low", low)
         object.__setattr__(self, "high", jnp.maximum(high, low))
 
-    def __call__(self, offset: Any, state: jax.Array, current: Segment, notes: Notes) -> Evaluation:
+    def __call__(
+        self, offset: Array, state: jax.Array, current: Segment, notes: Notes
+    ) -> Evaluation:
         problem, inputs, dtype = self.problem, self.inputs, self.problem.dtype
         host = _Held(self, offset, current, notes)
         now = inputs.t0 + (self.time + offset)
@@ -85,7 +89,7 @@ class Dynamics:
 
 
 class _Held:
-    def __init__(self, dynamics: Dynamics, offset: Any, current: Segment, notes: Notes) -> None:
+    def __init__(self, dynamics: Dynamics, offset: Array, current: Segment, notes: Notes) -> None:
         self.dynamics, self.offset, self.current, self.notes = dynamics, offset, current, notes
         self.hints: list[jax.Array] = []
         self.lags: list[jax.Array] = []
@@ -130,7 +134,9 @@ def _next(whole: jax.Array, earlier: list[jax.Array], like: jax.Array) -> jax.Ar
 class Moment:
     """Evaluates functions at one time, with nothing held. At a jump, the past is the later side."""
 
-    def __init__(self, problem: Problem, inputs: Inputs, store: Store, current: Segment, time: Any):
+    def __init__(
+        self, problem: Problem, inputs: Inputs, store: Store, current: Segment, time: jax.Array
+    ):
         self.problem, self.inputs, self.store, self.current = problem, inputs, store, current
         self.time = time
         self.forgotten: Any = jnp.bool_(False)

@@ -5,8 +5,6 @@ error is estimated by h sum_i e_i k_i (Dormand and Prince 1980, J. Comput. Appl.
 step that is longer than a lag reads its own polynomial, and is repeated until that settles.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +14,7 @@ from jaxsim.backend import jaxprs
 from jaxsim.backend.control import choose
 from jaxsim.dde.error_control import ROUNDINGS, Attempt, Sweep, Tolerance, converge, weighted_sum
 from jaxsim.dde.evaluation import Dynamics, Notes
+from jaxsim.model.values import Array
 
 _NODES = np.array([0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1])
 _STAGES = np.array([
@@ -59,7 +58,7 @@ def attempt(
     nudges = rounding * np.cos(1 + 2.4 * np.arange(len(state))) * dynamics.problem.measured
 
     def sweep(old: Sweep) -> Sweep:
-        def stage(index: Any, loop: tuple[jax.Array, Notes]) -> tuple[jax.Array, Notes]:
+        def stage(index: Array, loop: tuple[jax.Array, Notes]) -> tuple[jax.Array, Notes]:
             slopes, notes = loop
             node, row = (
                 lax.dynamic_index_in_dim(t, index, 0, False, allow_negative_indices=False)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxsim.backend.control import anywhere, choose
 from jaxsim.backend.hints import one_cpu_kernel
@@ -18,6 +19,7 @@ from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.step import Position
 from jaxsim.ensemble.clock import AFTER_EVERYTHING
 from jaxsim.model.arguments import in_order
+from jaxsim.model.values import PyTree
 from jaxsim.network.event_queue import empty_queue
 from jaxsim.results.status import Status
 
@@ -46,7 +48,7 @@ class _Carry(NamedTuple):
     recorded: jax.Array
 
 
-def smallest_rtol(dtype: Any) -> float:
+def smallest_rtol(dtype: DTypeLike) -> float:
     return 4 * float(np.finfo(dtype).eps)
 
 
@@ -178,7 +180,7 @@ def _record(task: Task, inputs: Inputs, carry: _Carry, accepted: jax.Array) -> _
         reached = (index < len(outputs)) & (time + _simultaneous(time, inputs.t0) < position.time)
         return accepted & reached & (status == 0)
 
-    def write(loop: Any) -> Any:
+    def write(loop: PyTree) -> Any:
         values, index, status = loop
         time, due = time_of(index), covered(index, status)
         row = position.segment.at(time, 0)
@@ -195,7 +197,7 @@ def _record(task: Task, inputs: Inputs, carry: _Carry, accepted: jax.Array) -> _
         )
         return values, index + due, status
 
-    def write_several(loop: Any) -> Any:
+    def write_several(loop: PyTree) -> Any:
         values, index, status = loop
         indexes = index + jnp.arange(_OUTPUTS_AT_ONCE, dtype=jnp.int32)
         due = jax.vmap(covered, (0, None))(indexes, status)

@@ -23,7 +23,7 @@ from jaxsim.model.definition import Channel, Definition, value_and_size
 from jaxsim.model.errors import ModelError, Phrase
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
-from jaxsim.model.values import Named, before_start, guarded
+from jaxsim.model.values import Array, Named, before_start, guarded
 from jaxsim.network.timed_events import for_equations
 from jaxsim.results.names import pending_state
 
@@ -37,7 +37,7 @@ class _View:
     def __init__(
         self,
         definition: Definition,
-        time: Any,
+        time: Array,
         state: Mapping[str, Any],
         past: Callable[..., Any],
         params: Any,
@@ -110,7 +110,7 @@ def system_of_network(definition: Definition, overridden: frozenset[str]) -> Sys
 
     moving = before_start(definition.start, overridden)
 
-    def history(time: Any, params: Mapping[str, Any]) -> dict[str, Any]:
+    def history(time: Array, params: Mapping[str, Any]) -> dict[str, Any]:
         before = _View(definition, time, {}, lambda lag: {}, params)
         starts = {name: before(moving[name]) if name in moving else params[name] for name in own}
         return starts | dict.fromkeys(extra, 0.0)

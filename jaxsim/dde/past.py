@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsim.backend.control import choose
+from jaxsim.model.values import Array
 
 TERMS = 5
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -105,7 +106,9 @@ class Store(NamedTuple):
         )
         return choose(number == self.stored, current, self._get(self.segments, number))
 
-    def walk(self, current: Segment, time: jax.Array, low: Any, high: Any, guess: Any) -> jax.Array:
+    def walk(
+        self, current: Segment, time: jax.Array, low: Array, high: Array, guess: Any
+    ) -> jax.Array:
         """The last segment from `low` to `high` that starts by `time`, sought from a near guess."""
         time = lax.stop_gradient(time)
 
@@ -121,7 +124,7 @@ class Store(NamedTuple):
         return lax.while_loop(lambda pair: jnp.any(pair[0] != pair[1]), go, (guess - 1, guess))[1]
 
     def bisect(
-        self, current: Segment, time: jax.Array, low: Any, high: Any, unroll: bool = False
+        self, current: Segment, time: jax.Array, low: Array, high: Array, unroll: bool = False
     ) -> jax.Array:
         """The same segment, without a guess."""
         time, rounds = lax.stop_gradient(time), self.capacity.bit_length()

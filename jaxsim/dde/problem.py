@@ -13,6 +13,7 @@ from jaxsim.dde.recording import Reads
 from jaxsim.model.dde import Layout
 from jaxsim.model.definition import ParsedEvent
 from jaxsim.model.expression import Expression
+from jaxsim.model.values import Array
 
 
 class Closed(NamedTuple):
@@ -86,7 +87,7 @@ class Inputs(NamedTuple):
     settings: (
         Any  # rtol, atol (for all or for each; NaN where it is to be chosen) and the longest step
     )
-    max_steps: Any
+    max_steps: Array
 
 
 Rows = tuple[bool, ...]  # for each leaf of a batch's inputs, whether it has a row for each member

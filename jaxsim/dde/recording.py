@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxsim.backend import jaxprs
 from jaxsim.model.errors import ModelError
+from jaxsim.model.values import Array, PyTree
 
 ROOTS = ("pow", "sqrt")
 
@@ -64,7 +65,9 @@ class Recording:
     jaxpr: Any
     result: Any  # a tree of shapes
 
-    def __call__(self, host: Host, closed: Sequence[Any], time: Any, state: Any, *rest: Any) -> Any:
+    def __call__(
+        self, host: Host, closed: Sequence[Any], time: Array, state: PyTree, *rest: Any
+    ) -> Any:
         def rule(equation: JaxprEqn, given: list[Any]) -> list[_Value]:
             values = [v if isinstance(v, _Value) else _Value(v, Reads.PARAMETERS) for v in given]
             operands = [value.array for value in values]
@@ -114,7 +117,7 @@ class Recording:
         return str(self.jaxpr), *(np.asarray(table).tobytes() for table in tables)
 
 
-def record(function: Callable[..., Any], *examples: Any) -> tuple[Recording, list[Any]]:
+def record(function: Callable[..., Any], *examples: PyTree) -> tuple[Recording, list[Any]]:
     """The trace, and the arrays that it closed over."""
     jaxpr, closed, result = jaxprs.trace(function, *examples)
     return Recording(jaxpr, result), closed

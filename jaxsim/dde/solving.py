@@ -37,7 +37,15 @@ from jaxsim.model.errors import (
 )
 from jaxsim.model.events import FIELDS, Dose, check_dose, read_doses
 from jaxsim.model.network import Network
-from jaxsim.model.values import Values, as_numbers, compute, is_traced, read_overrides, resolve
+from jaxsim.model.values import (
+    Array,
+    Values,
+    as_numbers,
+    compute,
+    is_traced,
+    read_overrides,
+    resolve,
+)
 from jaxsim.network.timed_events import BAD_DELAY, ENDLESS
 from jaxsim.results.names import ModelNames
 from jaxsim.results.result import Solution
@@ -121,7 +129,7 @@ def _solve(
     )
     dosed, formulas, table, traced_numbers, given_doses = _dose_table(problem, listed, values, t0)
 
-    def cast(value: Any) -> Any:
+    def cast(value: Array) -> Any:
         # A copy, since JAX 0.10 fails on a mapped NumPy array that reaches a custom derivative.
         return jnp.array(value, dtype) if is_traced(value) else np.asarray(value, dtype)
 
@@ -189,7 +197,9 @@ def _solve(
 
 
 @jax.jit(static_argnums=(2, 3))
-def _trimmed(values: jax.Array, recorded: jax.Array, outputs: int, dtype: Any) -> tuple[Any, Any]:
+def _trimmed(
+    values: jax.Array, recorded: jax.Array, outputs: int, dtype: DTypeLike
+) -> tuple[Any, Any]:
     return values[..., :outputs, :].astype(dtype), jnp.minimum(recorded, outputs)
 
 
@@ -200,7 +210,7 @@ def _known(status: jax.Array) -> np.ndarray | None:
 
 
 def _settings(
-    problem: Problem, times: Any, t0: Any, rtol: Any, atol: Any, max_step: Any
+    problem: Problem, times: Array, t0: Array, rtol: Any, atol: Any, max_step: Any
 ) -> list[Any]:
     double = problem.dtype == np.float64
     span = times[-1] - t0
@@ -256,7 +266,7 @@ def _absolute(problem: Problem, atol: Any, what: str = "atol") -> Any:
     return value
 
 
-def _dose_table(problem: Problem, listed: list[Any], values: Values, t0: Any) -> tuple[Any, ...]:
+def _dose_table(problem: Problem, listed: list[Any], values: Values, t0: Array) -> tuple[Any, ...]:
     """Formulas and traced numbers stay out of the table, so that a derivative has few inputs."""
     table = {field: np.zeros(len(listed)) for field in FIELDS if listed}
     components, formulas, traced, given = [], [], {}, []
@@ -318,7 +328,7 @@ def _self_test() -> np.ndarray:
     return np.asarray(solve_model(decay, np.arange(4.0), options)["y"])
 
 
-def describe_failure(task: Task, ending: Ending, t0: Any, max_steps: int) -> str:
+def describe_failure(task: Task, ending: Ending, t0: Array, max_steps: int) -> str:
     statuses, times, start = map(
         np.atleast_1d, jax.lax.stop_gradient((ending.status, ending.time, t0))
     )

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.typing import DTypeLike
 
 from jaxsim.backend.jaxprs import nested
 from jaxsim.dde.problem import Closed, Problem
@@ -21,7 +22,7 @@ from jaxsim.model.errors import ModelError, refuse_repeats, require_known
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.parsing import parse
-from jaxsim.model.values import Named, as_numbers, guarded, is_traced
+from jaxsim.model.values import Array, Named, PyTree, as_numbers, guarded, is_traced
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class System:
     problems: dict[Any, tuple[Problem, Closed]] = field(default_factory=dict)
 
 
-def problem_for(system: System, dtype: Any) -> tuple[Problem, Closed]:
+def problem_for(system: System, dtype: DTypeLike) -> tuple[Problem, Closed]:
     """The problem, and the arrays that its functions closed over."""
     if dtype in system.problems:
         return system.problems[dtype]
@@ -66,7 +67,7 @@ def _trace(system: System, dtype: np.dtype) -> tuple[Problem, Closed]:
         def call(time: jax.Array, flat: jax.Array, params: Any, *more: Any) -> Any:
             given, now = Named("parameter", params), Named("state", states.split(flat))
 
-            def past(lag: Any) -> Mapping[str, Any]:
+            def past(lag: Array) -> Mapping[str, Any]:
                 if isinstance(lag, int | float) and lag == 0:
                     return now
                 stored, before, when = jaxsim_past(jnp.asarray(lag, dtype), states.size)
@@ -157,7 +158,7 @@ def _rooted(jaxpr: Any, size: int) -> np.ndarray:
 class _Dependencies:
     """Lists what each of a function's lags and switches depends on."""
 
-    def __init__(self, size: int, recording: Recording, closed: Any, *examples: Any) -> None:
+    def __init__(self, size: int, recording: Recording, closed: Any, *examples: PyTree) -> None:
         self.size = size
         self.lags: list[Reads] = []
         self.switches: list[Reads] = []
@@ -177,7 +178,7 @@ def system_of_dde(model: DDE) -> System:
         name: as_numbers(value, f"the value of {name!r}") for name, value in model.params.items()
     }
 
-    def read(value: Any, where: str) -> Any:
+    def read(value: Array, where: str) -> Any:
         if not isinstance(value, str):
             return as_numbers(value, where)
         formula = parse(value, params, where)
@@ -249,7 +250,7 @@ def system_of_dde(model: DDE) -> System:
     )
 
 
-def _mapping(what: str, found: Any) -> Mapping[str, Any]:
+def _mapping(what: str, found: PyTree) -> Mapping[str, Any]:
     if not isinstance(found, Mapping):
         raise ModelError(
             f"{what} must return a mapping from names to values, not {type(found).__name__}"

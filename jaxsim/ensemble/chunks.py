@@ -19,6 +19,7 @@ from jaxsim.backend.devices import default_device, most_at_once
 from jaxsim.ensemble.keys import Words, replicate_key
 from jaxsim.ensemble.schedule import Piece, Schedule
 from jaxsim.ensemble.sharding import DeviceGroup
+from jaxsim.model.values import PyTree
 
 # An idle core waits for the end of another's slice to be given some of its rows.
 _CPU_SLICE_SECONDS, _ACCELERATOR_SLICE_SECONDS = 0.05, 0.2
@@ -38,8 +39,8 @@ class Chunk:
         batched: For each leaf of `per_replicate`, whether it does have a row for each.
     """
 
-    shared: Any
-    per_replicate: Any
+    shared: PyTree
+    per_replicate: PyTree
     first: Any
     count: Any
     batched: tuple[bool, ...] = field(metadata={"static": True})
@@ -100,8 +101,8 @@ class Job(Protocol):
     def chunk_size(self) -> int: ...
     def __hash__(self) -> int: ...
     def begin(self, chunk: Chunk) -> Any: ...
-    def resume(self, chunk: Chunk, carry: Any, budget: Any) -> tuple[Any, Report]: ...
-    def finish(self, carry: Any) -> Any: ...
+    def resume(self, chunk: Chunk, carry: PyTree, budget: jax.Array) -> tuple[Any, Report]: ...
+    def finish(self, carry: PyTree) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,7 @@ class Reducer(NamedTuple):
     inputs: Chunk
 
 
-def _shapes(tree: Any) -> tuple[Any, ...]:
+def _shapes(tree: PyTree) -> tuple[Any, ...]:
     leaves, structure = jax.tree.flatten(tree)
     narrowed = functools.partial(jax.dtypes.canonicalize_dtype, allow_extended_dtype=True)
     return structure, tuple((x.shape, narrowed(x.dtype)) for x in leaves)
@@ -264,7 +265,7 @@ class Runner:
 
     def _hand_over(
         self,
-        carry: Any,
+        carry: PyTree,
         pieces: Sequence[Piece | None],
         counts: Any,
         ended: dict[int, Piece],

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from jaxsim.model.values import is_traced
+from jaxsim.model.values import Array, is_traced
 
 # Times that differ only by rounding count as a tie. A strict threshold (`time > 5`) lies just
 # after its time and an output lies just after that, so an output sees all that happens at it.
@@ -25,7 +26,7 @@ class Clock(NamedTuple):
     low: Any
 
 
-def split(value: Any, dtype: Any) -> Clock:
+def split(value: Array, dtype: DTypeLike) -> Clock:
     """A time of any precision as two floats of `dtype`."""
     if is_traced(value):
         value = value.astype(jnp.result_type(float))
@@ -36,7 +37,7 @@ def split(value: Any, dtype: Any) -> Clock:
         return Clock(high, np.where(np.isfinite(high), value - high, 0).astype(dtype))
 
 
-def elapsed(time: Any, t0: Any, dtype: Any, margin: float = 0.0) -> Clock:
+def elapsed(time: Array, t0: Any, dtype: Any, margin: float = 0.0) -> Clock:
     """The clock's reading at `time`, moved later by the fraction `margin`."""
     if is_traced(time, t0):
         # XLA would rewrite (x + c) - c as x, and so lose the low part of a sum with a constant.

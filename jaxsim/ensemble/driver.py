@@ -28,7 +28,7 @@ from jaxsim.ensemble.progress import Progress
 from jaxsim.ensemble.schedule import Piece, Schedule
 from jaxsim.ensemble.sharding import DeviceGroup
 from jaxsim.ensemble.traced import run_traced
-from jaxsim.model.values import is_traced
+from jaxsim.model.values import PyTree, is_traced
 from jaxsim.results.status import Status
 
 Found = TypeVar("Found")
@@ -61,7 +61,7 @@ class Collector:
         starts = range(process * self.size, self.total, self.processes * self.size)
         return (Piece(each, min(each + self.size, self.total)) for each in starts or [self.total])
 
-    def add(self, piece: Piece, rows: Any, totals: Any) -> None:
+    def add(self, piece: Piece, rows: PyTree, totals: PyTree) -> None:
         count, turn = piece.stop - piece.start, self.processes * self.size
         totals = jax.tree.map(np.asarray, totals)
         with self._lock:

@@ -16,11 +16,12 @@ from jax.experimental import multihost_utils
 
 from jaxsim.ensemble.schedule import Schedule
 from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.values import PyTree
 
 _SECONDS_BETWEEN_REPORTS = 0.1
 
 
-def _from_each(tree: Any) -> list[Any]:
+def _from_each(tree: PyTree) -> list[Any]:
     """Every process's tree. It travels as bytes, so no setting can narrow a type."""
     leaves, structure = jax.tree.flatten(jax.tree.map(np.asarray, tree))
     own = np.concatenate([leaf.ravel().view(np.uint8) for leaf in leaves])
@@ -37,7 +38,7 @@ def _from_each(tree: Any) -> list[Any]:
     ]
 
 
-def agree_on_size(size: int, inputs: Any) -> int:
+def agree_on_size(size: int, inputs: PyTree) -> int:
     """The smallest chunk that any process wants, once they are seen to be making one run."""
     leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(inputs)]
     checksum = functools.reduce(
@@ -70,7 +71,7 @@ def keep_in_step(schedule: Schedule, note_done: Callable[[float], None]) -> None
             return
 
 
-def exchange(rows: Any, totals: Any, size: int) -> tuple[Any, list[Any]]:
+def exchange(rows: PyTree, totals: PyTree, size: int) -> tuple[Any, list[Any]]:
     """All the rows in order, and each process's totals. `rows` has whole chunks of `size`."""
     all_rows, all_totals = zip(*_from_each((rows, totals)), strict=True)
 

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxsim.model.errors import ModelError
 
@@ -66,7 +67,7 @@ def unpack(packed: jax.Array) -> Words:
     return left, right
 
 
-def _as_float(bits: jax.Array, dtype: Any) -> jax.Array:
+def _as_float(bits: jax.Array, dtype: DTypeLike) -> jax.Array:
     # Signed conversion is one instruction on every CPU; unsigned is not.
     return bits.astype(jnp.int32).astype(dtype)
 

@@ -18,7 +18,7 @@ from jaxsim.backend.devices import require_memory
 from jaxsim.ensemble.chunks import Chunk, Reducer
 from jaxsim.model.arguments import LARGEST_COUNT, nearest_outputs, one_of
 from jaxsim.model.errors import Argument, ModelError, UnknownNameError, describe_unknown
-from jaxsim.model.values import is_traced
+from jaxsim.model.values import Array, PyTree, is_traced
 from jaxsim.results import sums
 from jaxsim.results.base import Places, part_of
 from jaxsim.results.histograms import Binned, add_bins, count_bins, read_edges, thresholds
@@ -107,12 +107,12 @@ class Reader(Protocol):
     @property
     def places(self) -> Places: ...
     def __hash__(self) -> int: ...
-    def __call__(self, saved: Any, inputs: Any) -> tuple[dict[str, Any], Any]:
+    def __call__(self, saved: PyTree, inputs: PyTree) -> tuple[dict[str, Any], Any]:
         """The arrays that `places` refers to, and each replicate's events."""
 
 
 class Rows(NamedTuple):
-    events: Any
+    events: Array
     status: Any
     arrays: dict[str, Any]  # empty with moments
     recorded: Any  # None with moments
@@ -129,7 +129,7 @@ class Totals(NamedTuple):
     """What is combined over chunks, and not kept for each replicate."""
 
     failure: Failure
-    recorded: Any  # the fewest outputs of any replicate
+    recorded: Array  # the fewest outputs of any replicate
     moment_sums: dict[str, sums.MomentSums]
     bins: dict[str, Any]
 
@@ -145,7 +145,7 @@ class Reduction:
     moments: bool
     measure: Callable[[Mapping[str, Any], Any], Mapping[str, Any]] | None
 
-    def __call__(self, saved: Any, chunk: Chunk) -> Kept:
+    def __call__(self, saved: PyTree, chunk: Chunk) -> Kept:
         ending, xp = saved.ending, sums.module_of(saved)
         arrays, events = self.reader(saved, chunk.per_replicate)
         numbers = xp.arange(len(events), dtype=np.int32)
@@ -226,7 +226,7 @@ def run_and_keep(
     )
 
 
-def result_fields(kept: Kept, saving: SaveOptions, reader: Reader, times: Any) -> dict[str, Any]:
+def result_fields(kept: Kept, saving: SaveOptions, reader: Reader, times: Array) -> dict[str, Any]:
     """The fields of `Outputs` that hold what was kept, in the caller's precision."""
 
     def narrowed(array: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from jaxsim.backend.hints import compile_for_cpu
+from jaxsim.model.values import PyTree
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class DeviceGroup:
         mapped = jax.shard_map(on_one, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
         return jax.jit(mapped, out_shardings=self._sharding, **options)
 
-    def compile(self, function: Any, *examples: Any) -> Any:
+    def compile(self, function: Any, *examples: PyTree) -> Any:
         """Compile what `jit` gave, for what `examples` gave."""
         if self.on_cpu:
             return compile_for_cpu(function, *examples)
@@ -61,7 +62,7 @@ class DeviceGroup:
             for shape, dtype in shapes
         )
 
-    def shapes_on_each(self, tree: Any) -> Any:
+    def shapes_on_each(self, tree: PyTree) -> Any:
         return jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape[len(self._leading) :], leaf.dtype), tree
         )
@@ -70,7 +71,7 @@ class DeviceGroup:
         """On the host, from a tree for each device."""
         return jax.tree.map(lambda *leaves: np.stack(leaves), *trees) if self._leading else trees[0]
 
-    def unstack(self, tree: Any) -> list[Any]:
+    def unstack(self, tree: PyTree) -> list[Any]:
         if not self._leading:
             return [tree]
         return [jax.tree.map(lambda leaf, i=i: leaf[i], tree) for i in range(len(self.devices))]
@@ -78,7 +79,7 @@ class DeviceGroup:
     def place(self, trees: Sequence[Any]) -> Any:
         return jax.device_put(self.stack(trees), self._sharding)
 
-    def share(self, tree: Any, index: int) -> Any:
+    def share(self, tree: PyTree, index: int) -> Any:
         """One device's part. Of several, it is brought to the host."""
         if not self._leading:
             return tree

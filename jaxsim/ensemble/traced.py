@@ -19,6 +19,7 @@ from jaxsim.backend.devices import default_device
 from jaxsim.backend.hints import hinted_if_accepted
 from jaxsim.ensemble.chunks import Chunk, Job, Reducer, Workload
 from jaxsim.model.errors import ModelError
+from jaxsim.model.values import Array, PyTree
 
 RunJob = Callable[[Workload, Chunk], Any]
 
@@ -45,7 +46,7 @@ class _Call:
                 return _run(self.work, self.replicates, None, everything, None)
 
         @run.def_vmap
-        def fold(size: int, mapped: Any, everything: Chunk) -> tuple[Any, Any]:
+        def fold(size: int, mapped: PyTree, everything: Chunk) -> tuple[Any, Any]:
             with self.precision():
                 if _shares_nothing(mapped[0]):
                     return _all_mapped(_map(run, mapped, [everything]))
@@ -67,7 +68,7 @@ class _Call:
             return _reduce(reducer.reduce, self.rows(everything), inputs)
 
         @run.def_vmap
-        def fold(size: int, mapped: Any, *chunks: Chunk) -> tuple[Any, Any]:
+        def fold(size: int, mapped: PyTree, *chunks: Chunk) -> tuple[Any, Any]:
             """Only as many calls at once as fill a chunk, since their paths are held meanwhile."""
             on_cpu = default_device().platform == "cpu"
             together = min(self.work.largest_chunk(on_cpu) // self.replicates, size)
@@ -84,11 +85,11 @@ def _shares_nothing(mapped: Chunk) -> bool:
     return any(jax.tree.leaves(mapped.shared))
 
 
-def _all_mapped(found: Any) -> tuple[Any, Any]:
+def _all_mapped(found: PyTree) -> tuple[Any, Any]:
     return found, jax.tree.map(lambda _: True, found)
 
 
-def _map(function: Callable[..., Any], mapped: Any, arguments: Any, together: int = 1) -> Any:
+def _map(function: Callable[..., Any], mapped: PyTree, arguments: Any, together: int = 1) -> Any:
     """`function` over the leading axis of the `mapped` leaves, for so many rows at a time."""
     (leaves, structure), flags = jax.tree.flatten(list(arguments)), jax.tree.leaves(mapped)
     rows = [leaf if flag else None for leaf, flag in zip(leaves, flags, strict=True)]
@@ -114,7 +115,7 @@ def _folded(chunk: Chunk, mapped: Chunk, size: int, replicates: int) -> Chunk:
 def _folded_arrays(
     mapped_key: bool | None, flags: tuple[bool, ...], size: int, replicates: int, chunk: Chunk
 ) -> tuple[Any, Any]:
-    def fold(leaf: Any, has_rows: bool, is_mapped: bool) -> Any:
+    def fold(leaf: Array, has_rows: bool, is_mapped: bool) -> Any:
         if not (has_rows or is_mapped):
             return leaf
         leaf = jnp.expand_dims(leaf, [0] * (not is_mapped) + [1] * (not has_rows))
@@ -131,12 +132,14 @@ def _folded_arrays(
 
 
 @jax.jit(static_argnums=0)
-def _reduce(reduce: Callable[[Any, Chunk], Any], saved: Any, inputs: Chunk) -> Any:
+def _reduce(reduce: Callable[[Any, Chunk], Any], saved: PyTree, inputs: Chunk) -> Any:
     return reduce(saved, inputs)
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def _run(work: Workload, replicates: int, reducing: Any, everything: Chunk, inputs: Any) -> Any:
+def _run(
+    work: Workload, replicates: int, reducing: PyTree, everything: Chunk, inputs: PyTree
+) -> Any:
     """`reducing` has the two functions of a `Reducer`, if there is one."""
 
     def run_on(on_cpu: bool, everything: Chunk, inputs: Chunk) -> Any:
@@ -183,12 +186,12 @@ def _reduced(job: Job, everything: Chunk, reducer: Reducer, replicates: int, siz
 
 
 @jax.custom_jvp
-def _without_gradient(inputs: Any) -> Any:
+def _without_gradient(inputs: PyTree) -> Any:
     return inputs
 
 
 @_without_gradient.defjvp
-def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+def _refuse_gradient(primals: PyTree, tangents: PyTree) -> Any:
     raise ModelError(
         "a stochastic path has no derivative, and zero would mislead; differentiate the mean "
         "field with jaxsim.solve, or pass the inputs through jax.lax.stop_gradient"

@@ -6,6 +6,7 @@ A parameter whose bounds are above zero is mapped on a log scale.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jaxsim.dde.solving import system_for
 from jaxsim.fitting.noise import BALANCE_BOUNDS
 from jaxsim.fitting.objective import Objective
 from jaxsim.model.errors import Argument, ModelError, require_known
+from jaxsim.model.values import Array
 
 
 @jax.tree_util.register_dataclass
@@ -25,14 +27,14 @@ class Bounds:
     high: Any
     names: tuple[str, ...] = field(metadata={"static": True})
 
-    def _ends(self, xp: Any) -> tuple[Any, Any, Any]:
+    def _ends(self, xp: ModuleType) -> tuple[Any, Any, Any]:
         logged = self.low > 0
         low, high = (
             xp.where(logged, xp.log(xp.where(logged, end, 1)), end) for end in (self.low, self.high)
         )
         return logged, low, high - low
 
-    def values(self, point: Any, xp: Any = np) -> Any:
+    def values(self, point: Array, xp: ModuleType = np) -> Any:
         logged, low, width = self._ends(xp)
         scaled = low + width * point
         return xp.where(logged, xp.exp(xp.where(logged, scaled, 0)), scaled)

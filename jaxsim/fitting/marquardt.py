@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxsim.backend.control import choose
+from jaxsim.model.values import PyTree
 
 _LONGEST_MOVE = 0.25
 _FIRST_DAMPING, _STUCK, _LEAST_CURVATURE = 0.01, 1e3, 100
@@ -49,7 +50,7 @@ def _init(point: Any) -> State:
 
 
 def _update(
-    gradient: Any, state: Any, point: Any = None, *, value: Any, curvature: Any, **_: Any
+    gradient: Any, state: PyTree, point: Any = None, *, value: Any, curvature: Any, **_: Any
 ) -> tuple[jax.Array, State]:
     old, moved = state.base, point - state.base.point
     expected = -(old.gradient + old.curvature @ moved / 2) @ moved

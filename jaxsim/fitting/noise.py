@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.model.errors import Argument, ModelError, require_known
+from jaxsim.model.values import Array
 from jaxsim.readers.measurements import Observations
 
 SIZES = {
@@ -30,7 +31,7 @@ NO_ZEROS = (
 
 class Measured(NamedTuple):
     value: Any
-    sigma: Any
+    sigma: Array
     output: Any  # an index
     scale: Any  # for each output, the size of its data
 
@@ -94,7 +95,7 @@ def residuals(
     return Residuals(misfit, sd), sizes
 
 
-def _balance(name: str, given: Mapping[str, Any], scale: Any) -> Any:
+def _balance(name: str, given: Mapping[str, Any], scale: Array) -> Any:
     if f"balance.{name}" in given:
         return given[f"balance.{name}"] * scale
     if not {f"sd.{name}", f"cv.{name}"} <= given.keys():

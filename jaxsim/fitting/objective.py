@@ -23,7 +23,7 @@ from jaxsim.model.errors import Argument, Message, ModelError, describe_unknown,
 from jaxsim.model.events import FIELDS, Dose, read_doses
 from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
-from jaxsim.model.values import as_numbers, read_overrides
+from jaxsim.model.values import Array, as_numbers, read_overrides
 from jaxsim.readers.measurements import Observations, read_observations
 from jaxsim.results.result import Solution
 
@@ -161,7 +161,7 @@ class Design:
 @dataclass(frozen=True)
 class Objective:
     groups: tuple[Group, ...]
-    place: Any
+    place: Array
     measured: noise.Measured
     design: Design = field(metadata={"static": True})
 
@@ -236,7 +236,7 @@ class Objective:
         return dataclasses.replace(self, design=dataclasses.replace(self.design, solver=solver))
 
 
-def _moment(time: Any, t0: float) -> jax.Array:
+def _moment(time: Array, t0: float) -> jax.Array:
     """Just long enough for the solver to tell two times apart, in the present precision."""
     tie = max(float(jnp.finfo(jnp.result_type(float)).eps), AFTER_EVERYTHING)
     return 16 * tie * (jnp.abs(jnp.nan_to_num(time)) + 2 * abs(t0)) + 1e-20

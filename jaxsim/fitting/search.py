@@ -23,6 +23,7 @@ from jaxsim.fitting import marquardt, noise
 from jaxsim.fitting.bounds import Bounds
 from jaxsim.fitting.marquardt import Base
 from jaxsim.fitting.objective import Objective
+from jaxsim.model.values import Array, PyTree
 from jaxsim.results.status import Status
 
 _ROUND = 10  # iterations between looks at progress and at Ctrl-C
@@ -38,7 +39,7 @@ class Start(NamedTuple):
     residuals: noise.Residuals  # at the best point, like `details`
     details: Any
     point: jax.Array
-    state: Any
+    state: PyTree
     iterations: jax.Array
     idle: jax.Array  # iterations since the loss last fell by much
     status: jax.Array  # of the last solve
@@ -47,7 +48,12 @@ class Start(NamedTuple):
 
 
 def _iterate(
-    objective: Objective, bounds: Bounds, optimizer: Any, held: jax.Array, limit: Any, start: Start
+    objective: Objective,
+    bounds: Bounds,
+    optimizer: Any,
+    held: jax.Array,
+    limit: Array,
+    start: Start,
 ) -> Start:
     kinds, data = objective.design.kinds, objective.measured
 

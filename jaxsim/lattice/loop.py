@@ -17,6 +17,7 @@ from jaxsim.lattice.choices import Draws
 from jaxsim.lattice.fields import kinds_at_sites
 from jaxsim.lattice.state import Numbers, World
 from jaxsim.lattice.step import Engine, counts_of, start, step
+from jaxsim.model.values import Array, PyTree
 
 
 class Shared(NamedTuple):
@@ -103,7 +104,7 @@ class Replicates:
         outputs, parallel = chunk.shared.outputs, self.engine.form.parallel
         lanes = self.chunk_size if parallel else 1
 
-        def write(table: jax.Array, value: jax.Array, *place: Any) -> jax.Array:
+        def write(table: jax.Array, value: jax.Array, *place: Array) -> jax.Array:
             value = jnp.expand_dims(value, range(parallel, len(place)))
             return lax.dynamic_update_slice(
                 table, value, (*place, *[jnp.int32(0)] * (table.ndim - len(place)))
@@ -113,13 +114,13 @@ class Replicates:
             (row, output, steps, recorded, world, saved), budget = loop
             wanted = outputs[output]
 
-            def advance(inner: Any) -> Any:
+            def advance(inner: PyTree) -> Any:
                 after = self._each(
                     chunk, row, lambda *given: step(self.engine, *given)[0], inner[0]
                 )
                 return after, inner[1] + 1, inner[2] - chunk.metered
 
-            def going(inner: Any) -> jax.Array:
+            def going(inner: PyTree) -> jax.Array:
                 return (inner[1] < wanted) & (inner[2] > 0) & jnp.any(inner[0].status == 0)
 
             world, steps, budget = lax.while_loop(going, advance, (world, steps, budget))

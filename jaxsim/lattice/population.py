@@ -24,6 +24,7 @@ from jaxsim.lattice.state import (
 )
 from jaxsim.lattice.turn import Outcome
 from jaxsim.model.lattice.definition import TOTALS, Stage
+from jaxsim.model.values import Array
 from jaxsim.results.status import Status
 
 
@@ -83,7 +84,7 @@ def close_up(context: Context, world: World, daughters: Any) -> World:
     form, old_size = context.form, world.size
     columns = [name for name in world.tables if name != "cells"]
 
-    def moved(tables: Tables, slot: Any, to: Any, new_id: Any) -> Patch:
+    def moved(tables: Tables, slot: Array, to: Any, new_id: Any) -> Patch:
         row = {name: get(tables[name], slot) for name in columns}
         row["id"] = jnp.where(slot >= old_size, new_id, row["id"])
         patch: Patch = {name: [(to, value)] for name, value in row.items()}
@@ -99,7 +100,7 @@ def close_up(context: Context, world: World, daughters: Any) -> World:
         size, next_id = kept[-1], world.next_id + born[-1]
     else:
 
-        def visit(slot: jax.Array, _: None, tables: Tables, counts: Any) -> Any:
+        def visit(slot: jax.Array, _: None, tables: Tables, counts: Array) -> Any:
             alive = get(tables["kind"], slot) > 0
             return moved(tables, slot, *counts), (
                 counts[0] + alive,

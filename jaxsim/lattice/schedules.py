@@ -37,6 +37,7 @@ from jaxsim.lattice.turn import Outcome, Turn, TurnDraws, blind_target, take_tur
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import Stage
 from jaxsim.model.lattice.grid import site_count
+from jaxsim.model.values import PyTree
 
 _LAST = np.uint32(2**32 - 1)
 
@@ -251,7 +252,7 @@ class Turns:
         return {f"log.{name}": [(index, value)] for name, value in columns.items()}
 
     def in_order(self, start: Taken) -> Taken:
-        def visit(index: jax.Array, row: Any, tables: Tables, carry: Any) -> Any:
+        def visit(index: jax.Array, row: Any, tables: Tables, carry: PyTree) -> Any:
             turn = self._turn(index, row, tables)
             after = carry[0] + turn.totals, carry[1] | (turn.outcome == Outcome.INVALID.value)
             return turn.patch | self._log(index, turn), after

@@ -30,7 +30,7 @@ from jaxsim.model.lattice.definition import TOTALS, Program, Stage
 from jaxsim.model.lattice.grid import site_count
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import label
-from jaxsim.model.values import is_traced
+from jaxsim.model.values import PyTree, is_traced
 from jaxsim.results.base import Places
 from jaxsim.results.names import GRIDS, ModelNames, firing_names
 from jaxsim.results.result import LatticeResult
@@ -57,7 +57,7 @@ class LatticeReader:
             *((name, (_TOTALS, place)) for place, name in enumerate(totals)),
         )
 
-    def __call__(self, saved: Any, inputs: None) -> tuple[dict[str, Any], Any]:
+    def __call__(self, saved: PyTree, inputs: None) -> tuple[dict[str, Any], Any]:
         outputs, xp = saved.outputs, module_of(saved)
         counts, totals = outputs["counts"], outputs["totals"]
         events = _total(totals[:, -1], range(len(self.rules)))
@@ -72,7 +72,7 @@ class LatticeReader:
         return arrays | ({GRIDS: outputs["grids"]} if self.grids else {}), events
 
 
-def _total(totals: Any, rules: Sequence[int]) -> Any:
+def _total(totals: PyTree, rules: Sequence[int]) -> Any:
     """It stops at the largest count, and is -1 from a failure on."""
     xp = module_of(totals)
     total = xp.zeros_like(totals[..., 0])

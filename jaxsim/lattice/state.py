@@ -21,7 +21,7 @@ from jaxsim.model.expression import Expression
 from jaxsim.model.lattice.definition import Program
 from jaxsim.model.lattice.grid import coordinates, neighbor, site_count
 from jaxsim.model.lattice.placement import Layout
-from jaxsim.model.values import Named, guarded
+from jaxsim.model.values import Array, Named, PyTree, guarded
 
 Tables = dict[str, jax.Array]
 Patch = dict[str, list[tuple[Any, Any]]]  # for each table, indexes and values, written in order
@@ -38,7 +38,7 @@ class Form:
     hinted: bool = False  # whether each serial loop is a CPU kernel of its own
 
 
-def get(table: Any, index: Any) -> jax.Array:
+def get(table: Any, index: Array) -> jax.Array:
     return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
 
 
@@ -75,7 +75,7 @@ def in_turn(
     prepare: Callable[[jax.Array, Tables], Any],
     visit: Callable[[jax.Array, Any, Tables, Any], tuple[Patch, Any]],
     tables: Tables,
-    carry: Any = None,
+    carry: PyTree = None,
 ) -> tuple[Tables, Any]:
     """Visit the numbers below `count` in order. `prepare` gives a block of them a row each.
 
@@ -84,13 +84,13 @@ def in_turn(
     """
     size = min(_BLOCK, 1 << max(most - 1, 0).bit_length())
 
-    def run(tables: Tables, carry: Any) -> tuple[Tables, Any]:
-        def block(index: jax.Array, loop: Any) -> Any:
+    def run(tables: Tables, carry: PyTree) -> tuple[Tables, Any]:
+        def block(index: jax.Array, loop: PyTree) -> Any:
             first = index * size
             rows = prepare(first + jnp.arange(size, dtype=jnp.int32), loop[0])
 
             @jax.jit
-            def decide(within: jax.Array, tables: Tables, carry: Any) -> tuple[Patch, Any]:
+            def decide(within: jax.Array, tables: Tables, carry: PyTree) -> tuple[Patch, Any]:
                 row = jax.tree.map(lambda part: get(part, within), rows)
                 patch, after = visit(first + within, row, tables, carry)
                 patch = {
@@ -106,7 +106,7 @@ def in_turn(
                 live = first + within < count
                 return only(live, patch, tables), choose(live, after, carry)
 
-            def turn(within: jax.Array, inner: Any) -> Any:
+            def turn(within: jax.Array, inner: PyTree) -> Any:
                 written = put(inner[0], inner[2])
                 patch, after = decide(within, written, inner[1])
                 return written, after, patch
@@ -156,7 +156,7 @@ class World(NamedTuple):
     claims: jax.Array | None  # scratch over sites, for turns that are taken at once
 
 
-def fail(world: World, condition: Any, status: int, culprit: Any = 0) -> World:
+def fail(world: World, condition: Array, status: int, culprit: Any = 0) -> World:
     new = condition & (world.status == 0)
     return world._replace(
         status=jnp.where(new, jnp.int32(status), world.status),

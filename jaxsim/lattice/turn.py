@@ -16,6 +16,7 @@ from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, Program, Stage
 from jaxsim.model.lattice.grid import Grid, neighbor
 from jaxsim.model.lattice.placement import EXIT
+from jaxsim.model.values import Array
 
 
 class Outcome(enum.IntEnum):
@@ -208,7 +209,7 @@ def take_turn(
     fired = chosen >= 0
     done = fired & effect.possible
 
-    def place(index: Any, table: str) -> jax.Array:
+    def place(index: Array, table: str) -> jax.Array:
         return jnp.where(done & (index >= 0), index, len(tables[table]) - 1)
 
     patch: Patch = {"cells": [(place(site, "cells"), value) for site, value in effect.cells]}

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxsim.model.errors import ModelError
-from jaxsim.model.values import as_numbers, is_traced
+from jaxsim.model.values import Array, as_numbers, is_traced
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +74,7 @@ class History:
         5.0
     """
 
-    def __init__(self, times: Any, values: Mapping[str, Any]) -> None:
+    def __init__(self, times: Array, values: Mapping[str, Any]) -> None:
         self._times = times = as_numbers(times, "the times of a History")
         if times.ndim != 1 or len(times) < 2:
             raise ModelError("a History needs a list of at least two times")
@@ -86,7 +87,7 @@ class History:
             if rows.shape[:1] != times.shape:
                 raise ModelError(f"{name!r} has shape {rows.shape}; expected {len(times)} rows")
 
-    def __call__(self, t: Any, p: Any = None) -> dict[str, jax.Array]:
+    def __call__(self, t: Array, p: Any = None) -> dict[str, jax.Array]:
         t = jnp.asarray(t, float)
         if t.ndim:
             return jax.vmap(self)(t)
@@ -124,14 +125,14 @@ class Layout:
         first = Layout(self.shapes[:index]).size
         return slice(first, first + math.prod(self.shapes[index][1]))
 
-    def part(self, flat: Any, name: str) -> Any:
+    def part(self, flat: Array, name: str) -> Any:
         span, shape = self.span(name), dict(self.shapes)[name]
         part = jax.lax.slice_in_dim(flat, span.start, span.stop, axis=flat.ndim - 1)
         return part.reshape(flat.shape[:-1] + shape)
 
-    def split(self, flat: Any) -> dict[str, jax.Array]:
+    def split(self, flat: Array) -> dict[str, jax.Array]:
         return {name: self.part(flat, name) for name in self.names}
 
-    def join(self, values: Mapping[str, Any], dtype: Any) -> jax.Array:
+    def join(self, values: Mapping[str, Any], dtype: DTypeLike) -> jax.Array:
         parts = [jnp.broadcast_to(jnp.asarray(values[n], dtype), s).ravel() for n, s in self.shapes]
         return jnp.concatenate(parts) if parts else jnp.zeros(0, dtype)

@@ -3,10 +3,12 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import jax.scipy.special
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxsim.model import expression as ex
 from jaxsim.model.expression import COMPARISONS, ONE, ZERO, Expression
@@ -25,14 +27,14 @@ def _logic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda xp, *values: functools.reduce(function, [value != 0 for value in values])
 
 
-def _piecewise(xp: Any, *values: Any) -> Any:
+def _piecewise(xp: ModuleType, *values: Any) -> Any:
     result = values[-1] if len(values) % 2 else np.nan
     for value, condition in reversed(list(zip(values[::2], values[1::2], strict=False))):
         result = xp.where(condition != 0, value, result)
     return result
 
 
-def _factorial(xp: Any, value: Any) -> Any:
+def _factorial(xp: ModuleType, value: Any) -> Any:
     if xp is np:
         from scipy.special import gamma
 
@@ -75,11 +77,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _moved(xp: Any, value: Any, direction: int) -> Any:
+def _moved(xp: ModuleType, value: Any, direction: int) -> Any:
     return value * (1 + direction * _ROUNDING * xp.sign(value))
 
 
-def _level(xp: Any, left: Any, right: Any) -> Any:
+def _level(xp: ModuleType, left: Any, right: Any) -> Any:
     return (left >= _moved(xp, right, -1)) & (left <= _moved(xp, right, 1))
 
 
@@ -97,7 +99,7 @@ _FORGIVING: dict[str, Callable[..., Any]] = {
 }
 
 
-def _single_quotient(xp: Any, left: Any, right: Any) -> Any:
+def _single_quotient(xp: ModuleType, left: Any, right: Any) -> Any:
     """Exactly 1 for equal numbers, however a device divides, so that `1 - X / K` is 0 at K."""
     quotient = OPERATIONS["divide"](xp, left, right)
     return xp.where((left == right) & (quotient > 0), 1, quotient)
@@ -115,8 +117,8 @@ def evaluate(
     expression: Expression,
     values: Mapping[str, Any],
     time: Any,
-    xp: Any = np,
-    dtype: Any = np.float64,
+    xp: ModuleType = np,
+    dtype: DTypeLike = np.float64,
     special: Callable[[Expression], Any] | None = None,
     forgiving: bool = True,
 ) -> Any:

@@ -5,6 +5,7 @@ time.
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -124,7 +125,9 @@ def _number(value: Any, parameters: Collection[str], where: str) -> Any:
     return value
 
 
-def requirements(dose: Mapping[str, Any], t0: Any, xp: Any = np) -> dict[str, tuple[Any, str]]:
+def requirements(
+    dose: Mapping[str, Any], t0: Any, xp: ModuleType = np
+) -> dict[str, tuple[Any, str]]:
     """For each field, whether it is valid and what it has to be."""
     time, amount, duration, every, count = (dose[field] for field in FIELDS)
     return {

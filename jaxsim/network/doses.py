@@ -10,6 +10,7 @@ import functools
 import operator
 import weakref
 from collections.abc import Mapping, Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from jaxsim.model.definition import Definition, ParsedEvent
 from jaxsim.model.errors import Message, ModelError, Phrase
 from jaxsim.model.events import Dose, check_dose, read_doses, requirements
 from jaxsim.model.expression import ONE, TIME, ZERO, Expression, apply
-from jaxsim.model.values import Values, compute, is_traced
+from jaxsim.model.values import Array, Values, compute, is_traced
 
 _ROUNDING = 2.0**-50
 _FEWEST_FOR_A_TABLE, _SHORTEST_TABLE = 4, 1024
@@ -42,7 +43,7 @@ class Bolus(NamedTuple):
 
 
 def read_boluses(
-    doses: Sequence[Dose] | None, definition: Definition, values: Values, t0: Any
+    doses: Sequence[Dose] | None, definition: Definition, values: Values, t0: Array
 ) -> tuple[Bolus, ...]:
     def number(given: Any, where: str) -> Any:
         if not isinstance(given, Expression):
@@ -61,7 +62,7 @@ def read_boluses(
     return tuple(boluses)
 
 
-def _check(index: int, dose: Mapping[str, Any], t0: Any) -> Any:
+def _check(index: int, dose: Mapping[str, Any], t0: Array) -> Any:
     known = {key: np.asarray(_VALID[key]) if is_traced(dose[key]) else dose[key] for key in dose}
     check_dose(index, known, -np.inf if is_traced(dose["time"], t0) else t0)
     for field, (valid, wanted) in _requirements(known, 0 if is_traced(t0) else t0, np).items():
@@ -74,7 +75,7 @@ def _check(index: int, dose: Mapping[str, Any], t0: Any) -> Any:
     return functools.reduce(operator.and_, (valid for valid, _ in checks))
 
 
-def _requirements(dose: Mapping[str, Any], t0: Any, xp: Any) -> dict[str, tuple[Any, str]]:
+def _requirements(dose: Mapping[str, Any], t0: Any, xp: ModuleType) -> dict[str, tuple[Any, str]]:
     """What a stochastic run asks of a dose, beyond what `solve` does."""
     size, single = abs(dose["amount"]), dose["amount"].dtype == np.float32
     is_whole = abs(size - size.round()) <= (2.0**-22 if single else 1e-12) * size

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxsim.backend.hints import Stage, inline
 from jaxsim.model.definition import ParsedEvent
@@ -45,7 +46,9 @@ class Choice(NamedTuple):
     endless: jax.Array
 
 
-def empty_queue(triggers: Sequence[ParsedEvent], was_true: Sequence[Any], dtype: Any) -> EventQueue:
+def empty_queue(
+    triggers: Sequence[ParsedEvent], was_true: Sequence[Any], dtype: DTypeLike
+) -> EventQueue:
     zero = jnp.int32(0)
 
     def room(trigger: ParsedEvent) -> tuple[Any, ...]:

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.definition import ParsedEvent
 from jaxsim.model.expression import Expression
+from jaxsim.model.values import Array, PyTree
 
 Change = tuple[tuple[int, int], ...]  # (index of a count, molecules gained)
 
@@ -53,7 +55,7 @@ class Tree:
     branches: int
     fans: tuple[int, ...]
 
-    def surplus(self, dtype: Any) -> float:
+    def surplus(self, dtype: DTypeLike) -> float:
         """How many proposals a branch makes for each one that reaches a reaction."""
         return math.prod(1 + overreach(fan) * (dtype == "float32") for fan in self.fans)
 
@@ -116,8 +118,8 @@ class Program:
 class Table(NamedTuple):
     """Product laws as indexes. Counts have a row for each species, and then one that holds 1."""
 
-    hub: Any  # (terms, bundles): a row of the counts
-    less: Any  # (terms, bundles): what is taken from it
+    hub: Array  # (terms, bundles): a row of the counts
+    less: Array  # (terms, bundles): what is taken from it
     member: Any  # (leaves,): a row of the counts
     rate: Any  # (leaves,)
     changed: Any  # (changes, leaves): a row of the counts
@@ -130,7 +132,7 @@ class Table(NamedTuple):
 class MostlyShared(NamedTuple):
     """A vector that replicates share, but for the few places at which each has its own value."""
 
-    shared: Any
+    shared: PyTree
     places: Any
     own: Any
 
@@ -143,7 +145,7 @@ class Numbers(NamedTuple):
     """What one replicate reads and never changes. Times are counted from `t0`."""
 
     constants: dict[str, Any]
-    lowest_rate: Any  # the least of 0 and the fixed signs, so that a step tests them all at once
+    lowest_rate: Array  # the least of 0 and the fixed signs, so that a step tests them all at once
     times: dict[str, Clock]
     delays: tuple[Clock, ...]  # by queue
     t0: Clock

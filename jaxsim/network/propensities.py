@@ -25,7 +25,7 @@ from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate, factors
 from jaxsim.model.expression import Expression, apply, name, rewrite, substitute
-from jaxsim.model.values import Named
+from jaxsim.model.values import Array, Named
 
 IsFixed = Callable[[Expression], bool]
 
@@ -85,7 +85,7 @@ def whole_gains(gains: Mapping[str, float], source: str) -> dict[str, int]:
 def call_propensity(
     function: Callable[..., Any], time: Any, counts: Mapping[str, Any], params: Mapping[str, Any]
 ) -> Any:
-    def named(t: Any, x: Any, p: Any) -> Any:
+    def named(t: Array, x: Any, p: Any) -> Any:
         return jnp.asarray(function(t, Named("species", x), Named("parameter", p)))
 
     arguments = (time, dict(counts), dict(params))

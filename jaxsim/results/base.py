@@ -215,7 +215,7 @@ class Ensemble(Run):
         return f"<{type(self).__name__} of {self._model.title!r}: {kept}{size}, {times} times>"
 
 
-def constant_paths(value: Any, valid: jax.Array, lacking: int) -> jax.Array:
+def constant_paths(value: Array, valid: jax.Array, lacking: int) -> jax.Array:
     """A value that lacks the last axes of `valid`, spread over them; NaN where it is not valid."""
     value = jnp.expand_dims(jnp.asarray(value, float), range(valid.ndim - lacking, valid.ndim))
     return jnp.where(jnp.expand_dims(valid, range(valid.ndim, value.ndim)), value, jnp.nan)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
 from jaxsim.model.errors import Argument, ModelError
-from jaxsim.model.values import as_numbers, is_traced
+from jaxsim.model.values import Array, as_numbers, is_traced
 from jaxsim.results.sums import module_of
 
 _MOST_BINS = 2**24
@@ -43,7 +43,7 @@ class Binned(NamedTuple):
     """`counts` has `below` and `above` at its ends."""
 
     times: Any
-    edges: Any
+    edges: Array
     counts: Any
 
 

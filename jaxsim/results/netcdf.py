@@ -14,7 +14,7 @@ import numpy as np
 from jaxsim.backend.devices import platform_of
 from jaxsim.model.events import FIELDS
 from jaxsim.model.expression import Expression
-from jaxsim.model.values import as_numbers
+from jaxsim.model.values import Array, as_numbers
 from jaxsim.results import host
 from jaxsim.results.base import Ensemble, Run, part_of
 from jaxsim.results.histograms import Binned
@@ -225,7 +225,7 @@ def _text(name: str) -> str:
 
 
 def _json(content: Any) -> str:
-    def plain(value: Any) -> Any:
+    def plain(value: Array) -> Any:
         if isinstance(value, Expression):
             return str(value)
         array = np.asarray(value)

@@ -19,6 +19,7 @@ from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.lattice.grid import Grid, sites_of
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import Hook, Phase, Rule
+from jaxsim.model.values import Array
 
 _RULE_ARGUMENTS = (
     *("name", "kind", "other", "prob", "rate", "blocked", "weights", "daughter", "to", "result"),
@@ -168,7 +169,7 @@ def _functions_in(given: Any) -> Iterator[Any]:
             yield from _functions_in(each)
 
 
-def _parts(value: Any, home: Any, seen: dict[int, Any]) -> Iterator[Any]:
+def _parts(value: Array, home: Any, seen: dict[int, Any]) -> Iterator[Any]:
     """Its code, and the numbers and functions that the code refers to. Nothing is called."""
     if isinstance(value, numbers.Number | str | bytes | None):
         yield value
@@ -186,7 +187,7 @@ def _parts(value: Any, home: Any, seen: dict[int, Any]) -> Iterator[Any]:
             yield from _parts(each, home, seen)
 
 
-def _contents(value: Any, home: Any) -> list[Any]:
+def _contents(value: Array, home: Any) -> list[Any]:
     if isinstance(value, types.CodeType):
         return [value.co_code, value.co_names, value.co_consts]
     if hasattr(value, "__wrapped__"):

@@ -13,11 +13,15 @@ be negative.
 """
 
 import functools
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+
+from jaxsim.model.values import Array
 
 BITS = 11
 LOW_BITS = 2 * BITS
@@ -36,9 +40,9 @@ class MomentSums(NamedTuple):
     value's extremes are both infinite.
     """
 
-    lowest: Any
-    highest: Any
-    top: Any
+    lowest: Array
+    highest: Array
+    top: Array
     high: Any
     low: Any
 
@@ -119,7 +123,7 @@ def _decomposed(values: jax.Array) -> tuple[jax.Array, jax.Array]:
     return size, biased.astype(jnp.int32) + (limits.minexp - 1 - limits.nmant)
 
 
-def _carried(high: Any, low: Any) -> tuple[Any, Any]:
+def _carried(high: Array, low: Array) -> tuple[Any, Any]:
     return high + (low >> LOW_BITS), low & (2**LOW_BITS - 1)
 
 
@@ -135,7 +139,7 @@ def combine(first: MomentSums, second: MomentSums) -> MomentSums:
     )
 
 
-def _aligned(found: MomentSums, top: Any, xp: Any) -> tuple[Any, Any]:
+def _aligned(found: MomentSums, top: Array, xp: ModuleType) -> tuple[Any, Any]:
     """Its sums as they would be had its digits begun at `top`."""
     if found.digits == DIGITS["int32"]:
         return found.high, found.low
@@ -163,8 +167,8 @@ def _sources(digits: int) -> np.ndarray:
 class Statistics(NamedTuple):
     """All are NaN from a failure on. On the host they are in double precision."""
 
-    mean: Any
-    std: Any
+    mean: Array
+    std: Array
     min: Any
     max: Any
 
@@ -208,11 +212,11 @@ def _digit_places(digits: int) -> np.ndarray:
     return matrices.reshape(2, -1, matrices.shape[-1])
 
 
-def _raised(number: Any, places: int, xp: Any) -> Any:
+def _raised(number: Any, places: int, xp: ModuleType) -> Any:
     return xp.pad(number, [(0, 0)] * (number.ndim - 1) + [(places, 0)])[..., : number.shape[-1]]
 
 
-def _settled(number: Any, xp: Any) -> Any:
+def _settled(number: Any, xp: ModuleType) -> Any:
     """With no digit much beyond half the base, so that the leading one outweighs the rest."""
     for _ in range(2):
         carry = (number + 2 ** (BITS - 1)) >> BITS
@@ -220,7 +224,7 @@ def _settled(number: Any, xp: Any) -> Any:
     return number
 
 
-def _rounded(number: Any, dtype: Any, xp: Any) -> tuple[Any, Any]:
+def _rounded(number: Any, dtype: DTypeLike, xp: ModuleType) -> tuple[Any, Any]:
     """A float, and the exponent of two that scales it: the number may be too large for one."""
     places = np.arange(number.shape[-1], dtype=np.int32)
     worth = xp.asarray((0.5 ** (BITS * places)).astype(dtype))

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jaxsim.backend.hints import Stage, inline, one_cpu_kernel, stored_once
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words, pack, unpack
+from jaxsim.model.values import Array, PyTree
 from jaxsim.network.program import Numbers, Program
 from jaxsim.ssa import table
 from jaxsim.ssa.delays import Addition, Ring
@@ -56,7 +57,7 @@ class Form:
 def step_lanes(
     step: Step,
     program: Program,
-    axes: Any,
+    axes: PyTree,
     numbers: Numbers,
     horizon: Clock,
     state: State,
@@ -91,7 +92,7 @@ def step_and_store(
 def _step_table(
     step: Step,
     program: Program,
-    axes: Any,
+    axes: PyTree,
     numbers: Numbers,
     rates: table.Rates,
     horizon: Clock,
@@ -118,7 +119,7 @@ def run_block(
     step: Step,
     program: Program,
     form: Form,
-    axes: Any,
+    axes: PyTree,
     numbers: Numbers,
     keys: Words,
     horizon: Clock,
@@ -138,7 +139,7 @@ def run_block(
         return [random_words(keys, steps, program.dtype, level) for level in range(len(choices))]
 
     def take(
-        lanes: Any, ring: Ring | None, draws: list[list[Words]]
+        lanes: PyTree, ring: Ring | None, draws: list[list[Words]]
     ) -> tuple[Any, Addition | None]:
         uniforms = [*map(uniforms_from, draws, choices)]
         if rates is not None:
@@ -173,14 +174,14 @@ def run_block(
     ), ring
 
 
-def _scan_on_accelerator(take: Callable[[Any], Any], lanes: Any, steps: int) -> Any:
+def _scan_on_accelerator(take: Callable[[Any], Any], lanes: PyTree, steps: int) -> Any:
     """A table is carried flat, or XLA would choose a layout that puts its lanes far apart."""
     shape = lanes[1] and lanes[1].counts.shape
 
-    def reshaped(lanes: Any, shape: Any) -> Any:
+    def reshaped(lanes: PyTree, shape: Any) -> Any:
         return lanes[0], lanes[1] and lanes[1]._replace(counts=lanes[1].counts.reshape(shape))
 
-    def turn(flat: Any, _: None) -> Any:
+    def turn(flat: Array, _: None) -> Any:
         after, added = take(reshaped(flat, shape))
         return reshaped(after, -1), added
 

@@ -15,6 +15,7 @@ from jaxsim.backend.hints import Stage
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
 from jaxsim.model.definition import value_and_size
+from jaxsim.model.values import PyTree
 from jaxsim.network.doses import OPENING
 from jaxsim.network.event_queue import EventQueue, any_of, empty_queue, next_event
 from jaxsim.results.status import Status
@@ -35,7 +36,7 @@ def fire(read: Evaluator, allowed: jax.Array, stage: Stage) -> tuple[jax.Array, 
     edges = zip(events, truths, state.event_state.was_true, strict=True)
     triggered = any_of([now if event.is_update else now & ~before for event, now, before in edges])
 
-    def execute(loop: Any) -> Any:
+    def execute(loop: PyTree) -> Any:
         (counts, variables, event_state), queue, rounds, _ = loop
         current = state._replace(counts=counts, variables=variables, event_state=event_state)
         after, queue, chosen = _execute_next(

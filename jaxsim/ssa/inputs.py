@@ -16,7 +16,7 @@ from jaxsim.ensemble.chunks import Chunk
 from jaxsim.model.arguments import LARGEST_COUNT, in_order
 from jaxsim.model.errors import Argument, Message, ModelError
 from jaxsim.model.reaction import describe_bad_delay
-from jaxsim.model.values import compute, is_traced
+from jaxsim.model.values import Array, PyTree, compute, is_traced
 from jaxsim.network.planning import Lifted, Plan
 from jaxsim.network.program import MostlyShared, Numbers, Program
 from jaxsim.network.request import LARGEST_CAPACITY, Request
@@ -46,7 +46,7 @@ def whole_ensemble(plan: Plan, request: Request, slots: int, room: int = 0) -> C
 
 
 def _failing_unless(
-    valid: Any, own: PerReplicate, batched: tuple[bool, ...]
+    valid: Array, own: PerReplicate, batched: tuple[bool, ...]
 ) -> tuple[PerReplicate, tuple[bool, ...]]:
     def with_limit(tree: PerReplicate, limit: Any) -> PerReplicate:
         return tree._replace(numbers=tree.numbers._replace(step_limit=limit))
@@ -67,7 +67,7 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[PerReplicate, tupl
     def varies(lifted: Lifted) -> bool:
         return not lifted.formula.names.isdisjoint(values.batched)
 
-    def has_rows(tree: Any, rank: int = 0) -> Any:
+    def has_rows(tree: PyTree, rank: int = 0) -> Any:
         return jax.tree.map(lambda leaf: np.ndim(leaf) > rank, tree)
 
     delays = [value_of(delay) for delay in plan.delays]
@@ -164,7 +164,7 @@ def _real(value: Any, dtype: str, source: str) -> Any:
     return value.astype(dtype)
 
 
-def whole_count(value: Any, species: str) -> Any:
+def whole_count(value: Array, species: str) -> Any:
     """An initial count as int32. A traced one that is not a count becomes -1, and so fails."""
     module = jnp if is_traced(value) else np
     if module is jnp and jnp.issubdtype(value.dtype, jnp.integer):
@@ -220,7 +220,7 @@ def starting_queues(program: Program, request: Request, delays: Sequence[Any]) -
     return Starting(counts, tuple(queues), valid)
 
 
-def _check_pending(label: str, times: Any, t0: Any, delay: Any) -> Any:
+def _check_pending(label: str, times: Array, t0: Array, delay: Array) -> Any:
     """A later time would be overtaken by a new initiation, and cannot have started by `t0`."""
     module = jnp if is_traced(times, t0, delay) else np
     times, delay = module.atleast_2d(times), module.reshape(delay, (-1, 1))

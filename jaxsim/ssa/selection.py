@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxsim.ensemble.keys import Words, double_uniform, single_uniform, threefry
 from jaxsim.network.program import overreach
@@ -27,7 +28,7 @@ class Uniforms(NamedTuple):
     fine: Any
 
 
-def random_words(key: Words, step: jax.Array, dtype: Any, level: int = 0) -> list[Words]:
+def random_words(key: Words, step: jax.Array, dtype: DTypeLike, level: int = 0) -> list[Words]:
     """The bits of one choice: one pair of words in single precision, and two in double.
 
     A step makes the choice of level 0, and one more at each level of a table.
@@ -52,7 +53,7 @@ def uniforms_from(draws: Sequence[Words], channels: int) -> Uniforms:
     return Uniforms(single_uniform(words[0]), coarse, fine + (coarse + fine) * overreach(channels))
 
 
-def largest_total(dtype: Any) -> float:
+def largest_total(dtype: DTypeLike) -> float:
     """Leaves room for the scaling in `select`."""
     return float(np.finfo(dtype).max) * 2.0**-13
 

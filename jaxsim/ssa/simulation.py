@@ -32,7 +32,7 @@ from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
-from jaxsim.model.values import is_traced
+from jaxsim.model.values import Array, PyTree, is_traced
 from jaxsim.network.planning import Plan
 from jaxsim.network.program import Program
 from jaxsim.network.request import Request, read_request
@@ -73,7 +73,7 @@ class NetworkReader:
             *((name, ("reals", place)) for place, name in enumerate(reals)),
         )
 
-    def __call__(self, saved: Any, inputs: Any) -> tuple[dict[str, Any], Any]:
+    def __call__(self, saved: PyTree, inputs: PyTree) -> tuple[dict[str, Any], Any]:
         times, params, idle = inputs
         counts, variables = saved.counts[:, : len(times)], saved.variables[:, : len(times)]
         reals, shape = variables[..., : len(self.variables)], counts.shape[:2]
@@ -98,7 +98,7 @@ class NetworkReader:
         arrays = {"counts": counts, "reals": reals}
         return {key: each for key, each in arrays.items() if each.size}, saved.ending.reactions
 
-    def _with_idle(self, counts: Any, idle: jax.Array, recorded: Any) -> jax.Array:
+    def _with_idle(self, counts: Array, idle: jax.Array, recorded: Array) -> jax.Array:
         reached = np.arange(counts.shape[1])[None, :, None] < recorded[:, None, None]
         idle = jnp.where(reached, idle.reshape(-1, 1, len(self.idle)), -1)
         left_out = np.isin(self.counts, self.idle)

@@ -77,7 +77,7 @@ class Queue(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """A time that a step may not pass, such as that of a completion, and the action to take there."""
+    """What events carry between steps: above all, whether each trigger was true."""
 
     moment: Clock
     action: Any

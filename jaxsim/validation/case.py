@@ -15,6 +15,7 @@ from jaxsim.model.arguments import output_times
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import Argument, Message, ModelError, SimulationError
 from jaxsim.model.network import Network
+from jaxsim.model.values import Array
 from jaxsim.results.names import CONCENTRATION, PENDING
 from jaxsim.validation.checks import Check, Reference
 from jaxsim.validation.conservation import conservation_laws
@@ -93,7 +94,7 @@ def _source(reference: Reference, jumps: Mapping[str, float]) -> Source:
 
 def model_case(
     model: Network,
-    times: Any,
+    times: Array,
     *,
     params: Any = None,
     initial: Any = None,

@@ -12,6 +12,7 @@ import numpy as np
 from jaxsim.model.arguments import nearest_outputs
 from jaxsim.model.errors import Argument, ModelError
 from jaxsim.model.network import Network
+from jaxsim.model.values import Array
 from jaxsim.readers import cells
 from jaxsim.validation.checks import (
     Check,
@@ -53,7 +54,7 @@ def compare(samples: Any, reference: Any, *, times: Any = None, tolerance: float
 
 
 def compare_with(
-    samples: Any, reference: Any, times: Any, tolerance: float, **arguments: Any
+    samples: Any, reference: Any, times: Array, tolerance: float, **arguments: Any
 ) -> Report:
     """`arguments` are for `exact`, where the reference is a model."""
     if not (isinstance(tolerance, numbers.Real) and 0 <= tolerance < 1):
@@ -71,7 +72,7 @@ def compare_with(
     return _report(samples, ours, reference, tolerance, reference._method)
 
 
-def _samples(source: Any, times: Any, known: Collection[str]) -> Samples:
+def _samples(source: Any, times: Array, known: Collection[str]) -> Samples:
     found = read_data(source, times, list(known))
     if not isinstance(found, Samples):
         raise ModelError("the samples come first, and a table of means and SDs second")

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxsim.model.arguments import output_times
 from jaxsim.model.errors import Argument, ModelError
-from jaxsim.model.values import as_numbers
+from jaxsim.model.values import Array, as_numbers
 from jaxsim.readers import cells
 from jaxsim.readers.columns import time_titles
 from jaxsim.readers.sheets import Landmark, Sheet, read_sheet
@@ -40,7 +40,9 @@ class Samples(NamedTuple):
     values: dict[str, np.ndarray]  # each as (replicates, times)
 
 
-def read_data(source: Any, times: Any, known: Sequence[str] = ()) -> Samples | dict[str, Reference]:
+def read_data(
+    source: Any, times: Array, known: Sequence[str] = ()
+) -> Samples | dict[str, Reference]:
     """`times` is for arrays, and a column with one of the `known` names is a quantity."""
     import pandas
     import xarray
@@ -69,7 +71,7 @@ def read_data(source: Any, times: Any, known: Sequence[str] = ()) -> Samples | d
     return _from_arrays(source if isinstance(source, Mapping) else {UNNAMED: source}, times)
 
 
-def _from_trajectories(paths: Sequence[Mapping[str, Any]], times: Any) -> Samples:
+def _from_trajectories(paths: Sequence[Mapping[str, Any]], times: Array) -> Samples:
     """As GillesPy2 gives them, or a loop over rebop."""
     for title in cells.alike("time", map(str, paths[0]))[:1]:
         paths = [{"time" if key == title else key: path[key] for key in path} for path in paths]
@@ -99,7 +101,7 @@ def _from_run(run: Any) -> Samples:
     return _from_arrays({k: v for k, v in paths.items() if v.ndim == 2}, host.host_times(run))
 
 
-def _from_arrays(arrays: Mapping[Any, Any], times: Any) -> Samples:
+def _from_arrays(arrays: Mapping[Any, Any], times: Array) -> Samples:
     times, values = output_times(times, -np.finfo(float).max)[0], {}
     for name, array in arrays.items():
         if np.ma.is_masked(array):

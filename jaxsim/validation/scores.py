@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxsim.model.errors import ModelError
-from jaxsim.model.values import is_traced
+from jaxsim.model.values import Array, is_traced
 
 _BLOCK = 512
 
@@ -39,7 +40,7 @@ def z_scores(samples: Any, mean: Any, sd: Any) -> jax.Array:
     return _settle(z_of(found, len(samples)), found, jnp.asarray(sd))
 
 
-def y_scores(samples: Any, mean: Any, sd: Any) -> jax.Array:
+def y_scores(samples: Any, mean: Array, sd: Array) -> jax.Array:
     """`sqrt(n / 2) (S2 / sd^2 - 1)`, where `S2` is the average of `(samples - mean)^2`.
 
     Shapes, an `sd` of 0 and failed replicates are treated as in `z_scores`.
@@ -56,7 +57,7 @@ def y_of(found: Moments, replicates: int) -> Any:
     return math.sqrt(replicates / 2) * (found.second - 1)
 
 
-def moments(samples: Any, mean: Any, sd: Any) -> Moments:
+def moments(samples: Any, mean: Array, sd: Array) -> Moments:
     samples, mean, sd = (_as_array(value) for value in (samples, mean, sd))
     _check(samples, mean, sd)
     counts = samples.dtype.kind in "biu"
@@ -68,7 +69,7 @@ def moments(samples: Any, mean: Any, sd: Any) -> Moments:
     return _moments(samples, *centre(mean, sd, counts, dtype), sd.astype(dtype))
 
 
-def centre(mean: Any, sd: Any, counts: bool, dtype: Any) -> tuple[Any, Any]:
+def centre(mean: Array, sd: Array, counts: bool, dtype: DTypeLike) -> tuple[Any, Any]:
     """The mean in two parts, so that single precision does not round a large one."""
     whole = mean.astype(jnp.result_type(int) if counts else dtype)
     rest = mean - whole.astype(mean.dtype)
@@ -83,7 +84,7 @@ def deviations(samples: jax.Array, whole: jax.Array, rest: jax.Array) -> jax.Arr
     return jnp.where(samples < 0, jnp.nan, found) if signed else found
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: Array) -> Any:
     return (
         jnp.asarray(value)
         if is_traced(value) or isinstance(value, jax.Array)
@@ -91,7 +92,7 @@ def _as_array(value: Any) -> Any:
     )
 
 
-def _check(samples: Any, mean: Any, sd: Any) -> None:
+def _check(samples: Any, mean: Array, sd: Array) -> None:
     if not samples.ndim or not len(samples):
         raise ModelError(f"samples has shape {samples.shape}; it needs replicates on axis 0")
     points = samples.shape[1:]

@@ -15,7 +15,7 @@ from jaxsim.model.lattice.grid import Grid, mask_of
 from jaxsim.model.lattice.placement import read_starts
 from jaxsim.model.lattice.rules import Field, Hook, Phase, Rule, is_pairwise, label
 from jaxsim.model.parsing import IDENTIFIER, parse
-from jaxsim.model.values import as_numbers, compute, is_traced
+from jaxsim.model.values import Array, as_numbers, compute, is_traced
 
 TOTALS = ("births", "deaths", "entries", "exits")
 MOST_KINDS, LONGEST_FIELD_AXIS = 127, 2048
@@ -138,7 +138,7 @@ class Program:
         known = [*self.params, *self.state, *self.fields]
         known += [] if isinstance(rule, lr.Influx) else self.attributes
 
-        def read(value: Any) -> Any:
+        def read(value: Array) -> Any:
             if value is None or callable(value):
                 return value
             formula = self._formula(value, known, where)

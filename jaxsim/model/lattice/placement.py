@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxsim.model.errors import Argument, ModelError
 from jaxsim.model.lattice.grid import BEYOND, Grid, site_count, sites_of
-from jaxsim.model.values import as_numbers, is_traced
+from jaxsim.model.values import Array, as_numbers, is_traced
 
 BLOCKED, EXIT = -1, -2  # in a cell; otherwise it has 0 or an agent's slot plus one
 
@@ -25,8 +25,8 @@ class Layout(NamedTuple):
 
     cells: Any
     site: Any
-    kind: Any
-    free: Any
+    kind: Array
+    free: Array
     free_count: Any
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxsim.model.dde import DDE
 from jaxsim.model.events import Dose
+from jaxsim.model.values import Array
 from jaxsim.readers.files import bundled_models
 from jaxsim.validation.case import Known, SolveCase
 
@@ -89,7 +90,7 @@ def stiff() -> SolveCase:
     """The solution goes on as its history does, with a relaxation rate of over 12,000."""
     rate = -2 - math.exp(3 * math.pi)
 
-    def exact(t: Any, p: Any) -> dict[str, Any]:
+    def exact(t: Array, p: Any) -> dict[str, Any]:
         return {"y": jnp.exp(-2 * t) + jnp.sin(t)}
 
     model = DDE(

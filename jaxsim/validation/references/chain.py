@@ -11,7 +11,7 @@ from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
-from jaxsim.model.values import is_traced, read_overrides, resolve
+from jaxsim.model.values import Array, is_traced, read_overrides, resolve
 from jaxsim.network.propensities import call_propensity, law_factors, law_inputs, whole_gains
 from jaxsim.network.request import refuse_deterministic
 from jaxsim.ssa.inputs import whole_count
@@ -22,7 +22,7 @@ class NoReferenceError(ModelError):
 
 
 def starting_values(
-    model: Network, params: Mapping[str, Any] | None, initial: Mapping[str, Any] | None, t0: Any
+    model: Network, params: Mapping[str, Any] | None, initial: Mapping[str, Any] | None, t0: Array
 ) -> dict[str, Any]:
     """Every name's value at `t0`, which all replicates must share."""
     definition = model._definition
