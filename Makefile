@@ -20,7 +20,8 @@ test-slow: $(VENV)/.installed-dev
 # The engines' contracts, through the kernels that a GPU would be given.
 test-kernels: $(VENV)/.installed-dev
 	JAXSIM_KERNELS=host $(BIN)/python -m pytest -n 2 --dist worksteal \
-	    $(or $(TESTS),tests/ssa tests/dde tests/ensemble/test_saving.py)
+	    $(or $(TESTS),tests/ssa tests/dde tests/ensemble/test_saving.py \
+	    tests/validation/test_dsmts_processes.py)
 
 test-exhaustive: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m exhaustive $(TESTS)
@@ -40,6 +41,7 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/dde.py
 	$(BIN)/python benchmarks/lattice.py
 	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/vmap.py
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

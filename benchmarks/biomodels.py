@@ -23,11 +23,31 @@ WORKERS = multiprocessing.get_context("forkserver")
 WORKERS.set_forkserver_preload(["jaxsim", "libsbml", "roadrunner", "scipy.special"])
 
 
+def with_findable_times(path):
+    """The SBML with `time >= T` for `time == T` in triggers, an instant that CVODE steps over."""
+    import libsbml
+
+    def widen(node):
+        children = [node.getChild(index) for index in range(node.getNumChildren())]
+        kinds = [child.getType() for child in children]
+        if node.getType() == libsbml.AST_RELATIONAL_EQ and libsbml.AST_NAME_TIME in kinds:
+            first = kinds[0] == libsbml.AST_NAME_TIME
+            node.setType(libsbml.AST_RELATIONAL_GEQ if first else libsbml.AST_RELATIONAL_LEQ)
+        for child in children:
+            widen(child)
+
+    document = libsbml.readSBMLFromFile(str(path))
+    for event in document.getModel().getListOfEvents():
+        if event.isSetTrigger() and event.getTrigger().isSetMath():
+            widen(event.getTrigger().getMath())
+    return libsbml.writeSBMLToString(document)
+
+
 def reference(path, times, names, rtol):
     import roadrunner
 
     roadrunner.Logger.setLevel(roadrunner.Logger.LOG_FATAL)
-    runner = roadrunner.RoadRunner(str(path))
+    runner = roadrunner.RoadRunner(with_findable_times(path))
     runner.integrator.relative_tolerance, runner.integrator.absolute_tolerance = rtol, rtol * 1e-4
     runner.integrator.maximum_num_steps = 200_000
     return np.array(runner.simulate(times=times.tolist(), selections=names))
@@ -50,7 +70,9 @@ def judge(path, until, method):
     except js.ModelError as error:
         return {"outcome": "refused", "note": str(error)}
     try:
-        solution = js.solve(model, times, method=method)
+        with warnings.catch_warnings(record=True) as warned:
+            warnings.simplefilter("always")
+            solution = js.solve(model, times, method=method)
     except (js.ModelError, js.SimulationError) as error:
         return {"outcome": "failed, and said why", "note": str(error)}
     changing = [*model.species, *model.rate_rules]
@@ -67,6 +89,8 @@ def judge(path, until, method):
     found = np.stack([np.asarray(solution[name], float) for name in names], 1)
     off = np.where(trusted, np.nan_to_num(errors(found, expected), nan=np.inf), 0)
     outcome = "agrees" if off.max() <= LIMIT else "disagrees"
+    if outcome == "disagrees" and warned:
+        return {"outcome": "disagrees, and warned", "note": str(warned[0].message), **steps}
     return {"outcome": outcome, "note": f"{off.max():.2g} for {names[off.argmax()]}", **steps}
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -173,6 +174,8 @@ def _solve(
         message = describe_failure(task, solved.ending, t0, options.max_steps)
         raise SimulationError(message, replicate=int(np.flatnonzero(status)[0]))
     found, recorded = solved.values, solved.ending.recorded
+    if dtype != returned:
+        _warn_if_too_small_or_large(problem, np.asarray(found))
     if len(outputs) > len(times) or dtype != returned:
         found, recorded = _trimmed(found, recorded, len(times), returned)
     return Solution(
@@ -194,6 +197,19 @@ def _solve(
         _batched=values.batched,
         _model=ModelNames.of(model),
     )
+
+
+def _warn_if_too_small_or_large(problem: Problem, values: np.ndarray) -> None:
+    """For a result in double precision that is to be returned in single."""
+    limits, columns = np.finfo(np.float32), Layout(problem.states.shapes + problem.observed.shapes)
+    largest = np.abs(np.where(np.isfinite(values), values, 0)).reshape(-1, values.shape[-1]).max(0)
+    lost = (largest > 0) & (largest < limits.tiny) | (largest > limits.max)
+    for column in np.flatnonzero(lost)[:1]:  # A network's columns are single numbers.
+        warnings.warn(
+            f"{columns.names[column]!r} reaches {largest[column]:.2g} at most, which a result in "
+            "single precision cannot hold; set jax_enable_x64",
+            stacklevel=5,
+        )
 
 
 @jax.jit(static_argnums=(2, 3))

@@ -77,7 +77,7 @@ class Queue(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """What events carry between steps: above all, whether each trigger was true."""
+    """A time that a step may not pass, such as a completion's, and the action to take there."""
 
     moment: Clock
     action: Any

@@ -49,3 +49,12 @@ def test_a_state_that_is_mere_rounding_error_does_not_stop_the_solve():
     model = js.Network({"x": 1, "y": 3, "noise": 0}, rate_rules=rates)
     solution = js.solve(model, [10])
     assert solution.steps < 1000 and abs(solution["noise"][0]) < 1e-14
+
+
+def test_a_result_that_single_precision_cannot_hold_comes_with_a_warning():
+    model = js.Network({"x": 1e-47}, rate_rules={"x": "-x"})
+    with (
+        jax.enable_x64(False),
+        pytest.warns(UserWarning, match="'x' reaches 1e-47.*jax_enable_x64"),
+    ):
+        js.solve(model, [0, 1])
