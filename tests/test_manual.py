@@ -6,6 +6,7 @@ A block fenced as `py` is not run: it needs outside data or a cluster.
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +52,7 @@ def write_files():
         antimony.clearPreviousLoads()
         antimony.loadAntimonyString(text)
         Path(name).write_text(antimony.getSBMLString(antimony.getMainModuleName()))
+    shutil.copy(ROOT / "docs" / "repressor.xml", ".")
     Path("pk.py").write_text(PK)
     times, noise = np.arange(1.0, 13), np.random.default_rng(0).normal
     pandas.DataFrame({"k": [1, 2]}).to_excel("sets.xlsx", index=False)
@@ -58,9 +60,6 @@ def write_files():
     rows = {"time": times, "dv": noise(level, 0.05 + 0.05 * level), "dvid": 1}
     trial = pandas.concat([pandas.DataFrame({"time": [0], "amt": 100}), pandas.DataFrame(rows)])
     trial.assign(id=1).to_excel("trial.xlsx", index=False)
-    protein = js.solve(js.load("hes1"), 10 * times)["P"]
-    data = pandas.DataFrame({"time": 10 * times, "P": noise(protein, 50)})
-    data.to_csv("counts.csv", index=False)
 
 
 @pytest.fixture
@@ -127,6 +126,15 @@ def test_a_notebook_runs_and_draws(folder, path):
     assert any("image/png" in output.get("data", ()) for output in outputs)
 
 
+@each(sorted(ROOT.glob("validation/*.ipynb")))
+def test_a_notebook_is_saved_with_its_outputs(path):
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert all(output.output_type != "error" for output in outputs)
+
+
 @each(PAGES)
 def test_links_lead_somewhere(path):
     for target, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", path.read_text()):
@@ -142,3 +150,13 @@ def test_the_api_page_lists_exactly_the_public_names():
     for section, module in zip(sections, (js, js.lattice, js.validation), strict=True):
         first_cells = "".join(re.findall(r"^\| (`[^|]*)", section, re.MULTILINE))
         assert set(re.findall(r"\w+", first_cells)) == {*module.__all__} - {"lattice", "validation"}
+
+
+def test_the_generated_api_pages_cover_exactly_the_public_names():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/api-*.md"))
+    public = [
+        f"{module.__name__}.{name}"
+        for module in (js, js.lattice, js.validation)
+        for name in {*module.__all__} - {"lattice", "validation"}
+    ]
+    assert sorted(re.findall(r"^::: (\S+)", text, re.MULTILINE)) == sorted(public)
