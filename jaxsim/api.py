@@ -180,7 +180,7 @@ def simulate(
             which suits a large network. Both are exact. "auto" chooses by the model alone.
         throw: Whether a failed replicate raises `SimulationError`. If not, and under `jit`,
             it has a nonzero `status`, and counts of -1 from the failure on.
-        max_events: A replicate that needs more steps than this fails.
+        max_events: A replicate that needs more steps than this, by default 2e9, fails.
         capacity: The most completions that each delayed reaction may have pending. By default
             it grows as needed, except under `jit`, where it is 1,024. For a lattice, the most
             agents.

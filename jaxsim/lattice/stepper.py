@@ -161,6 +161,7 @@ class Stepper:
 
     @property
     def time(self) -> float:
+        """The time at the end of the last step."""
         return float(self._one.request.t0 + int(self._one.world.steps) * self._program.dt)
 
     @property
@@ -172,6 +173,7 @@ class Stepper:
 
     @property
     def grid(self) -> np.ndarray:
+        """The kind on each site: 0 is empty or an obstacle, and kinds count from 1."""
         return np.asarray(kinds_at_sites(self._one.world)).reshape(self._program.grid.shape)
 
     @property

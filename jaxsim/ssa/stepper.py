@@ -106,10 +106,12 @@ class Stepper:
 
     @property
     def time(self) -> float:
+        """The current time."""
         return float(self._request.t0 + clock.to_float(self._lane.state.clock)[0])
 
     @property
     def counts(self) -> dict[str, int]:
+        """The current count of each species."""
         pairs = zip(self._program.species, self._lane.state.counts, strict=False)
         return {name: count.item() for name, count in pairs}
 

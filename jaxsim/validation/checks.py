@@ -53,7 +53,17 @@ class Check:
 
     @property
     def worst(self) -> int:
-        return int(np.lexsort((-np.abs(self.scores), self.p_values))[0])
+        """The most doubtful time. A faultless distribution is shown at its last, where it varies."""
+        later = -np.arange(len(self.scores))
+        return int(
+            np.lexsort(
+                (
+                    later * (self.counts is not None) * (self.p_values == 1),
+                    -np.abs(self.scores),
+                    self.p_values,
+                )
+            )[0]
+        )
 
     @property
     def percent(self) -> np.ndarray:

@@ -15,7 +15,7 @@ import jaxsim as js
 from jaxsim.backend import compilers, kernels, operations
 from jaxsim.backend.compilers import Compiler
 from jaxsim.cli.main import app
-from jaxsim.dde import batches
+from jaxsim.dde import batches, solving
 from jaxsim.ensemble import chunks
 from jaxsim.ssa import simulation
 
@@ -78,7 +78,7 @@ def test_a_missing_compiler_warns_once_and_falls_back(host_kernels, monkeypatch)
 
 
 @pytest.mark.parametrize(
-    "self_test", [simulation._self_test, batches._self_test], ids=["ssa", "dde"]
+    "self_test", [simulation._self_test, solving._self_test], ids=["ssa", "dde"]
 )
 @pytest.mark.slow
 def test_the_self_test_tells_a_right_kernel_from_a_wrong_one(self_test, host_kernels, monkeypatch):

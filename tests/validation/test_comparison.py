@@ -183,4 +183,5 @@ def test_titles_are_matched_in_any_letter_case(tmp_path):
     ]
     (tmp_path / "theirs.csv").write_text("\n".join(["REPLICATE,Time,x,STATUS", *rows]))
     found = js.validation.compare(tmp_path / "theirs.csv", model).to_dataframe()
-    assert found.equals(js.validation.compare({"X": counts}, model, times=times).to_dataframe())
+    expected = js.validation.compare({"X": counts}, model, times=times).to_dataframe()
+    assert found.assign(case="samples").equals(expected)
