@@ -53,7 +53,7 @@ class Check:
 
     @property
     def worst(self) -> int:
-        """The most doubtful time. A faultless distribution is shown at its last, where it varies."""
+        """The most doubtful time; for a faultless distribution the last, where counts vary."""
         later = -np.arange(len(self.scores))
         return int(
             np.lexsort(
