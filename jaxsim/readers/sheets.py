@@ -246,7 +246,8 @@ def _comments(body: dict[int, list[Cell]], titles: list[str]) -> list[int]:
     """The rows that begin with #, or with C as in NONMEM, where the others begin with a number."""
     folded = {title.casefold() for title in titles}
     nonmem = titles[0].casefold() == "c" or not folded.isdisjoint({"evid", "mdv"})
-    mark = re.compile(r"#(?!N/A$|ERROR$)" + r"|[Cc@]" * nonmem, re.IGNORECASE)
+    # A spreadsheet's errors, such as #DIV/0! and #N/A, are no comments.
+    mark = re.compile(r"#(?!(N/A|ERROR|[A-Z/0]+[!?])$)" + r"|[C@]" * nonmem, re.IGNORECASE)
     marked = [n for n, row in body.items() if isinstance(row[0], str) and mark.match(row[0])]
     others = {body[n][0] for n in body.keys() - marked} if marked else ()
     if others and all(cells.readings(cell) or cells.is_missing(cell) for cell in others):
@@ -260,6 +261,16 @@ def _comments(body: dict[int, list[Cell]], titles: list[str]) -> list[int]:
     ]
 
 
+def _marked_in_column_c(body: dict[int, list[Cell]], titles: list[str]) -> list[int]:
+    """NONMEM's column of comment marks need not come first."""
+    for index in (index for index, title in enumerate(titles) if title.casefold() == "c"):
+        own = {n: row[index] for n, row in body.items() if index < len(row)}
+        marked = [n for n, cell in own.items() if not cells.is_missing(cell)]
+        if len(marked) < len(own) and all(own[n] in ("C", "c") for n in marked):
+            return marked
+    return []
+
+
 def _width(row: list[Cell]) -> int:
     width = len(row)
     while width and row[width - 1] == "":
@@ -270,7 +281,7 @@ def _width(row: list[Cell]) -> int:
 def _below_header(grid: Grid, header: int, separator: str, notes: list[str]) -> Sheet:
     titles, width = _titles(grid[header]), _width(grid[header])
     body = {n: row for n, row in enumerate(grid[header + 1 :], header + 2) if _width(row)}
-    for number in (comments := _comments(body, titles)):
+    for number in (comments := {*_comments(body, titles), *_marked_in_column_c(body, titles)}):
         del body[number]
     if comments:
         notes = [*notes, f"Rows left out for being comments: {len(comments)}."]
@@ -301,7 +312,11 @@ def _below_header(grid: Grid, header: int, separator: str, notes: list[str]) -> 
                 f"as columns {titles.index(title) + 1} and {index + 1}"
             )
         column = [row[index] for row in body.values()]
-        if not index and title.casefold() == "c" and all(map(cells.is_missing, column)):
+        if (
+            (comments or not index)
+            and title.casefold() == "c"
+            and all(map(cells.is_missing, column))
+        ):
             continue  # NONMEM's column of comment marks
         if title or _width(column):
             columns[title or f"untitled {index + 1}"] = column

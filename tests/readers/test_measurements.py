@@ -171,6 +171,7 @@ def test_a_zero_beside_a_dose_is_no_measurement(read):
     ("text", "options", "message"),
     [
         ("A title\n\ntime,drug\n\n1,<0.1\n", {}, "row 5, column 'drug': '<0.1' is not a"),
+        ("time,drug\n#DIV/0!,1\n1,2\n", {}, "row 2, column 'time'"),
         ("time,drug\n1,inf\n", {}, "row 2, column 'drug': 'inf' is not a finite"),
         ("time,drug\n0:30,1\n1,2\n", {}, "row 2, column 'time'"),
         ("time,drug\n1,1\n,2\n", {}, "row 3, column 'time': an empty cell"),
@@ -245,6 +246,7 @@ def test_the_header_that_numpy_writes(read):
     "text",
     [
         "C,ID,TIME,AMT,DV,EVID\n.,1,0,9,.,1\nC,1,1,5,.,1\n.,1,2,0,4,0\nC,1,3,0,99,0\n",
+        "ID,TIME,AMT,DV,C\n1,0,9,.,.\n1,1,5,.,C\n1,2,0,4,.\n1,3,0,99,C\n",
         "ID,TIME,AMT,DV,EVID\n1,0,9,.,1\n#1,1,5,.,1\n1,2,0,4,0\nC1,3,0,99,0\n",
     ],
 )
