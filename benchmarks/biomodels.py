@@ -23,34 +23,17 @@ WORKERS = multiprocessing.get_context("forkserver")
 WORKERS.set_forkserver_preload(["jaxsim", "libsbml", "roadrunner", "scipy.special"])
 
 
-def with_findable_times(path):
-    """The SBML with `time >= T` for `time == T` in triggers, an instant that CVODE steps over."""
-    import libsbml
-
-    def widen(node):
-        children = [node.getChild(index) for index in range(node.getNumChildren())]
-        kinds = [child.getType() for child in children]
-        if node.getType() == libsbml.AST_RELATIONAL_EQ and libsbml.AST_NAME_TIME in kinds:
-            first = kinds[0] == libsbml.AST_NAME_TIME
-            node.setType(libsbml.AST_RELATIONAL_GEQ if first else libsbml.AST_RELATIONAL_LEQ)
-        for child in children:
-            widen(child)
-
-    document = libsbml.readSBMLFromFile(str(path))
-    for event in document.getModel().getListOfEvents():
-        if event.isSetTrigger() and event.getTrigger().isSetMath():
-            widen(event.getTrigger().getMath())
-    return libsbml.writeSBMLToString(document)
-
-
 def reference(path, times, names, rtol):
     import roadrunner
 
     roadrunner.Logger.setLevel(roadrunner.Logger.LOG_FATAL)
-    runner = roadrunner.RoadRunner(with_findable_times(path))
+    runner = roadrunner.RoadRunner(str(path))
     runner.integrator.relative_tolerance, runner.integrator.absolute_tolerance = rtol, rtol * 1e-4
     runner.integrator.maximum_num_steps = 200_000
-    return np.array(runner.simulate(times=times.tolist(), selections=names))
+    # It sees a trigger such as `time == 2` only if it has an output at that very time.
+    stops = np.union1d(times, np.arange(0, times[-1], 0.5))
+    found = np.array(runner.simulate(times=stops.tolist(), selections=names))
+    return found[np.searchsorted(stops, times)]
 
 
 def errors(found, expected):

@@ -88,7 +88,7 @@ def program_of(name):
         work, whole, *_ = arguments_of(
             simulation, "run_job", lambda: js.simulate(model, times, **options)
         )
-    job, chunk = work.job(False, REPLICATES), replace(whole, metered=1)
+    job, chunk = work.job(False, REPLICATES), replace(whole, budget_per_block=1)
     return job.resume, (chunk, jax.eval_shape(job.begin, chunk), np.int32(1))
 
 

@@ -66,7 +66,7 @@ class InTurn:
             tables = jax.tree.map(
                 lambda table, x: lax.dynamic_update_index_in_dim(table, x, row, 0), tables, found
             )
-            return row + 1, tables, budget - chunk.metered * blocks
+            return row + 1, tables, budget - chunk.budget_per_block * blocks
 
         first: Any = (*carry, budget)
         row, tables, _ = lax.while_loop(

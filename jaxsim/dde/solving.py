@@ -175,7 +175,7 @@ def _solve(
         raise SimulationError(message, replicate=int(np.flatnonzero(status)[0]))
     found, recorded = solved.values, solved.ending.recorded
     if dtype != returned:
-        _warn_if_too_small_or_large(problem, np.asarray(found))
+        _check_single_precision(problem, np.asarray(found), options.throw)
     if len(outputs) > len(times) or dtype != returned:
         found, recorded = _trimmed(found, recorded, len(times), returned)
     return Solution(
@@ -199,17 +199,23 @@ def _solve(
     )
 
 
-def _warn_if_too_small_or_large(problem: Problem, values: np.ndarray) -> None:
-    """For a result in double precision that is to be returned in single."""
+def _check_single_precision(problem: Problem, values: np.ndarray, throw: bool) -> None:
+    """For a result in double precision that is to be returned in single.
+
+    A quantity that would read as infinite is a failure. One that would read as zero is a warning.
+    """
     limits, columns = np.finfo(np.float32), Layout(problem.states.shapes + problem.observed.shapes)
     largest = np.abs(np.where(np.isfinite(values), values, 0)).reshape(-1, values.shape[-1]).max(0)
-    lost = (largest > 0) & (largest < limits.tiny) | (largest > limits.max)
-    for column in np.flatnonzero(lost)[:1]:  # A network's columns are single numbers.
-        warnings.warn(
+    large, small = largest > limits.max, (largest > 0) & (largest < limits.tiny)
+    for column in np.flatnonzero(large if large.any() else small)[:1]:
+        message = Message(  # A network's columns are single numbers.
             f"{columns.names[column]!r} reaches {largest[column]:.2g} at most, which a result in "
-            "single precision cannot hold; set jax_enable_x64",
-            stacklevel=5,
+            "single precision cannot hold; ",
+            Phrase("set jax_enable_x64"),
         )
+        if throw and large.any():
+            raise SimulationError(message)
+        warnings.warn(message, stacklevel=5)
 
 
 @jax.jit(static_argnums=(2, 3))

@@ -44,7 +44,8 @@ class Chunk:
     first: Any
     count: Any
     batched: tuple[bool, ...] = field(metadata={"static": True})
-    metered: int = field(default=0, metadata={"static": True})  # what a block costs of the budget
+    # 1 when a job runs in slices; 0 in traced code, where it then runs to the end.
+    budget_per_block: int = field(default=0, metadata={"static": True})
     key: Any = None  # the two words of the run's key; or a row with those of each replicate's own
 
     def keys(self, rows: jax.Array) -> Words:
@@ -218,7 +219,9 @@ class Runner:
             self.reduce = _compiled_reducer(reducer.reduce, group, saved, shapes, x64)
 
     def _part(self, whole: Chunk, start: int, count: int) -> Chunk:
-        return replace(whole.part(np.int32(start), np.int32(count), self.job.chunk_size), metered=1)
+        return replace(
+            whole.part(np.int32(start), np.int32(count), self.job.chunk_size), budget_per_block=1
+        )
 
     def _placed(self, whole: Chunk, pieces: Sequence[Piece | None], counts: Any) -> Chunk:
         starts = [piece.start if piece else 0 for piece in pieces]

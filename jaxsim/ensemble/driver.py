@@ -1,7 +1,7 @@
 """Runs a job over all of its chunks, on the cores, devices and hosts at hand.
 
-`simulate`, `solve`, `sweep` and `fit` all come through `run_job`, and grow their buffers through
-`with_growing_buffer`.
+`simulate`, `sweep`, `fit` and batches of `solve` all come through `run_job`, and grow their buffers
+through `with_growing_buffer`.
 """
 
 import functools
@@ -121,20 +121,22 @@ def run_job(
     group, processes = _devices(replicates, work.fewest_for_a_core, work.collective)
     busy = min(cores(), math.ceil(replicates / (processes * work.fewest_for_a_core)))
     workers = max(busy // len(group.devices), 1) if group.on_cpu else 1
-    slots = workers * len(group.devices)
-    size = work.chunk_size(replicates, group.on_cpu, slots * processes, group.devices)
+    at_once = workers * len(group.devices)
+    size = work.chunk_size(replicates, group.on_cpu, at_once * processes, group.devices)
     if processes > 1:
         size = hosts.agree_on_size(
             size, (everything, reducer and reducer.inputs, work.row_bytes, fatal)
         )
     # Rounded up, so that similar numbers of replicates share compiled code.
     job = work.job(group.on_cpu, 1 << (size - 1).bit_length())
-    on_host = group.on_cpu or slots * processes > 1
+    on_host = group.on_cpu or at_once * processes > 1
     collector = Collector(
         replicates, size, processes, on_host, reducer.combine if reducer else None
     )
     chunks = collector.chunks(jax.process_index() if processes > 1 else 0)
-    schedule = Schedule(chunks, replicates, fatal, slots, work.cpu_lanes if group.on_cpu else size)
+    schedule = Schedule(
+        chunks, replicates, fatal, at_once, work.cpu_lanes if group.on_cpu else size
+    )
     found = _supervise(
         lambda: Runner(job, everything, reducer, group), workers, schedule, collector, progress
     )

@@ -189,7 +189,7 @@ def _combine_totals(first: Totals, second: Totals) -> Totals:
     )
 
 
-def require_room(saving: SaveOptions, replicates: int, row_bytes: int) -> None:
+def require_memory_for(saving: SaveOptions, replicates: int, row_bytes: int) -> None:
     """`row_bytes` is what one replicate's paths take."""
     if saving.save == "moments":
         bins = len(saving.outputs) * sum(map(len, saving.edges.values()))
@@ -216,7 +216,9 @@ def run_and_keep(
     known = dict(reader.places)
     for name in saving.wanted:
         if name not in known:
-            raise UnknownNameError(describe_unknown("name", name, known))
+            raise UnknownNameError(
+                Argument("histograms"), ": ", describe_unknown("name", name, known)
+            )
     limits = {name: thresholds(edges, dtype) for name, edges in saving.edges.items()}
     shared = (limits, saving.outputs, measure.numbers if measure else None)
     return Kept(

@@ -48,7 +48,7 @@ class _Call:
         @run.def_vmap
         def fold(size: int, mapped: PyTree, everything: Chunk) -> tuple[Any, Any]:
             with self.precision():
-                if _shares_nothing(mapped[0]):
+                if not size or _maps_shared_inputs(mapped[0]):
                     return _all_mapped(_map(run, mapped, [everything]))
                 folded = _folded(everything, mapped[0], size, self.replicates)
                 found = self.run_job(replace(self.work, collective=False), folded)
@@ -65,7 +65,7 @@ class _Call:
                 return _run(self.work, self.replicates, reducer[:2], everything, inputs)
 
         def whole(everything: Chunk, inputs: Chunk) -> Any:
-            return _reduce(reducer.reduce, self.rows(everything), inputs)
+            return tuple(_reduce(reducer.reduce, self.rows(everything), inputs))
 
         @run.def_vmap
         def fold(size: int, mapped: PyTree, *chunks: Chunk) -> tuple[Any, Any]:
@@ -73,14 +73,14 @@ class _Call:
             on_cpu = default_device().platform == "cpu"
             together = min(self.work.largest_chunk(on_cpu) // self.replicates, size)
             with self.precision():
-                if together < 2 or _shares_nothing(mapped[0]):
+                if together < 2 or _maps_shared_inputs(mapped[0]):
                     return _all_mapped(_map(run, mapped, chunks))
                 return _all_mapped(_map(whole, mapped, chunks, together))
 
         return run(everything, inputs)
 
 
-def _shares_nothing(mapped: Chunk) -> bool:
+def _maps_shared_inputs(mapped: Chunk) -> bool:
     """Whether the calls differ in what lanes must have in common, such as the output times."""
     return any(jax.tree.leaves(mapped.shared))
 

@@ -118,7 +118,7 @@ class Replicates:
                 after = self._each(
                     chunk, row, lambda *given: step(self.engine, *given)[0], inner[0]
                 )
-                return after, inner[1] + 1, inner[2] - chunk.metered
+                return after, inner[1] + 1, inner[2] - chunk.budget_per_block
 
             def going(inner: PyTree) -> jax.Array:
                 return (inner[1] < wanted) & (inner[2] > 0) & jnp.any(inner[0].status == 0)
@@ -134,7 +134,7 @@ class Replicates:
             carry = Carry(
                 row, output + reached, steps, recorded, world, saved._replace(outputs=written)
             )
-            return carry, budget - chunk.metered
+            return carry, budget - chunk.budget_per_block
 
         def to_next_row(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
             carry, budget = loop

@@ -41,7 +41,7 @@ class Request:
     batched: tuple[bool, ...]  # for each leaf of `numbers`
     outputs: Any  # how many steps come before each time
     capacity: int
-    room: int  # what the capacity may grow to
+    most_agents: int  # what the capacity may grow to
     initial: Mapping[str, Any]  # the overrides, as arrays
     varied: frozenset[str]  # the parameters and overrides that differ by replicate
     replicates: range
@@ -88,15 +88,15 @@ def read_request(
         params={name: name in values.batched for name in own},
         layout=Layout(*[layout.cells.ndim > 1] * 5),
     )
-    room = max(int((~program.grid.obstacles).sum()), 1)
+    most_agents = max(int((~program.grid.obstacles).sum()), 1)
     if capacity is not None:
-        capacity = room = min(positive_count(capacity, "capacity"), room)
+        capacity = most_agents = min(positive_count(capacity, "capacity"), most_agents)
     elif is_traced(wanted):
-        capacity = room
+        capacity = most_agents
     else:
         agents = int(layout.kind.shape[-1] + np.max(sum(wanted)))
         agents = max(4 * agents, _FEWEST_SLOTS) if program.grows else max(agents, 1)
-        capacity = min(1 << (agents - 1).bit_length(), room)
+        capacity = min(1 << (agents - 1).bit_length(), most_agents)
     outputs = _steps_before(times, t0, float(program.dt))
     return Request(
         program,
@@ -109,7 +109,7 @@ def read_request(
         tuple(jax.tree.leaves(batched)),
         outputs,
         capacity,
-        room,
+        most_agents,
         {kind: as_numbers(given, kind) for kind, given in (initial or {}).items()},
         values.batched.union(kind for kind, start in starts.items() if start.by_replicate),
         range(first, first + (values.size or 1)),

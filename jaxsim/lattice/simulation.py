@@ -15,7 +15,7 @@ from jaxsim.ensemble.progress import Progress
 from jaxsim.ensemble.saving import (
     Kept,
     SaveOptions,
-    require_room,
+    require_memory_for,
     result_fields,
     run_and_keep,
 )
@@ -160,7 +160,7 @@ def _run(
     row_bytes = len(request.times) * (
         4 * (len(program.kinds) + len(program.rules) + 4) + grids * sites + width * reals
     )
-    require_room(saving, len(replicates), row_bytes)
+    require_memory_for(saving, len(replicates), row_bytes)
     inputs = Chunk(None, None, np.int32(replicates.start), np.int32(len(replicates)), ())
     shared, key = Shared(request.outputs), jax.random.key_data(request.key)
     everything = Chunk(
@@ -176,8 +176,10 @@ def _run(
         return kept, kept.rows.status
 
     traced = tracing() or is_traced(everything)
-    capacity = request.room if traced and program.grows else request.capacity
-    return with_growing_buffer(attempt, capacity, capacity if traced else request.room, throw)
+    capacity = request.most_agents if traced and program.grows else request.capacity
+    return with_growing_buffer(
+        attempt, capacity, capacity if traced else request.most_agents, throw
+    )
 
 
 def describe_fault(request: Request, ending: Ending, capacity: int) -> str:

@@ -61,7 +61,9 @@ class Replicate:
             np.int32(positive_count(replicate, "replicate", most, smallest=0)),
         )
         on_cpu, program = default_device().platform == "cpu", request.program
-        form = Form(request.room if program.grows else request.capacity, not on_cpu, hinted=False)
+        form = Form(
+            request.most_agents if program.grows else request.capacity, not on_cpu, hinted=False
+        )
         self.engine = Engine(program, form, request.dtype, audit=True, logged=True)
         self.numbers = Chunk(None, request.numbers, 0, 1, request.batched).map_rows(
             lambda leaf: leaf[row]

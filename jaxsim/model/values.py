@@ -41,7 +41,8 @@ def is_traced(*values: Any) -> bool:
 def as_numbers(value: Any, what: str) -> Any:
     """A float64 NumPy array, so that nothing is rounded early, or the value as it is traced."""
     if is_traced(value):
-        return jnp.asarray(value)
+        # A copy, since a mapped NumPy array would change its type if double precision began.
+        return jnp.array(value)
     try:
         array = np.asarray(value)
     except ValueError:

@@ -19,7 +19,7 @@ from jaxsim.model.evaluation import JUMPS, factors, linear_in_time, whole_expone
 from jaxsim.model.expression import ZERO, Expression, apply
 from jaxsim.network import propensities
 from jaxsim.network.doses import OPENING
-from jaxsim.network.program import Change, Completion, Law, Program, Table
+from jaxsim.network.program import Change, CompiledReaction, Completion, Program, Table
 from jaxsim.network.propensities import LARGEST_ORDER, law_factors, law_inputs, whole_gains
 
 # On counts, these do not round.
@@ -116,7 +116,7 @@ class Planner:
         change = (*self.change(channel.completion), (len(self.index) + len(self.completions), -1))
         self.completions.append(Completion(law, change, queue))
 
-    def law(self, index: int, channel: Channel) -> Law:
+    def law(self, index: int, channel: Channel) -> CompiledReaction:
         self.source = f"reaction {channel.label!r}"
         change, cancels = self.change(channel.change), None
         for position, completion in enumerate(self.completions):
@@ -136,7 +136,7 @@ class Planner:
         sign = factors(propensity)[0][0]
         if not plain:
             sign = propensity = propensities.guard_powers(propensity, self.branches)
-        return Law(propensity, change, sign, timed, cancels)
+        return CompiledReaction(propensity, change, sign, timed, cancels)
 
     def change(self, gains: Mapping[str, float]) -> Change:
         pairs = whole_gains(gains, self.source).items()

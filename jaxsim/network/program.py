@@ -22,7 +22,7 @@ Change = tuple[tuple[int, int], ...]  # (index of a count, molecules gained)
 
 
 @dataclass(frozen=True)
-class Law:
+class CompiledReaction:
     """A reaction. `sign` is the propensity, or the only factor of it that could be negative."""
 
     propensity: Expression
@@ -76,7 +76,7 @@ class Program:
     species: tuple[str, ...]
     variables: tuple[str, ...]
     parameters: tuple[str, ...]  # those that propensity functions may read
-    laws: tuple[Law, ...]
+    laws: tuple[CompiledReaction, ...]
     completions: tuple[Completion, ...]
     events: tuple[ParsedEvent, ...]  # whose conditions read the time only through `reached` nodes
     deadlines: tuple[Expression, ...]

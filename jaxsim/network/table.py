@@ -45,7 +45,7 @@ _FEWEST = 8  # Fewer cost less to carry than to put back.
 _without: weakref.WeakKeyDictionary[Definition, Definition | None] = weakref.WeakKeyDictionary()
 
 
-class Product(NamedTuple):
+class TableReaction(NamedTuple):
     """A reaction that a table can hold. Its propensity is `rate` times `terms` times `factor`.
 
     `factor` is all else that moves in a run, such as a rate that an event sets.
@@ -62,7 +62,7 @@ class Product(NamedTuple):
         return max(len(self.terms), len(self.change))
 
 
-def find_products(definition: Definition, is_fixed: IsFixed) -> list[Product]:
+def find_table_reactions(definition: Definition, is_fixed: IsFixed) -> list[TableReaction]:
     species = frozenset(definition.species)
     found = [
         _product(index, channel, species, definition.discrete_mass_action, is_fixed)
@@ -78,7 +78,7 @@ def find_products(definition: Definition, is_fixed: IsFixed) -> list[Product]:
 
 def _product(
     index: int, channel: Channel, species: Collection[str], discrete: bool, is_fixed: IsFixed
-) -> Product:
+) -> TableReaction:
     above, below, falling = law_factors(channel, discrete, is_fixed)
     moving = [factor for factor in (*above, *falling) if not is_fixed(factor)]
     candidates = [_term(factor, species) for factor in moving]
@@ -95,7 +95,7 @@ def _product(
         # A minus sign belongs to the factor, which may be negative itself.
         others += [each for each in fixed if each.operator == "number" and each.value < 0]
         fixed = [each for each in fixed if each not in others]
-    return Product(
+    return TableReaction(
         index,
         ex.multiply(*fixed) / ex.multiply(*filter(is_fixed, below)),
         tuple(terms),
@@ -124,10 +124,10 @@ class Layout(NamedTuple):
 
 class _Bundle(NamedTuple):
     hub: tuple[Term, ...]
-    members: Sequence[tuple[str, Product]]
+    members: Sequence[tuple[str, TableReaction]]
 
 
-def lay_out(definition: Definition, products: Sequence[Product]) -> Layout:
+def lay_out(definition: Definition, products: Sequence[TableReaction]) -> Layout:
     groups = _by_hub(products)
     padded = {
         size: sum(-len(each) % size + len(each) for each in groups.values()) for size in (4, 8)
@@ -153,8 +153,8 @@ def lay_out(definition: Definition, products: Sequence[Product]) -> Layout:
 
 
 def _by_hub(
-    products: Sequence[Product],
-) -> dict[tuple[Expression, tuple[Term, ...]], list[tuple[str, Product]]]:
+    products: Sequence[TableReaction],
+) -> dict[tuple[Expression, tuple[Term, ...]], list[tuple[str, TableReaction]]]:
     """The count that the fewest reactions multiply is the member, so that hubs are shared."""
     uses = collections.Counter(term for each in products if each.terms[1:] for term in each.terms)
     groups = collections.defaultdict(list)
@@ -206,12 +206,12 @@ def _tabulate(
     return table
 
 
-_products: weakref.WeakKeyDictionary[Definition, list[Product]] = weakref.WeakKeyDictionary()
+_products: weakref.WeakKeyDictionary[Definition, list[TableReaction]] = weakref.WeakKeyDictionary()
 
 
-def _products_of(definition: Definition) -> list[Product]:
+def _products_of(definition: Definition) -> list[TableReaction]:
     if definition not in _products:
-        _products[definition] = find_products(definition, Planner(definition).is_fixed)
+        _products[definition] = find_table_reactions(definition, Planner(definition).is_fixed)
     return _products[definition]
 
 

@@ -40,7 +40,7 @@ class Step(Protocol):
 
 
 @dataclass(frozen=True)
-class Form:
+class LoopShape:
     """The shape of the loop, which changes its speed and never its result.
 
     `hinted` is whether a CPU's block is one kernel. `unchecked` is how many blocks run before the
@@ -118,7 +118,7 @@ def _step_table(
 def run_block(
     step: Step,
     program: Program,
-    form: Form,
+    form: LoopShape,
     axes: PyTree,
     numbers: Numbers,
     keys: Words,

@@ -25,9 +25,9 @@ from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.expression import Expression
-from jaxsim.network.program import Completion, Law, Numbers, Program
+from jaxsim.network.program import CompiledReaction, Completion, Numbers, Program
 from jaxsim.ssa import failures
-from jaxsim.ssa.blocks import Form, Step, run_block
+from jaxsim.ssa.blocks import LoopShape, Step, run_block
 from jaxsim.ssa.delays import Ring, empty_ring, entry_bytes, ring_cells
 from jaxsim.ssa.failures import Ending, success
 from jaxsim.ssa.state import AT_HORIZON, FAILED, NOTHING, Entry, State, start
@@ -81,7 +81,7 @@ class Tile:
 
     step: Step
     program: Program
-    form: Form
+    form: LoopShape
     chunk_size: int
     slots: int = 0  # of each queue
 
@@ -118,7 +118,7 @@ class Tile:
             def advance(loop: tuple[Carry, jax.Array]) -> tuple[Carry, jax.Array]:
                 """Run one block, and record each lane that has reached its next output time."""
                 block = functools.partial(self.advance, chunk, own, axes, keys)
-                cost = self.form.unchecked * chunk.metered
+                cost = self.form.unchecked * chunk.budget_per_block
                 return repeat(self.form.unchecked, block, loop[0]), loop[1] - cost
 
             carry, budget = jax.lax.while_loop(
@@ -242,7 +242,7 @@ def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, chunk_size
     if not on_cpu:
         indexable = LARGEST_COUNT // max(ring_cells(program, slots), _table_cells(program), 1)
         unchecked = 8 if program.tree is None else 1
-        form = Form(min(chunk_size, indexable), block, on_cpu=False, unchecked=unchecked)
+        form = LoopShape(min(chunk_size, indexable), block, on_cpu=False, unchecked=unchecked)
         return Tile(step, program, form, chunk_size, slots)
     most = max(_CPU_RING_BYTES // max(len(program.queues) * slots * entry_bytes(program), 1), 1)
     if program.tree is not None:
@@ -256,7 +256,7 @@ def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, chunk_size
     return Tile(
         step,
         program,
-        Form(min(_cpu_lanes(chunk_size), most), block, True, hinted),
+        LoopShape(min(_cpu_lanes(chunk_size), most), block, True, hinted),
         chunk_size,
         slots,
     )
@@ -287,7 +287,7 @@ def _formulas(program: Program) -> list[Expression]:
 
 def _operations(program: Program) -> int:
     """Roughly how many the model adds to a step."""
-    updates: list[Law | Completion] = [*program.laws, *program.completions]
+    updates: list[CompiledReaction | Completion] = [*program.laws, *program.completions]
     formulas = _formulas(program)
     operations = 4 * sum(each.size for each in formulas) + 4 * sum(len(u.change) for u in updates)
     if program.timed or any("function" in each.operators for each in formulas):

@@ -31,7 +31,9 @@ class Uniforms(NamedTuple):
 def random_words(key: Words, step: jax.Array, dtype: DTypeLike, level: int = 0) -> list[Words]:
     """The bits of one choice: one pair of words in single precision, and two in double.
 
-    A step makes the choice of level 0, and one more at each level of a table.
+    A step makes the choice of level 0, and one more at each level of a table. Level n has the
+    streams 4n and 4n + 1, and a cancellation has stream 2. A new kind of draw needs a stream that
+    none of these uses.
     """
     streams = range(4 * level, 4 * level + np.dtype(dtype).itemsize // 4)
     return [threefry(key, (step.astype(jnp.uint32), np.uint32(stream))) for stream in streams]

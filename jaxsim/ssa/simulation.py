@@ -21,7 +21,7 @@ from jaxsim.ensemble.saving import (
     Kept,
     SaveOptions,
     read_save_options,
-    require_room,
+    require_memory_for,
     result_fields,
     run_and_keep,
 )
@@ -155,7 +155,7 @@ def simulate_network(
     dtype = "float64" if jumps else plan.program.dtype
     with on_host_if_asked(), arithmetic(dtype):
         run = functools.partial(_run, plan, request, saving, reader, idle, throw, progress)
-        kept = with_best_form(run, plan.program)
+        kept = with_kernel_if_possible(run, plan.program)
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
         failed = int(replicate)
@@ -179,7 +179,7 @@ def simulate_network(
     )
 
 
-def with_best_form(run: Callable[[Compiler | None], Any], program: Program) -> Any:
+def with_kernel_if_possible(run: Callable[[Compiler | None], Any], program: Program) -> Any:
     """`run` with a compiler of kernels, or with None for XLA's form, which tables always take."""
     return run(None) if program.tree else preferring_kernels(run, program, _self_test)
 
@@ -239,7 +239,7 @@ def _run(
         else padded_outputs(request.times, output_bytes * len(replicates))
     )
     row_bytes = 64 + room * output_bytes
-    require_room(saving, len(replicates), len(request.times) * (4 * len(reader.kept) + reals))
+    require_memory_for(saving, len(replicates), len(request.times) * (4 * len(reader.kept) + reals))
     slots, inputs = first_slots(program, request), _read_by(reader, request, idle)
     # Another process may remember another size.
     if request.capacity is None and not (traced or shared_between_processes(len(replicates))):

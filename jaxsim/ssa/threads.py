@@ -17,7 +17,7 @@ from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words
 from jaxsim.network.program import Program
-from jaxsim.ssa.blocks import Form, Step, step_and_store
+from jaxsim.ssa.blocks import LoopShape, Step, step_and_store
 from jaxsim.ssa.loop import Carry, Lanes, PerReplicate, Saved, Shared, Tile
 from jaxsim.ssa.state import AT_HORIZON, NOTHING
 
@@ -38,7 +38,7 @@ class Threads:
 
     @property
     def tile(self) -> Tile:
-        return Tile(self.step, self.program, Form(lanes=1, block=1), 1, self.slots)
+        return Tile(self.step, self.program, LoopShape(lanes=1, block=1), 1, self.slots)
 
     def begin(self, chunk: Chunk) -> Carry:
         def one(own: PerReplicate) -> Carry:
@@ -57,7 +57,7 @@ class Threads:
             return wanted & ~self.tile.finished(chunk, carry.lanes)
 
         launch = functools.partial(self.launch, chunk)
-        if chunk.metered:
+        if chunk.budget_per_block:
             carry = launch(carry, jnp.minimum(budget, 2**24) * _STEPS_OF_A_BLOCK)
         else:
             carry = lax.while_loop(

@@ -38,7 +38,7 @@ from jaxsim.ssa.failures import Ending, describe_fault, event_label
 from jaxsim.ssa.inputs import first_slots, most_slots, whole_ensemble
 from jaxsim.ssa.loop import Carry, Tile
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
-from jaxsim.ssa.simulation import make_job, with_best_form
+from jaxsim.ssa.simulation import make_job, with_kernel_if_possible
 from jaxsim.ssa.state import AT_HORIZON, EVENTS, NOTHING, State
 from jaxsim.ssa.step import step
 from jaxsim.ssa.threads import Threads
@@ -147,7 +147,7 @@ def replay(plan: Plan, request: Request, replicate: int, last: int | None) -> tu
     """The steps, after a row for the state before them and before one for the state at the end."""
     with on_host_if_asked():
         run = functools.partial(_replay, plan, request, replicate, last)
-        return with_best_form(run, plan.program)
+        return with_kernel_if_possible(run, plan.program)
 
 
 def _replay(

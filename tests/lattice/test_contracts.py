@@ -231,3 +231,12 @@ def test_the_population_adds_up_for_any_rules(grid, phases):
     total = 9 + run["births"] + run["entries"] - run["deaths"] - run["exits"]
     assert_array_equal(run["a"] + run["b"], total)
     assert_array_equal((run.grids > 0).reshape(16, 12, -1).sum(2), total)
+
+
+@pytest.mark.slow
+def test_mapped_keys_and_numbers_of_agents_give_the_paths_of_separate_runs():
+    def run(key, count):
+        return js.simulate(GROWTH, TIMES, key=key, replicates=2, initial={"cell": count})["cell"]
+
+    keys = jax.random.split(KEY, 3)
+    assert_array_equal(jax.vmap(run)(keys, np.array([1, 5, 9]))[1], run(keys[1], 5))

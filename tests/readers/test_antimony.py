@@ -79,6 +79,8 @@ REFUSED = {
     "concentration of 'S'.*reads 'a', which an event sets": (
         "compartment C := a + time; species S in C = 1; S' = 1; a = 1; at time > 1: a = 2"
     ),
+    "rateOf and delay": "y = 1; y' = 1; r := rateOf(y); x := delay(r, 1)",
+    "random order": "x = 0; at time > 1, priority=1: x = 1; at time > 1, priority=1: x = 2",
     "'normal'": "x = normal(0, 1)",
     "model is empty": "# nothing",
     "levels of brackets": "x = " + "(" * 5000 + "1" + ")" * 5000,

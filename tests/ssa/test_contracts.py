@@ -71,7 +71,7 @@ def paths(model, times=TIMES, replicates=7, key=KEY, **options):
 
 def use_form(monkeypatch, **form):
     def make_tile(step, program, slots, on_cpu, capacity):
-        return Tile(step, program, blocks.Form(**form), capacity, slots)
+        return Tile(step, program, blocks.LoopShape(**form), capacity, slots)
 
     monkeypatch.setattr(simulation, "make_tile", make_tile)
 
@@ -255,3 +255,12 @@ def test_mapped_times_cannot_share_lanes_and_are_right_all_the_same():
     model, times = MODELS["mass action"], np.array([[1.0, 2], [3, 5]])
     found = jax.vmap(lambda times: paths(model, times))(times)
     np.testing.assert_array_equal(found[1], paths(model, times[1]))
+
+
+@pytest.mark.slow
+def test_mapped_numpy_integers_in_double_precision_and_an_empty_axis():
+    def start(count):
+        return paths(MODELS["mass action"], [0], 1, initial={"A": count}, precision="double")
+
+    assert jax.vmap(start)(np.arange(3))[:, 0, 0, 0].tolist() == [0, 1, 2]
+    chex.assert_shape(jax.vmap(start)(np.arange(0)), (0, 1, 1, 2))

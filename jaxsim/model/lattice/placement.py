@@ -37,7 +37,7 @@ def read_starts(
     starts, nowhere = dict(declared or {}), [np.zeros(0, np.int32)]
     for kind, given in initial.items():
         what = Argument("initial", key=kind)
-        shape = getattr(given, "shape", None) or np.shape(np.asarray(given, object))
+        shape = given.shape if hasattr(given, "shape") else np.asarray(given, object).shape
         is_mask = getattr(given, "dtype", None) == np.bool_
         counted = declared is not None and not declared[kind].sites[0].size and not is_mask
         if not shape or len(shape) == 1 and shape[0] and counted:
@@ -95,6 +95,7 @@ def lay_out(grid: Grid, starts: Mapping[str, Start]) -> Layout:
     )
     for number, free_sites in zip(wanted[wanted > room], room[wanted > room], strict=True):
         raise ModelError(
-            f"initial places {number:,.0f} agents at random, but only {free_sites:,} sites are free"
+            Argument("initial"),
+            f" places {number:,.0f} agents at random, but only {free_sites:,} sites are free",
         )
     return layout

@@ -81,6 +81,7 @@ class Quantities:
 
     def __init__(self, model: "libsbml.Model", to_molecules: bool) -> None:
         self._taken = check_identifiers(model)
+        self._operators: frozenset[str] = frozenset()
         self._symbols = self._taken - {
             each.getId() for each in model.getListOfFunctionDefinitions()
         }
@@ -129,6 +130,10 @@ class Quantities:
         for identifier in sorted(formula.names - self._symbols - set(local or ())):
             raise ModelError(f"{where}: {describe_unknown('name', identifier, self._symbols)}")
         formula = substitute(formula, local) if local else formula
+        self._operators |= formula.operators
+        if {"rate_of", "delay"} <= self._operators:
+            # Before the start a rate is zero, and not the value of the formula that replaces it.
+            raise ModelError(f"{where}: rateOf and delay() in one model are not supported")
         if "rate_of" in formula.operators:
             formula = rewrite(formula, lambda node: self._rate_of(node, where))
         self.names_read |= formula.names

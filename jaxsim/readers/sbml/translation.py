@@ -1,11 +1,14 @@
 """Assembling a `Network` from a libsbml model."""
 
 import dataclasses
+import itertools
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from jaxsim.model.definition import ParsedEvent
 from jaxsim.model.errors import ModelError
 from jaxsim.model.events import Event
 from jaxsim.model.expression import Expression, name, number
@@ -48,7 +51,7 @@ def translate(
         warnings.warn(
             f"model {name!r} leaves out a value; taking {value} for {listed}", stacklevel=2
         )
-    return Network(
+    network = Network(
         species=_plain(state.species),
         reactions=reactions,
         params=_plain(state.params),
@@ -63,6 +66,28 @@ def translate(
         discrete_mass_action=discrete_mass_action,
         name=name,
     )
+    _refuse_random_order(network._definition.triggers)
+    return network
+
+
+def _refuse_random_order(events: Sequence[ParsedEvent]) -> None:
+    """SBML orders events of equal priority at random, and the engines order them as listed."""
+    tied = defaultdict(list)
+    for event in filter(lambda event: event.priority is not None, events):
+        tied[event.condition, event.delay, event.priority].append(event)
+    for first, second in (
+        pair for each in tied.values() for pair in itertools.permutations(each, 2)
+    ):
+        read = set(dict(second.assignments))
+        read |= set() if second.persistent else second.condition.names
+        for _, formula in () if second.values_from_trigger else second.assignments:
+            read |= formula.names
+        alike = first.assignments == second.assignments
+        if not alike and not read.isdisjoint(dict(first.assignments)):
+            raise ModelError(
+                f"events {first.label!r} and {second.label!r} have one trigger and one priority, "
+                "and a random order is not supported; give them different priorities"
+            )
 
 
 def _read_events(
