@@ -109,7 +109,7 @@ def main():
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("--until", type=float, default=100)
-    parser.add_argument("--method", default="explicit")
+    parser.add_argument("--method", default="auto")
     parser.add_argument("--seconds", type=float, default=120, help="the most for one model")
     parser.add_argument("--results", type=Path, help="a file with a line of JSON for each model")
     arguments = parser.parse_args()

@@ -326,7 +326,8 @@ def solve(
     t0: ArrayLike = 0,
     rtol: float | None = None,
     atol: float | Mapping[str, float] | None = None,
-    method: str = "explicit",
+    method: str = "auto",
+    gradient: str = "auto",
     doses: Sequence[Dose] | None = None,
     throw: bool = True,
     dense: bool = False,
@@ -348,7 +349,10 @@ def solve(
         rtol: The relative error allowed in a step: by default 1e-8, or 1e-5 in single precision.
         atol: The absolute error allowed: for all states, or for some by name. By default it is
             `rtol / 1000` times the largest that the state has been so far, up to 1.
-        method: "explicit" or "stiff".
+        method: "explicit", "stiff", or "auto", which starts with the first and solves a member
+            again with the second if it turns out to be stiff.
+        gradient: How `jax.grad` differentiates the solve: "forward", "reverse", or "auto" for
+            the one that costs less.
         doses: Boluses and infusions.
         throw: Whether a failed member raises `SimulationError`. If not, and under `jit`, it has
             a nonzero `status`, and NaN from the failure on.
@@ -382,6 +386,7 @@ def solve(
             rtol=rtol,
             atol=atol,
             method=method,
+            gradient=gradient,
             doses=doses,
             throw=throw,
             dense=dense,

@@ -93,10 +93,10 @@ def a_delay_rounded_to_the_grid(patch):
 def a_history_read_one_step_late(patch):
     right = evaluation._Held.past
 
-    def past(self, lag, reads):
+    def past(self, *arguments):
         late = copy.copy(self)
         late.offset = self.offset - self.current.size
-        found = right(late, lag, reads)
+        found = right(late, *arguments)
         self.flags = late.flags
         return found
 

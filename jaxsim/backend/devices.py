@@ -61,6 +61,19 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def one_lapack_thread() -> Setting:
+    """Members already use every core, and LAPACK's own threads spin while they wait for one."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    import scipy.linalg  # noqa: F401  JAX takes its LAPACK from there, and it must be loaded first.
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
 def with_callers_settings(
     function: Callable[Arguments, Returned],
 ) -> Callable[Arguments, Returned]:

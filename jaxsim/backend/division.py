@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
 
 from jaxsim.backend import jaxprs
 
@@ -46,12 +45,8 @@ def _divide(above: jax.Array, below: jax.Array) -> jax.Array:
 def with_exact_division(compute: Callable[[], Tree]) -> Tree:
     """`compute()`, with every float32 quotient corrected, those in users' functions too."""
 
-    def change(equation: Any) -> JaxprEqn:
-        if equation.primitive.name != "div" or equation.outvars[0].aval.dtype != jnp.float32:
-            return equation
-        (call,) = jax.make_jaxpr(_divide)(*(atom.aval for atom in equation.invars)).eqns
-        return call.replace(invars=equation.invars, outvars=equation.outvars)
+    def replacement(equation: Any) -> Any:
+        single = equation.primitive.name == "div" and equation.outvars[0].aval.dtype == jnp.float32
+        return _divide if single else None
 
-    jaxpr, consts, shapes = jaxprs.trace(compute)
-    results = jax.core.eval_jaxpr(jaxprs.rewritten(jaxpr, change), consts)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    return jaxprs.with_replacements(compute, replacement)

@@ -1,5 +1,6 @@
 """What XLA has to be told to make a loop fast on a CPU, and what to do if it refuses."""
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import make_single_device_sharding
 
@@ -26,7 +28,12 @@ CPU_OPTIONS: dict[str, Any] = {
     # Nor can a call to the library YNNPACK, to which XLA would also give large reductions.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
-_LIBRARY_REDUCTIONS, _FEWEST_FOR_THE_LIBRARY = ("reduce_sum", "reduce_max", "reduce_min"), 4096
+_LIBRARY_REDUCTIONS = {
+    "reduce_sum": (0, jax.lax.add),
+    "reduce_max": (-np.inf, jax.lax.max),
+    "reduce_min": (np.inf, jax.lax.min),
+}
+_FEWEST_FOR_THE_LIBRARY = 4096
 _HINTED = "jaxsim_hinted"
 
 # Part of the key of JAX's caches, so that a function is traced again without its hints.
@@ -42,12 +49,17 @@ _PLAIN = frozenset(
     scan select_n sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh
     transpose unstack while xor bitcast_convert_type complex imag real shift_left
     shift_right_arithmetic shift_right_logical optimization_barrier
-    xla_metadata_value pmax log2""".split()  # noqa: SIM905
+    xla_metadata_value pmax log2 reduce""".split()  # noqa: SIM905
 )
 
 
 def fits_one_kernel(equations: Iterable[Any]) -> bool:
-    return all(equation.primitive.name in _PLAIN for equation in equations)
+    return all(each.primitive.name in _PLAIN or _is_one_update(each) for each in equations)
+
+
+def _is_one_update(equation: Any) -> bool:
+    """What `vmap` makes of an update of a slice, and XLA turns back into one."""
+    return equation.primitive.name == "scatter" and equation.invars[1].aval.ndim == 1
 
 
 def unsplit_lanes(operations: int, bytes_read: int) -> int:
@@ -110,18 +122,39 @@ def compile_for_cpu(function: Any, *examples: PyTree) -> Any:
 
 
 def jit_for_cpu(function: Callable[..., Tree], static: int) -> Callable[..., Tree]:
-    """`jax.jit` with the same fallback. So many of the first arguments are static."""
-    jit = functools.partial(jax.jit, function, static_argnums=range(static))
+    """`jax.jit` with the same fallback. So many of the first arguments are static.
+
+    NumPy arrays are passed end to end, since each would take as long as a few steps of a solve.
+    """
+
+    def unpacked(fixed: PyTree, layout: PyTree, joined: PyTree, others: PyTree) -> Tree:
+        structure, kinds = layout
+        parts = {None: iter(others)}
+        for dtype, whole in joined.items():
+            sizes = [math.prod(shape) for kind, shape in kinds if kind == dtype]
+            parts[dtype] = iter(jax.lax.split(whole, sizes))
+        leaves = [next(parts[kind]).reshape(shape) for kind, shape in kinds]
+        return function(*fixed, *jax.tree.unflatten(structure, leaves))
+
+    jit = functools.partial(jax.jit, unpacked, static_argnums=(0, 1))
     hinted, plain, refused = jit(compiler_options=CPU_OPTIONS), jit(), set[Any]()
 
     def call(*arguments: Any) -> Tree:
-        if arguments[:static] not in refused:
+        leaves, structure = jax.tree.flatten(arguments[static:])
+        kinds = tuple((None if isinstance(x, jax.Array) else x.dtype.char, x.shape) for x in leaves)
+        groups = collections.defaultdict(list)
+        for (kind, _), leaf in zip(kinds, leaves, strict=True):
+            groups[kind].append(leaf)
+        others = groups.pop(None, [])
+        joined = {kind: np.concatenate(group, axis=None) for kind, group in groups.items()}
+        given = (arguments[:static], (structure, kinds), joined, others)
+        if given[0] not in refused:
             try:
-                return hinted(*arguments)
+                return hinted(*given)
             except jax.errors.JaxRuntimeError:
-                refused.add(arguments[:static])
+                refused.add(given[0])
         with _hints_on(False):
-            return plain(*arguments)
+            return plain(*given)
 
     return call
 
@@ -131,7 +164,12 @@ def hinted_if_accepted(function: Callable[..., Tree], *arguments: Any) -> Tree:
 
     So a program that XLA might refuse is first compiled by itself, as a trial.
     """
-    jitted = jax.jit(function)
+
+    @functools.wraps(function)
+    def plainly(*given: Any) -> Tree:
+        return jaxprs.with_replacements(lambda: function(*given), _plain_reduction)
+
+    jitted = jax.jit(plainly)
     if host_cpu() is not None and _may_be_refused(jitted.trace(*arguments).jaxpr):
         sharding = make_single_device_sharding(host_cpu())
         examples = jax.tree.map(
@@ -147,11 +185,20 @@ def hinted_if_accepted(function: Callable[..., Tree], *arguments: Any) -> Tree:
 
 def _may_be_refused(jaxpr: Any) -> bool:
     calls = [each for each in jaxprs.nested(jaxpr.eqns) if each.params.get("name") == _HINTED]
-    inside = list(jaxprs.nested(calls))
-    reduced: list[Any] = [
-        each.invars[0].aval for each in inside if each.primitive.name in _LIBRARY_REDUCTIONS
-    ]
-    return not fits_one_kernel(inside) or any(
-        aval.dtype.kind == "f" and math.prod(aval.shape) >= _FEWEST_FOR_THE_LIBRARY
-        for aval in reduced
-    )
+    return not fits_one_kernel(jaxprs.nested(calls))
+
+
+def _plain_reduction(equation: Any) -> Callable[..., jax.Array] | None:
+    """A large reduction, spelled so that XLA does not know it for one that its library can do."""
+    if equation.primitive.name not in _LIBRARY_REDUCTIONS:
+        return None
+    operand = equation.invars[0].aval
+    if operand.dtype.kind != "f" or operand.size < _FEWEST_FOR_THE_LIBRARY:
+        return None
+    first, combine = _LIBRARY_REDUCTIONS[equation.primitive.name]
+
+    def either(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jax.lax.select(a != a, a, combine(a, b))
+
+    axes = tuple(equation.params["axes"])
+    return jax.jit(lambda x: jax.lax.reduce(x, np.array(first, x.dtype), either, axes))

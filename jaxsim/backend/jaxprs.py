@@ -1,9 +1,10 @@
 """Evaluating a jaxpr one equation at a time, for engines that look inside users' functions."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +23,61 @@ _KNOWN: dict[str, list[tuple[int, ...]]] = {
 }
 
 
+class Part(NamedTuple):
+    """Some of a jaxpr's equations, which `interpret` can run."""
+
+    constvars: Sequence[Any]
+    invars: Sequence[Any]
+    eqns: Sequence[JaxprEqn]
+    outvars: Sequence[Any]
+
+
 def opened(closed: Any) -> Any:
     """The jaxpr in a closed one. Newer JAX has one class for both."""
-    return closed if isinstance(closed, Jaxpr) else closed.jaxpr
+    return closed if isinstance(closed, Jaxpr | Part) else closed.jaxpr
+
+
+def variables(atoms: Iterable[Any]) -> list[Any]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def downstream(
+    equations: Sequence[JaxprEqn],
+    sources: Iterable[Any],
+    is_source: Callable[[JaxprEqn], bool] = lambda equation: False,
+) -> set[Any]:
+    """The variables that depend on some others, or on the results of some equations."""
+    reached = set(sources)
+    for equation in equations:
+        if is_source(equation) or not reached.isdisjoint(variables(equation.invars)):
+            reached.update(equation.outvars)
+    return reached
+
+
+def split(jaxpr: Any, changing: int, stays: Callable[[JaxprEqn], bool]) -> tuple[Part, Part]:
+    """What can be computed ahead of a loop, and the rest, whose constants are the first's results.
+
+    The first `changing` arguments change in the loop, as do the results of an equation that `stays`.
+    """
+
+    def kept(equation: JaxprEqn) -> bool:
+        return bool(equation.effects) or stays(equation)
+
+    first, others = jaxpr.invars[:changing], jaxpr.invars[changing:]
+    moving = downstream(jaxpr.eqns, first, kept)
+    fixed = downstream(jaxpr.eqns, [*jaxpr.constvars, *others]) - moving
+    needed, within = dict.fromkeys(variables(jaxpr.outvars)), []
+    for equation in reversed(jaxpr.eqns):
+        wanted = kept(equation) or any(each in needed for each in equation.outvars)
+        if wanted and fixed.isdisjoint(equation.outvars):
+            within.append(equation)
+            needed |= dict.fromkeys(variables(equation.invars))
+    passed = [each for each in needed if each in fixed]
+    ahead = [each for each in jaxpr.eqns if not kept(each) and moving.isdisjoint(each.outvars)]
+    return (
+        Part(jaxpr.constvars, others, ahead, passed),
+        Part(passed, first, within[::-1], jaxpr.outvars),
+    )
 
 
 def trace(function: Callable[..., Any], *examples: PyTree) -> tuple[Any, list[Any], Any]:
@@ -115,18 +168,55 @@ def scan_counts(equation: JaxprEqn) -> tuple[int, int]:
 def rewritten(jaxpr: Any, change: Callable[[JaxprEqn], JaxprEqn]) -> Any:
     """The jaxpr with `change` made to each equation, in its functions, loops and branches too."""
 
+    # What is shared stays shared and what is unchanged stays itself, or JAX would lower each anew.
+    done: dict[int, Any] = {}
+
     def within(param: Any) -> Any:
+        if id(param) not in done:
+            done[id(param)] = rebuilt(param)
+        return done[id(param)]
+
+    def rebuilt(param: Any) -> Any:
         if isinstance(param, Jaxpr):
-            return rewritten(param, change)
+            equations = [changed(equation) for equation in param.eqns]
+            return param if _same(equations, param.eqns) else param.replace(eqns=equations)
         if isinstance(param, ClosedJaxpr):
-            return param.replace(jaxpr=within(opened(param)))
-        return tuple(map(within, param)) if type(param) is tuple else param
+            inner = within(opened(param))
+            return param if inner is opened(param) else param.replace(jaxpr=inner)
+        if type(param) is tuple and not _same(parts := tuple(map(within, param)), param):
+            return parts
+        return param
 
     def changed(equation: JaxprEqn) -> JaxprEqn:
         params = {name: within(param) for name, param in equation.params.items()}
-        return change(equation.replace(params=params))
+        same = _same(params.values(), equation.params.values())
+        return change(equation if same else equation.replace(params=params))
 
-    return jaxpr.replace(eqns=[changed(equation) for equation in jaxpr.eqns])
+    return within(jaxpr)
+
+
+def _same(first: Iterable[Any], second: Iterable[Any]) -> bool:
+    return all(map(operator.is_, first, second))
+
+
+def with_replacements(
+    compute: Callable[[], PyTree], replacement: Callable[[Any], Callable[..., Any] | None]
+) -> Any:
+    """`compute()`, in which each equation with a `replacement` calls that jitted function."""
+
+    @functools.cache
+    def call_of(function: Callable[..., Any], *operands: Any) -> JaxprEqn:
+        return jax.make_jaxpr(function)(*operands).eqns[0]
+
+    def change(equation: Any) -> JaxprEqn:
+        if (function := replacement(equation)) is None:
+            return equation
+        call = call_of(function, *(atom.aval for atom in equation.invars))
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+    jaxpr, consts, shapes = trace(compute)
+    results = jax.core.eval_jaxpr(rewritten(jaxpr, change), consts)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def nested(equations: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:

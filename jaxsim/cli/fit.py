@@ -73,7 +73,7 @@ def fit(
         str | None, typer.Option(metavar="NAME", help="A parameter that delays the table's doses.")
     ] = None,
     start: options.Start = 0.0,
-    method: Annotated[Method, typer.Option(help="As for solve.")] = Method.explicit,
+    method: Annotated[Method, typer.Option(help="As for solve.")] = Method.auto,
     rtol: Annotated[float, typer.Option(metavar="X", help="As for solve.")] = 1e-7,
     atol: Annotated[float | None, typer.Option(metavar="X", help="As for solve.")] = None,
     max_step: Annotated[float | None, typer.Option(metavar="T", help="As for solve.")] = None,

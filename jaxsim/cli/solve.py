@@ -23,6 +23,7 @@ from jaxsim.results.plots import check_shown
 
 
 class Method(enum.StrEnum):
+    auto = "auto"
     explicit = "explicit"
     stiff = "stiff"
 
@@ -34,8 +35,8 @@ def solve(
     plot: options.Plot = None,
     show: options.Show = None,
     method: Annotated[
-        Method, typer.Option(help="Try stiff if explicit needs too many steps.")
-    ] = Method.explicit,
+        Method, typer.Option(help="With auto, stiff takes over where it is needed.")
+    ] = Method.auto,
     rtol: Annotated[
         float | None,
         typer.Option(
@@ -76,7 +77,7 @@ def solve(
             max_steps=max_steps,
         )
         headline = (
-            f"{arguments['model'].name}: {int(solution.steps):,} steps of the {method} method in "
+            f"{arguments['model'].name}: {int(solution.steps):,} steps in "
             f"{time.perf_counter() - began:.1f} s on {platform_of(solution.status)}, "
             "compiling included"
         )

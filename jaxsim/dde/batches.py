@@ -16,17 +16,27 @@ from jax import lax
 
 from jaxsim.backend import jaxprs
 from jaxsim.backend.compilers import Compiler
-from jaxsim.backend.devices import default_device, on_cpu_if, tracing
+from jaxsim.backend.control import anywhere, choose
+from jaxsim.backend.devices import (
+    away_from_tpu,
+    default_device,
+    on_cpu_if,
+    one_lapack_thread,
+    tracing,
+)
 from jaxsim.backend.hints import fits_one_kernel, jit_for_cpu
 from jaxsim.backend.kernels import SelfTest, as_threads, on_host_if_asked, preferring_kernels
 from jaxsim.backend.writer import LONGEST_UNROLLED
-from jaxsim.dde.derivatives import Wanted, count_directions, differentiable, with_jacobian
+from jaxsim.dde import stiff
+from jaxsim.dde.adjoint import tape_length
+from jaxsim.dde.derivatives import Answer, Differentiable, Request, answer
+from jaxsim.dde.linear_systems import Dense
 from jaxsim.dde.loop import Solved
 from jaxsim.dde.past import TERMS
-from jaxsim.dde.problem import Inputs, Rows, Task, axes_of, count_members, map_rows
-from jaxsim.dde.stiff import LARGEST_IN_ONE_KERNEL
+from jaxsim.dde.problem import Inputs, Rows, Task, count_members, map_rows
+from jaxsim.dde.step import TURNED_STIFF
 from jaxsim.ensemble.chunks import Chunk, Report, Workload
-from jaxsim.ensemble.driver import run_job
+from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.ensemble.progress import Progress
 from jaxsim.model.values import PyTree, is_traced
 
@@ -35,11 +45,12 @@ FEWEST_FOR_A_CARD, _FEWEST_FOR_XLA_ON_A_CARD = 256, 4096
 # Beyond this many states and sensitivities, a thread would work in memory and not in registers.
 _MOST_FOR_A_THREAD = 256
 _CPU_CHUNK, _CPU_CHUNK_BYTES = 256, 2**24
+_MOST_STORED = 2**21  # steps times states, of a store that is enlarged only to save time
 _STEPS_OF_A_BLOCK = 1024  # the unit of a budget
 
 # Jitted, so that the solver is traced once however many loops are put around it.
-_solve_one = jax.jit(with_jacobian, static_argnums=(0, 1))
-_solve_alone = jit_for_cpu(with_jacobian, static=2)
+_solve_one = jax.jit(answer, static_argnums=(0, 1))
+_solve_alone = jit_for_cpu(answer, static=2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +58,11 @@ class InTurn:
     """A CPU's job. It carries the next row, and the results so far."""
 
     task: Task
-    wanted: Wanted
+    request: Request
     chunk_size: int
 
     def _solve(self, chunk: Chunk, row: jax.Array) -> Any:
-        return _solve_one(self.task, self.wanted, chunk.take(row)[0])
+        return _solve_one(self.task, self.request, chunk.take(row)[0])
 
     def begin(self, chunk: Chunk) -> Any:
         shapes = jax.eval_shape(self._solve, chunk, jnp.int32(0))
@@ -83,7 +94,7 @@ class AtOnce:
     """An accelerator's job: a kernel if the task has a compiler, and otherwise XLA's loops."""
 
     task: Task
-    wanted: Wanted
+    request: Request
     chunk_size: int
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -95,10 +106,10 @@ class AtOnce:
         axes, compiler = axes._replace(max_steps=0), self.task.compiler
         if compiler is None:
             task = dataclasses.replace(self.task, lockstep=True)
-            return jax.vmap(functools.partial(with_jacobian, task, self.wanted), (axes,))(inputs)
+            return jax.vmap(functools.partial(answer, task, self.request), (axes,))(inputs)
 
         def thread(nothing: tuple[()], inputs: Inputs) -> Any:
-            return nothing, with_jacobian(self.task, self.wanted, inputs)
+            return nothing, answer(self.task, self.request, inputs)
 
         return as_threads(compiler, thread, (0, axes), self.chunk_size, "solve")((), inputs)[1]
 
@@ -117,41 +128,40 @@ class AtOnce:
 
 
 def make_job(
-    task: Task, wanted: Wanted, directions: int, cpu_rows: int, on_cpu: bool, rows: int
+    task: Task, request: Request, cpu_rows: int, on_cpu: bool, rows: int
 ) -> InTurn | AtOnce:
     if not on_cpu or task.compiler is Compiler.HOST:
-        return AtOnce(task, wanted, rows)
+        return AtOnce(task, request, rows)
     # Outside tracing, chunks of one size let batches of all sizes share compiled code.
-    return InTurn(_for_cpu(task, directions), wanted, rows if tracing() else cpu_rows)
+    return InTurn(_for_cpu(task), request, rows if tracing() else cpu_rows)
 
 
-def _for_cpu(task: Task, directions: int) -> Task:
-    """Under a caller's `jit`, XLA splits large operations over threads, and one kernel cannot."""
-    problem, size = task.problem, task.problem.states.size
-    equations = [each for part in problem.functions for each in jaxprs.nested(part.jaxpr.eqns)]
-    widest = max(
-        (size + len(task.dosed))
-        * (4 * size if task.stiff else TERMS + 2)
-        * (1 + len(problem.lags)),
-        *(getattr(atom.aval, "size", 1) for each in equations for atom in each.invars),
-    )
-    fits = fits_one_kernel(equations) and not (task.stiff and size > LARGEST_IN_ONE_KERNEL)
-    small = not tracing() or directions * widest * problem.dtype.itemsize <= 8192
-    return dataclasses.replace(task, one_kernel=fits and small, compiler=None)
+@functools.lru_cache(maxsize=128)
+def _for_cpu(task: Task) -> Task:
+    equations = jaxprs.nested([each for part in task.problem.functions for each in part.jaxpr.eqns])
+    fits = fits_one_kernel(equations) and not _calls_lapack(task)
+    return dataclasses.replace(task, one_kernel=fits, compiler=None)
 
 
-_for_cpu_alone = functools.lru_cache(maxsize=128)(_for_cpu)
+def _calls_lapack(task: Task) -> bool:
+    return task.stiff and isinstance(stiff.system_of(task), Dense)
 
 
-def workload(task: Task, wanted: Wanted, directions: int, outputs: int) -> Workload:
+def workload(task: Task, request: Request, own: Inputs) -> Workload:
+    """`own` has the shapes of one member's inputs."""
+    directions, outputs = request.directions(own), own.outputs.shape[-1]
     problem, size = task.problem, task.problem.states.size
     width = directions * problem.dtype.itemsize
     past, stages = task.capacity * (TERMS * size + 5), size * (64 + 8 * size * task.stiff)
+    if request.kind == "adjoint":
+        past += task.capacity * TERMS * size + tape_length(task) * (TERMS + 1) * size
     row_bytes = width * ((outputs + 1) * (size + problem.observed.size) + past * task.dense)
+    if request.kind != "jacobian":
+        row_bytes += sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(own))
     cpu_rows = min(1 << max(_CPU_CHUNK_BYTES // row_bytes, 1).bit_length() - 1, _CPU_CHUNK)
     return Workload(
         make_job,
-        (task, wanted, directions, cpu_rows),
+        (task, request, cpu_rows),
         row_bytes,
         lane_bytes=row_bytes + 2 * width * (past + stages),
         cpu_lanes=_CPU_CHUNK if task.compiler else 1,
@@ -169,25 +179,89 @@ class Batch:
     task: Task
     rows: Rows
     self_test: SelfTest
+    switches: bool  # whether members that turn out to be stiff are solved again
+    gradient: str
+    largest_capacity: int
 
     def solve(self, inputs: Inputs, fatal: Sequence[int], progress: Progress | None) -> Solved:
         if not (tracing() or is_traced(inputs)):
-            return self._run((False,) * len(self.rows), inputs, fatal, progress)[0]
-        axes = axes_of(inputs, self.rows) if any(self.rows) else None
-        return differentiable(self._run, axes)(inputs)
+            return self._run(Request(), inputs, fatal, progress)[0]
+        return Differentiable(self._run, self._run_apart, self.rows, self.gradient)(inputs)[0]
+
+    def changed(self, **changes: Any) -> "Batch":
+        return dataclasses.replace(self, task=dataclasses.replace(self.task, **changes))
+
+    def _run_apart(self, request: Request, inputs: Inputs, steps: jax.Array) -> Answer:
+        """A derivative after its solution of so many `steps`, with a store that grows if it can."""
+        problem, capacity = self.task.problem, self.task.capacity
+        rows = self.rows + (any(self.rows),) * (inputs.seed is not None)
+        if request.kind == "adjoint" and problem.reads_past and not is_traced(steps):
+            # The tape is as long as half the store, and a short one means solving again.
+            roomy = min(self.largest_capacity, _MOST_STORED // problem.states.size)
+            while np.max(steps) > 2 * capacity and 8 * capacity <= roomy:
+                capacity *= 8
+
+        def attempt(capacity: int, fatal: Sequence[int]) -> tuple[Answer, Any]:
+            batch = dataclasses.replace(self.changed(capacity=capacity), rows=rows)
+            found = batch._run(request, inputs, fatal)
+            status = found[0].ending.status
+            return found, None if is_traced(status) else np.asarray(status)
+
+        return with_growing_buffer(attempt, capacity, self.largest_capacity, throw=False)[0]
 
     def _run(
         self,
-        wanted: Wanted,
+        request: Request,
         inputs: Inputs,
         fatal: Sequence[int] = (),
         progress: Progress | None = None,
-    ) -> Any:
-        """The solutions, and their derivatives by the `wanted` inputs."""
+    ) -> Answer:
+        """Members that the explicit method gives up on start again with the stiff one."""
+        found = self._run_method(request, inputs, fatal, progress)
+        if not self.switches:
+            return found
+        status = found[0].ending.status
+        if is_traced(status):
+            return self._switch_traced(request, inputs, found)
+        turned = np.asarray(status) == TURNED_STIFF
+        if not turned.any():
+            return found
+        with away_from_tpu("the stiff method"):
+            if turned.all():
+                return self.changed(stiff=True)._run_method(request, inputs, fatal, progress)
+            own = map_rows(lambda leaf: np.asarray(leaf)[turned], self.rows, inputs)
+            again = self.changed(stiff=True)._run_method(request, own, fatal, progress)
+        found = jax.tree.map(np.array, found)
+        jax.tree.map(lambda table, rows: table.__setitem__(turned, rows), found, again)
+        return jax.device_put(found)
+
+    def _switch_traced(self, request: Request, inputs: Inputs, found: Answer) -> Answer:
+        turned = found[0].ending.status == TURNED_STIFF
+        rows = jax.tree.unflatten(jax.tree.structure(inputs), self.rows)
+        rows = tuple(jax.tree.leaves(rows._replace(max_steps=any(self.rows))))
+
+        def again() -> Answer:
+            only = inputs._replace(max_steps=jnp.where(turned, inputs.max_steps, 0))
+            batch = dataclasses.replace(self.changed(stiff=True), rows=rows)
+            return choose(turned, batch._run_method(request, only), found)
+
+        # Under `vmap` alone this is known, and the stiff method is compiled only if it is needed.
+        needed = anywhere(turned)
+        if is_traced(needed):
+            return lax.cond(needed, again, lambda: found)
+        return again() if needed else found
+
+    def _run_method(
+        self,
+        request: Request,
+        inputs: Inputs,
+        fatal: Sequence[int] = (),
+        progress: Progress | None = None,
+    ) -> Answer:
         rows, size = self.rows, self.task.problem.states.size
         traced, members = tracing() or is_traced(inputs), count_members(rows, inputs)
         first = map_rows(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), rows, inputs)
-        directions = count_directions(wanted, first)
+        directions = request.directions(first)
         if not traced and jax.default_backend() != "cpu":
             inputs = jax.device_get(inputs)  # One that is tied to a card would take the work there.
 
@@ -196,15 +270,17 @@ class Batch:
             with on_cpu_if(not (traced or compiler) and members < _FEWEST_FOR_XLA_ON_A_CARD):
                 if not (traced or compiler or any(rows)) and default_device().platform == "cpu":
                     # The driver's threads would take longer to start than a small solve takes.
-                    return _solve_alone(_for_cpu_alone(task, directions), wanted, inputs)
-                work = workload(task, wanted, directions, inputs.outputs.shape[-1])
+                    return _solve_alone(_for_cpu(task), request, inputs)
                 everything = Chunk(None, inputs, np.int32(0), np.int32(members), rows)
-                found = run_job(work, everything, fatal, progress)
+                found = run_job(workload(task, request, first), everything, fatal, progress)
                 found = found if traced else jax.device_put(found)
                 return found if any(rows) else jax.tree.map(lambda leaf: leaf[0], found)
 
         suits_a_thread = size <= LONGEST_UNROLLED and size * directions <= _MOST_FOR_A_THREAD
         with on_host_if_asked(), on_cpu_if(not traced and members < FEWEST_FOR_A_CARD):
-            if self.task.stiff or not suits_a_thread:
+            if _calls_lapack(self.task) and not traced:
+                with one_lapack_thread():
+                    return jax.block_until_ready(run(None))
+            if self.task.stiff or request.kind == "adjoint" or not suits_a_thread:
                 return run(None)
-            return preferring_kernels(run, (self.task, wanted), self.self_test)
+            return preferring_kernels(run, (self.task, request), self.self_test)

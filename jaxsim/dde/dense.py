@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxsim.dde.evaluation import Moment
 from jaxsim.dde.past import Store, tie
-from jaxsim.dde.problem import Inputs, Rows, Task, axes_of
+from jaxsim.dde.problem import Inputs, Rows, Task, axes_of, with_constants
 from jaxsim.dde.recording import Reads
 from jaxsim.model.arguments import positive_count
 from jaxsim.model.errors import ModelError
@@ -48,7 +48,7 @@ def _moment(task: Task, inputs: Inputs, store: Store, time: jax.Array) -> Moment
     finished = store._replace(stored=jnp.maximum(store.stored - 1, 0))
     return Moment(
         task.problem,
-        inputs,
+        with_constants(task.problem, inputs),
         finished,
         jax.tree.map(lambda part: part[finished.stored], store.segments),
         time,

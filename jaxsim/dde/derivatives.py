@@ -1,124 +1,218 @@
-"""Derivatives of a solve, in forward and reverse mode.
+"""Derivatives of a solve, and the choice between forward and reverse mode.
 
-Each member carries its sensitivities to the numbers that are being differentiated through the
-solver's own loop. What JAX is then given is a product with that Jacobian, which it can transpose.
-So reverse mode stores no steps, and its cost grows with the number of those inputs.
+In forward mode a member carries its sensitivities through the solver's own loop, one for each
+number that is being differentiated. What JAX is then given is a product with that Jacobian, which
+it can transpose. With many such numbers it is given a linear function instead, whose transpose is
+the `adjoint`. Second derivatives are the sensitivities of the sensitivities.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsim.dde.error_control import DIRECTIONS
+from jaxsim.backend.linear import linear
+from jaxsim.dde import adjoint
 from jaxsim.dde.loop import Solved, solve_member
-from jaxsim.dde.problem import Inputs, Task
+from jaxsim.dde.problem import Inputs, Rows, Task
+from jaxsim.dde.systems import with_kinks_held
 from jaxsim.model.errors import ModelError
 from jaxsim.model.values import PyTree
+
+MODES = ("auto", "forward", "reverse")
+# In sensitivities, each of which costs a little less than a solve.
+_COST_OF_AN_ADJOINT, _COST_OF_A_TANGENT = 8, 3
 
 Wanted = tuple[bool, ...]  # for each leaf of the inputs
 
 
-def count_directions(wanted: Wanted, own: Inputs) -> int:
-    """One for the solution and one for each sensitivity, from the inputs of one member."""
-    leaves = jax.tree.leaves(own)
-    return 1 + sum(leaf.size for leaf, want in zip(leaves, wanted, strict=True) if want)
+class Request(NamedTuple):
+    """What is asked of each member: its solution and the derivatives of each order that is `wanted`.
+
+    These are whole Jacobians, or the product of the first one, or of its transpose, with the `seed`.
+    """
+
+    wanted: tuple[Wanted, ...] = ()
+    kind: Literal["jacobian", "tangent", "adjoint"] = "jacobian"
+
+    def directions(self, own: Inputs) -> int:
+        """How many numbers a member carries for each state, given the inputs of one."""
+        if self.kind != "jacobian":
+            return 2
+        sizes = [sum(leaf.size for leaf in _chosen(wanted, own)) for wanted in self.wanted]
+        return int(np.prod(np.add(sizes, 1)))
 
 
-def with_jacobian(task: Task, wanted: Wanted, inputs: Inputs) -> tuple[Solved, Any]:
-    """The solve and, if any input is wanted, its derivatives by each, along a leading axis."""
-    if not any(wanted):
-        return solve_member(task, inputs), None
-    leaves, structure = jax.tree.flatten(inputs)
-    chosen = [leaf for leaf, want in zip(leaves, wanted, strict=True) if want]
-    flat = jnp.concatenate([leaf.ravel() for leaf in chosen]).astype(task.problem.dtype)
+Answer = tuple[Solved, tuple[Any, ...]]  # with an entry for each order
+Run = Callable[[Request, Inputs], Answer]  # `answer` for a batch
+
+
+def answer(task: Task, request: Request, inputs: Inputs) -> Answer:
+    if not request.wanted:
+        return solve_member(task, inputs), ()
+    if request.kind == "jacobian":
+        axes = tuple(f"jaxsim directions {order}" for order in range(len(request.wanted)))
+        problem = with_kinks_held(task.problem) if axes[1:] else task.problem
+        task = dataclasses.replace(task, problem=problem, directions=axes)
+        return _with_jacobians(task, request.wanted, inputs)
+    point, scales, inputs_at = _as_a_vector(request.wanted[0], inputs)
+    if request.kind == "adjoint":
+        ending, found = adjoint.gradient(task, inputs_at, point, scales)
+        return Solved(found[:0], None, ending), (found,)
+    length = jnp.abs(inputs.seed / scales).max()
+    length, task = jnp.where(length > 0, length, 1), dataclasses.replace(task, directions=(None,))
+
+    def solve(point: jax.Array) -> tuple[jax.Array, Solved]:
+        solved = solve_member(task, inputs_at(point))
+        return solved.values, solved
+
+    _, change, solved = jax.jvp(solve, (point,), (inputs.seed / length,), has_aux=True)
+    return solved, (change * length,)
+
+
+def _chosen(wanted: Wanted, tree: PyTree) -> list[Any]:
+    return [leaf for leaf, want in zip(jax.tree.leaves(tree), wanted, strict=False) if want]
+
+
+def _as_a_vector(wanted: Wanted, inputs: Inputs) -> tuple[Any, Any, Callable[[jax.Array], Inputs]]:
+    """The wanted inputs end to end, a scale for each, and the inputs as a function of them."""
+    (leaves, structure), chosen = jax.tree.flatten(inputs), _chosen(wanted, inputs)
+    point = jnp.concatenate([leaf.ravel() for leaf in chosen]).astype(inputs.t0.dtype)
+
+    def inputs_at(point: jax.Array) -> Inputs:
+        merged = list(leaves)
+        parts = lax.split(point, [leaf.size for leaf in chosen])
+        for index, part in zip(np.flatnonzero(wanted), parts, strict=True):
+            merged[index] = part.reshape(leaves[index].shape).astype(leaves[index].dtype)
+        return jax.tree.unflatten(structure, merged)
+
     # By relative changes, so that the tolerances mean the same for every parameter.
-    scales = jnp.where(jnp.isfinite(flat) & (flat != 0), jnp.abs(flat), 1)
-
-    def solve(*given: jax.Array) -> tuple[Any, Solved]:
-        fed = iter(given)
-        merged = [next(fed) if want else leaf for leaf, want in zip(leaves, wanted, strict=True)]
-        solved = solve_member(task, jax.tree.unflatten(structure, merged))
-        return _reals(solved), solved
-
-    def along(direction: jax.Array, scale: jax.Array) -> tuple[Solved, Any]:
-        tangents, first = [], 0
-        for leaf in chosen:
-            tangents.append(
-                direction[first : first + leaf.size].reshape(leaf.shape).astype(leaf.dtype)
-            )
-            first += leaf.size
-        _, change, solved = jax.jvp(solve, chosen, tangents, has_aux=True)
-        return solved, jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x / scale, 0), change)
-
-    return jax.vmap(along, out_axes=(None, 0), axis_name=DIRECTIONS)(jnp.diag(scales), scales)
+    scales = jnp.where(jnp.isfinite(point) & (point != 0), jnp.abs(point), 1)
+    return point, lax.stop_gradient(scales), inputs_at
 
 
-def _reals(solved: Solved) -> Any:
-    return solved.values, solved.store and solved.store.segments
+def _with_jacobians(task: Task, wanted: tuple[Wanted, ...], inputs: Inputs) -> Answer:
+    """Each Jacobian is that of all the `_reals` before it, along a leading axis."""
+    if not wanted:
+        return solve_member(task, inputs), ()
+    point, scales, inputs_at = _as_a_vector(wanted[-1], inputs)
+
+    def solve(point: jax.Array) -> tuple[Any, Answer]:
+        found = _with_jacobians(task, wanted[:-1], inputs_at(point))
+        return _reals(found), found
+
+    def along(direction: jax.Array, scale: jax.Array) -> tuple[Answer, Any]:
+        _, change, found = jax.jvp(solve, (point,), (direction,), has_aux=True)
+        return found, jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x / scale, 0), change)
+
+    every = jax.vmap(along, out_axes=(None, 0), axis_name=task.directions[len(wanted) - 1])
+    (solved, lower), jacobian = every(jnp.diag(scales), scales)
+    return solved, (*lower, jacobian)
 
 
-def differentiable(
-    run: Callable[[Wanted, Inputs], tuple[Solved, Any]], axes: PyTree
-) -> Callable[[Inputs], Solved]:
-    """`run` is `with_jacobian` for a batch, whose inputs have `axes`; or, if None, for one."""
+def _reals(found: Answer) -> Any:
+    solved, jacobians = found
+    return solved.values, solved.store and solved.store.segments, jacobians
 
-    @jax.custom_jvp
-    def solve(inputs: Inputs) -> Solved:
-        return run((False,) * len(jax.tree.leaves(inputs)), inputs)[0]
 
-    @functools.partial(solve.defjvp, symbolic_zeros=True)
-    def _(primals: PyTree, tangents: PyTree) -> tuple[Solved, Solved]:
+@dataclasses.dataclass(frozen=True)
+class Differentiable:
+    """A batch that JAX can differentiate. `rows` says which inputs have one for each member.
+
+    `run_apart` is for a derivative that is found after the solution, and so needs its own checks.
+    """
+
+    run: Run
+    run_apart: Callable[[Request, Inputs, jax.Array], Answer]  # also given the solution's steps
+    rows: Rows
+    mode: str
+
+    def __call__(self, inputs: Inputs, lower: tuple[Wanted, ...] = ()) -> Answer:
+        """The solution and its `lower` Jacobians."""
+        solve = jax.custom_jvp(lambda inputs: self.run(Request(lower), inputs))
+        solve.defjvp(functools.partial(self._with_tangents, lower), symbolic_zeros=True)
+        return solve(inputs)
+
+    def _with_tangents(self, lower: tuple[Wanted, ...], primals: PyTree, tangents: PyTree) -> Any:
         # `jax.jvp` passes on a Python number as it is.
-        leaves = [
-            jnp.asarray(t) if isinstance(t, float) else t for t in jax.tree.leaves(tangents[0])
-        ]
+        leaves = [jnp.asarray(t) if isinstance(t, float) else t for t in jax.tree.leaves(tangents)]
         wanted = tuple(
             not isinstance(t, SymbolicZero) and t.dtype != jax.dtypes.float0 for t in leaves
         )
-        solved, jacobian = run(wanted, _first_order(primals[0]))
-        change = jax.tree.map(jax.custom_derivatives.zero_from_primal, solved)
-        if jacobian is None:
-            return solved, change
-        moving = [tangent for tangent, want in zip(leaves, wanted, strict=True) if want]
-        if axes is None:
-            values, segments = _product(moving, jacobian, solved.values)
+        (inputs,) = primals
+        if not any(wanted):
+            found = self(inputs, lower)
+            return found, jax.tree.map(jax.custom_derivatives.zero_from_primal, found)
+        if lower[1:]:
+            raise ModelError("solve has first and second derivatives only")
+        vector = self._vector(wanted, leaves, inputs)
+        few = self.mode == "auto" and vector.shape[-1] <= _COST_OF_AN_ADJOINT
+        if lower or few or self.mode == "forward":
+            solved, (*jacobians, highest) = self(inputs, (*lower, wanted))
+            found = solved, tuple(jacobians)
+            values, segments, lower_changes = _product(vector, highest)
         else:
-            own = [
-                axis
-                for axis, want in zip(
-                    jax.tree.leaves(axes, lambda axis: axis is None), wanted, strict=True
-                )
-                if want
-            ]
-            values, segments = jax.vmap(_product, (own, 0, 0))(moving, jacobian, solved.values)
+            found, segments, lower_changes = self(inputs), None, ()
+            solved, (fixed, structure) = found[0], jax.tree.flatten((inputs, found[0].ending.steps))
+            forms = functools.partial(self._form, wanted, structure, vector.shape[-1])
+            values = linear(forms, fixed, vector, solved.values.shape)
+        change = jax.tree.map(jax.custom_derivatives.zero_from_primal, solved)
+        # Transposed, this keeps the NaN of a failed member's loss out of what members share.
+        values = jnp.where(jnp.isnan(solved.values), 0, values)
         store = change.store and change.store._replace(segments=segments)
-        return solved, change._replace(values=values, store=store)
+        return found, (change._replace(values=values, store=store), lower_changes)
 
-    return solve
+    def _vector(self, wanted: Wanted, tangents: list[Any], inputs: Inputs) -> jax.Array:
+        """The tangents end to end; for a batch, a row of them for each member."""
+        pairs = list(zip(jax.tree.leaves(inputs), self.rows, strict=True))
+        members = next((leaf.shape[:1] for leaf, has_rows in pairs if has_rows), ())
+        parts = [
+            each.reshape(*members, -1)
+            if has_rows
+            else jnp.broadcast_to(each.ravel(), (*members, each.size))
+            for each, has_rows, want in zip(tangents, self.rows, wanted, strict=True)
+            if want
+        ]
+        return jnp.concatenate(parts, -1).astype(inputs.t0.dtype)
+
+    def _form(
+        self, wanted: Wanted, structure: Any, size: int, transposed: bool, count: int | None
+    ) -> Callable[[list[jax.Array], jax.Array], jax.Array]:
+        """The cheapest way to multiply so many vectors by the Jacobian, or by its transpose."""
+
+        def apply(fixed: list[jax.Array], vector: jax.Array) -> jax.Array:
+            inputs, steps = jax.tree.unflatten(structure, fixed)
+            cost = _COST_OF_AN_ADJOINT if transposed else _COST_OF_A_TANGENT
+            insisted = transposed and self.mode == "reverse"
+            if count is not None and (count * cost < size or insisted):
+                request = Request((wanted,), "adjoint" if transposed else "tangent")
+                return self.run_apart(request, inputs._replace(seed=vector), steps)[1][0]
+            solved, ((jacobian, *_),) = (
+                self(inputs, (wanted,))
+                if count is None
+                else self.run_apart(Request((wanted,)), inputs, steps)
+            )
+            # Where only this solve failed, the derivative is not known.
+            missing = jnp.isnan(solved.values)
+            if not transposed:
+                return _product(vector, jacobian) * jnp.where(missing, jnp.nan, 1)
+            found = jnp.einsum("...ptx,...tx->...p", jacobian, vector, precision="highest")
+            return jnp.where((missing & (vector != 0)).any((-2, -1))[..., None], jnp.nan, found)
+
+        return apply
 
 
 @jax.jit
-def _product(tangents: list[jax.Array], jacobian: Any, values: jax.Array) -> Any:
-    flat = jnp.concatenate([tangent.ravel() for tangent in tangents]).astype(values.dtype)
-    change, segments = jax.tree.map(
-        lambda rows: jnp.tensordot(flat, rows, 1, precision="highest"), jacobian
-    )
-    # Transposed, this keeps the NaN of a failed member's loss out of what members share.
-    return jnp.where(jnp.isnan(values), 0, change), segments
+def _product(vector: jax.Array, jacobian: PyTree) -> Any:
+    def one(vector: jax.Array, jacobian: PyTree) -> Any:
+        return jax.tree.map(
+            lambda rows: jnp.tensordot(vector, rows, 1, precision="highest"), jacobian
+        )
 
-
-@jax.custom_jvp
-def _first_order(inputs: Inputs) -> Inputs:
-    return inputs
-
-
-@_first_order.defjvp
-def _refuse(primals: PyTree, tangents: PyTree) -> Any:
-    raise ModelError(
-        "solve has first derivatives only; for curvature use the Gauss-Newton matrix J.T @ J, "
-        "or differences of the gradient"
-    )
+    return (jax.vmap(one) if vector.ndim > 1 else one)(vector, jacobian)

@@ -8,6 +8,7 @@ breakpoint. A step is cut just past the first such crossing. The next step has n
 it. That step's length has a derivative, though: by how much the parameters move the crossing.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from jaxsim.backend.control import choose
-from jaxsim.dde.evaluation import Dynamics, Evaluation, Notes
+from jaxsim.dde.evaluation import STAGES, Dynamics, Evaluation, Notes
 from jaxsim.dde.past import Breakpoint, Segment, Store, line, tie
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.recording import Reads
@@ -25,6 +26,7 @@ from jaxsim.model.events import requirements
 from jaxsim.model.values import Array, PyTree
 
 SMOOTH = 99  # the order of what is no discontinuity
+_MOST_STOPS_FOR_A_JUMP = 500
 
 _SAMPLES = 4
 _MOST_HALVINGS = 70
@@ -56,8 +58,9 @@ class Schedule:
             )
             here = np.arange(len(task.dosed)) == index
             self.doses[field] = jnp.where(here, value, self.doses[field])
-        # A stop for every sum of lags would be too many when there are many lags.
-        self.highest_order = 5 if len(lags) <= 5 else 3 if len(lags) <= 16 else 2
+        # A kink that is read through a derivative, or differentiated twice, acts as a jump.
+        needs_kinks = task.problem.neutral.any() or len(task.directions) > 1
+        self.highest_order = max(_highest_order(len(lags)), int(needs_kinks))
 
     def is_valid(self) -> jax.Array:
         if not self.task.dosed:
@@ -92,6 +95,17 @@ class Schedule:
         offsets = jnp.stack([jnp.where(self._slow(), 0, duration / 2), duration])
         return (first[None] + given.astype(first.dtype) * self.doses["every"][None]) + offsets
 
+    def doses_given(self, before: jax.Array, after: jax.Array) -> tuple[Any, Any]:
+        """The time and the bolus of the stop that changed `given` in this way, or zeros."""
+        if not self.task.dosed:
+            return 0, 0
+        chosen = after != before
+        time = jnp.where(chosen, self._times(before), 0).sum()
+        return time, self._bolus(chosen)
+
+    def _bolus(self, chosen: jax.Array) -> jax.Array:
+        return self._spread(jnp.where(chosen[0] & ~self._slow(), self.doses["amount"], 0))
+
     def next_stop(self, store: Store, cursors: jax.Array, given: jax.Array) -> Stop:
         stop = Stop(self.end, jnp.int32(SMOOTH), cursors, given, 0.0)
         if self.task.dosed:
@@ -99,7 +113,7 @@ class Schedule:
             slow, times = self._slow(), self._times(given)
             open_ = (count < doses["count"][None]) & jnp.stack([jnp.ones_like(slow), slow])
             time, chosen = _earliest(jnp.where(open_, times, jnp.inf))
-            bolus = self._spread(jnp.where(chosen[0] & ~slow, doses["amount"], 0))
+            bolus = self._bolus(chosen)
             order = jnp.any(chosen & slow[None]).astype(jnp.int32)
             stop = stop._replace(bolus=jnp.zeros_like(bolus))
             stop = choose(time < stop.time, Stop(time, order, cursors, given + chosen, bolus), stop)
@@ -107,7 +121,8 @@ class Schedule:
             breakpoints = store.breakpoint(cursors)
             ahead = self.task.problem.fixed_lags & (cursors < store.breakpoints_stored)
             time, chosen = _earliest(jnp.where(ahead, breakpoints.time + self.lags, jnp.inf))
-            order = 1 + jnp.where(chosen, breakpoints.order, 0).sum(dtype=jnp.int32)
+            orders = order_after(breakpoints.order, self.task.problem.neutral)
+            order = jnp.where(chosen, orders, 0).sum(dtype=jnp.int32)
             stop = choose(
                 time < stop.time, Stop(time, order, cursors + chosen, given, 0 * stop.bolus), stop
             )
@@ -117,6 +132,21 @@ class Schedule:
         """Jumps of the state stay apart even at one time, since parameters may part them."""
         same = (new.time - newest.time <= 4 * tie(new.time, self.t0)) & (new.order >= newest.order)
         return (new.order <= self.highest_order) & ((new.order == 0) | ~same)
+
+
+def _highest_order(lags: int) -> int:
+    """The highest order of breakpoint that lags carry forward.
+
+    One jump causes a stop at each sum of up to k + 1 of n lags, and there are C(n + k + 1, n) of
+    those. With many lags each counts for little, and error control takes fewer steps.
+    """
+    fitting = (k for k in range(1, 6) if math.comb(lags + k + 1, lags) <= _MOST_STOPS_FOR_A_JUMP)
+    return max(fitting, default=0)
+
+
+def order_after(order: jax.Array, neutral: np.ndarray) -> jax.Array:
+    """A lag smooths a breakpoint by one order, unless it reads the derivative."""
+    return jnp.where(neutral, jnp.maximum(order, 1), order + 1) if neutral.any() else order + 1
 
 
 def _earliest(times: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -138,10 +168,8 @@ class Flip(NamedTuple):
 
 
 class _Crossings(NamedTuple):
-    """An entry for each switch, and then for each lag."""
-
-    overdue: jax.Array
-    gaps: jax.Array
+    overdue: jax.Array  # for each switch, and then for each lag
+    edges: jax.Array  # the time of the breakpoint that each lag would cross
     cursors: jax.Array
 
 
@@ -155,42 +183,59 @@ def _crossings(dynamics: Dynamics, offset: Array, found: Evaluation) -> _Crossin
     flipped = (value != dynamics.modes) & ~jnp.isnan(value)
     return _Crossings(
         jnp.concatenate([flipped, forward | backward]),
-        jnp.concatenate([found.switches.gap, reached - jnp.where(forward, ahead, behind)]),
+        jnp.where(forward, ahead, behind),
         cursors + forward - backward,
     )
 
 
+def evaluate_now(dynamics: Dynamics, state: jax.Array, notes: Notes) -> Evaluation:
+    zero = jnp.zeros_like(dynamics.time)
+    return dynamics(zero, state, line(dynamics.time, zero + 1, state, 0 * state), notes, STAGES - 1)
+
+
+def time_to_crossing(
+    dynamics: Dynamics, state: jax.Array, found: Evaluation, which: jax.Array, edges: jax.Array
+) -> jax.Array:
+    """Zero, with the derivative -g_p / g_t of the time at which the gap g closes."""
+
+    def gap(dynamics: Dynamics, offset: Array, there: Evaluation, edges: jax.Array) -> jax.Array:
+        reached = (dynamics.time + offset) - there.notes.lags
+        return jnp.concatenate([there.switches.gap, reached - edges])[which]
+
+    frozen, zero = dynamics.frozen(), jnp.zeros_like(dynamics.time)
+    time, state, rates, notes = lax.stop_gradient((dynamics.time, state, found.rates, found.notes))
+
+    def later(offset: jax.Array) -> jax.Array:
+        there = frozen(offset, state + offset * rates, line(time, zero + 1, state, rates), notes)
+        return gap(frozen, offset, there, lax.stop_gradient(edges))
+
+    slope = jax.jvp(later, (zero,), (zero + 1,))[1]
+    late = gap(dynamics, zero, found, edges) / jnp.where(slope == 0, 1, slope)
+    # A gap that did not just close was jumped over, and the flip has the time of that jump.
+    window = jnp.sqrt(jnp.finfo(time.dtype).eps) * (time + frozen.inputs.outputs[-1] / 100)
+    closed = (slope != 0) & (jnp.abs(late) <= window + tie(time, dynamics.inputs.t0))
+    return jnp.where(closed, lax.stop_gradient(late) - late, 0)
+
+
 def next_flip(dynamics: Dynamics, state: jax.Array, notes: Notes) -> tuple[Flip, jax.Array]:
     """What has to be flipped before a step can begin, and the truth of each trigger."""
-    time, zero = dynamics.time, jnp.zeros_like(dynamics.time)
-    still = line(time, zero + 1, state, 0 * state)
-    found = dynamics(zero, state, still, notes)
+    found = evaluate_now(dynamics, state, notes)
     if not dynamics.problem.has_crossings:
         return no_flip(dynamics), found.truths
-    crossings = _crossings(dynamics, zero, found)
+    crossings = _crossings(dynamics, jnp.zeros_like(dynamics.time), found)
     first = lax.argmax(crossings.overdue, 0, jnp.int32)
-
-    def gap(offset: jax.Array) -> jax.Array:
-        flow = line(time, zero + 1, state, found.rates)
-        there = dynamics(offset, state + offset * found.rates, flow, notes)
-        return _crossings(dynamics, offset, there).gaps[first]
-
-    slope = lax.stop_gradient(jax.jvp(gap, (zero,), (zero + 1,))[1])
-    late = crossings.gaps[first] / jnp.where(slope == 0, 1, slope)
-    # A gap that did not just close was jumped over, and the flip has the time of that jump.
-    window = jnp.sqrt(jnp.finfo(time.dtype).eps) * (time + dynamics.inputs.outputs[-1] / 100)
-    closed = (slope != 0) & (jnp.abs(late) <= window + tie(time, dynamics.inputs.t0))
-    size = jnp.where(closed, lax.stop_gradient(late) - late, 0)
+    size = time_to_crossing(dynamics, state, found, first, crossings.edges)
 
     chosen = (np.arange(len(crossings.overdue)) == first) & crossings.overdue
     switch, lag = jnp.split(chosen, [len(dynamics.modes)])
     crossed = dynamics.store.breakpoint(jnp.minimum(dynamics.cursors, crossings.cursors))
+    orders = order_after(crossed.order, dynamics.problem.neutral)
     flip = Flip(
         chosen.any(),
         size,
         jnp.where(switch, lax.stop_gradient(found.switches.value), dynamics.modes),
         jnp.where(lag, crossings.cursors, dynamics.cursors),
-        1 + jnp.where(lag, crossed.order, 0).sum(dtype=jnp.int32),
+        1 + jnp.where(lag, orders - 1, 0).sum(dtype=jnp.int32),
     )
     return flip, found.truths
 
@@ -210,7 +255,8 @@ def first_crossing(
     dynamics: Dynamics, segment: Segment, end: jax.Array, notes: Notes, wanted: jax.Array
 ) -> Cut:
     """Sample the step, and bisect between the last sample without a crossing and the next."""
-    start, end = lax.stop_gradient((dynamics.time, end))
+    dynamics, (segment, end, notes) = dynamics.frozen(), lax.stop_gradient((segment, end, notes))
+    start = dynamics.time
     timed = np.flatnonzero([reads == Reads.TIME for reads in dynamics.problem.switches])
 
     def probe(loop: PyTree) -> Any:
@@ -221,7 +267,7 @@ def first_crossing(
         time = jnp.where(count < _SAMPLES, sample, low + (high - low) / 2)
         there = dynamics(time - start, segment.at(start, time - start), segment, notes)
         crossed = _crossings(dynamics, time - start, there).overdue.any()
-        signal = lax.stop_gradient(there.switches.signal[timed])
+        signal = there.switches.signal[timed]
         signals = jnp.where((np.arange(_SAMPLES) == count)[:, None], signal[None], signals)
         within = time <= high
         low, high = jnp.where(within & ~crossed, time, low), jnp.where(within & crossed, time, high)

@@ -5,6 +5,8 @@ the user gives it, atol_i follows the largest value that the state itself has ha
 small unit is solved as well as one in a large unit.
 """
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,17 +14,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxsim.dde.evaluation import Notes
 from jaxsim.dde.past import Segment
 from jaxsim.model.values import Array, PyTree
 
-DIRECTIONS = "jaxsim directions"
 _ATOL_OVER_RTOL = 1e-3
-_LOOSER_FOR_DERIVATIVES = 10
+_LOOSER_FOR_DERIVATIVES, _STRICTER_FOR_SLOPES = 10, 0.01
 ROUNDINGS = 16  # by which a state is nudged, to see how much of its derivative is noise
 
 MOST_SWEEPS = 12
+_LEAST_LEFT = 0.01  # since a component that settles slowly can hide behind others for a sweep
 
 
 class Tolerance(NamedTuple):
@@ -32,6 +35,10 @@ class Tolerance(NamedTuple):
     absolute: jax.Array
     loosest: jax.Array
     foresight: jax.Array  # the share of a step's change that is allowed as error
+
+
+def smallest_rtol(dtype: DTypeLike) -> float:
+    return 4 * float(np.finfo(dtype).eps)
 
 
 def chosen_absolute(relative: jax.Array, largest: jax.Array) -> jax.Array:
@@ -51,6 +58,12 @@ def for_step(
     return Tolerance(rtol, own, loosest, _ATOL_OVER_RTOL * rtol * steps_like_it)
 
 
+def for_slopes(limits: Tolerance) -> Tolerance:
+    """A neutral equation reads the polynomials' slopes, which are one order less accurate."""
+    least = smallest_rtol(limits.relative.dtype) / limits.relative
+    return Tolerance._make(each * jnp.maximum(_STRICTER_FOR_SLOPES, least) for each in limits)
+
+
 def _ratio(error: jax.Array, before: jax.Array, after: jax.Array, limits: Tolerance) -> jax.Array:
     absolute = limits.absolute + limits.foresight * jnp.abs(after - before)
     allowed = jnp.minimum(absolute, limits.loosest)
@@ -59,19 +72,29 @@ def _ratio(error: jax.Array, before: jax.Array, after: jax.Array, limits: Tolera
     return jnp.where(jnp.isfinite(ratio) & jnp.isfinite(after).all(), ratio, jnp.inf).max()
 
 
-@jax.custom_jvp
-def excess(error: jax.Array, before: jax.Array, after: jax.Array, limits: Tolerance) -> jax.Array:
-    """The error as a multiple of what is allowed."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def excess(
+    directions: tuple[str | None, ...],
+    error: jax.Array,
+    before: jax.Array,
+    after: jax.Array,
+    limits: Tolerance,
+) -> jax.Array:
+    """The error as a multiple of what is allowed. `directions` are those of `Task`."""
     return _ratio(error, before, after, limits)
 
 
 @excess.defjvp
-def _with_derivatives(values: Any, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+def _with_derivatives(
+    directions: tuple[str | None, ...], values: Any, tangents: PyTree
+) -> tuple[jax.Array, jax.Array]:
     # Derivatives count too: at an equilibrium the state alone would allow any step.
     limits, (error, before, after, _) = values[3], tangents
+    axis, higher = directions[0], directions[1:]
     floor = jnp.maximum(limits.loosest, chosen_absolute(limits.relative, jnp.abs(after).max()))
-    own = _ratio(error, before, after, limits._replace(absolute=floor, loosest=floor))
-    worst = jnp.maximum(_ratio(*values), lax.pmax(own, DIRECTIONS) / _LOOSER_FOR_DERIVATIVES)
+    own = excess(higher, error, before, after, limits._replace(absolute=floor, loosest=floor))
+    own = own if axis is None else lax.pmax(lax.stop_gradient(own), axis)
+    worst = lax.stop_gradient(jnp.maximum(excess(higher, *values), own / _LOOSER_FOR_DERIVATIVES))
     return worst, jnp.zeros_like(worst)
 
 
@@ -83,56 +106,74 @@ class Sweep(NamedTuple):
     slope: jax.Array  # at the end
     notes: Notes
     noise: jax.Array  # how much of each state's error rounding alone could cause
+    stiffness: Any = None  # the explicit method's last two stages: how slopes and states differ
 
 
 class Attempt(NamedTuple):
     sweep: Sweep
     excess: jax.Array
     sweeps: jax.Array
+    memory: Any  # what the method keeps for its next attempt
+
+
+class Settled(NamedTuple):
+    sweep: Sweep
+    left: jax.Array  # the error of the iteration, as a multiple of what it may leave
+    sweeps: jax.Array
+    rate: jax.Array  # the last change over the one before
+
+
+def judge(
+    directions: tuple[str | None, ...], limits: Tolerance, error: jax.Array, found: Sweep
+) -> jax.Array:
+    allowing = limits._replace(absolute=limits.absolute + found.noise)
+    return excess(directions, error, found.segment.terms[0], found.segment.end, allowing)
 
 
 def converge(
     sweep: Callable[[Sweep], Sweep],
     guess: Sweep,
+    directions: tuple[str | None, ...],
     limits: Tolerance,
     implicit: bool,
-    may_overlap: bool,
-) -> Attempt:
-    """Sweep until the polynomial settles. If it does not, the attempt counts as too long."""
-    state = guess.segment.terms[0]
+) -> Settled:
+    """Sweep until the polynomial settles, or plainly will not.
 
-    def judged(error: jax.Array, found: Sweep) -> jax.Array:
-        allowing = limits._replace(absolute=limits.absolute + found.noise)
-        return excess(error, state, found.segment.end, allowing)
+    If changes shrink at the rate r, what is left after a change d is about d r / (1 - r).
+    """
+    dtype = guess.slope.dtype
+    enough = lax.stop_gradient(jnp.maximum(0.03, 4 * jnp.finfo(dtype).eps / limits.relative))
 
-    if not (implicit or may_overlap):
-        found = sweep(guess)
-        return Attempt(found, judged(found.error, found), jnp.int32(1))
-    settled = lax.stop_gradient(jnp.maximum(0.03, 4 * jnp.finfo(state.dtype).eps / limits.relative))
-
-    def again(loop: tuple[Sweep, jax.Array, jax.Array, jax.Array]) -> Any:
-        old, last_change, count, _ = loop
+    def again(loop: tuple[Settled, jax.Array, jax.Array]) -> Any:
+        (old, _, count, _), last_change, _ = loop
         new = sweep(old)
 
         def measure() -> jax.Array:
-            moved = new.segment.terms - old.segment.terms
+            moved = new.segment.terms[1:] - old.segment.terms[1:]
             # The higher terms are small within the step; these are the most that they reach.
-            moved = moved * np.array([[0], [1], [0.25], [0.15], [0.06]], state.dtype)
-            return judged(moved, new)
+            moved = moved * np.array([[1], [0.25], [0.15], [0.06]], dtype)
+            return lax.stop_gradient(judge(directions, limits, moved, new))
 
         change = (
-            measure() if implicit else lax.cond(new.notes.overlaps, measure, lambda: 0 * settled)
+            measure() if implicit else lax.cond(new.notes.overlaps, measure, lambda: 0 * enough)
         )
-        hopeful = (count < MOST_SWEEPS - 1) & ((count < 3) | (change < last_change))
-        return new, change, count + 1, hopeful & (change > settled) & (change < jnp.inf)
+        rate = jnp.where(count > 0, change / last_change, 0)
+        trusted = implicit & (count > 0) & (rate < 0.5)
+        left = change * jnp.where(trusted, jnp.maximum(2 * rate, _LEAST_LEFT), 1) / enough
+        hopeful = (count < MOST_SWEEPS - 1) & ((count < (2 if implicit else 3)) | (rate < 1))
+        return Settled(new, left, count + 1, rate), change, hopeful & (left > 1) & (left < jnp.inf)
 
-    first = (guess, settled, jnp.int32(0), jnp.bool_(True))
-    found, change, sweeps, _ = lax.while_loop(lambda loop: loop[3], again, first)
-    size = judged(found.error, found)
-    return Attempt(found, jnp.where((change <= settled) | (size == jnp.inf), size, 20), sweeps)
+    first = (Settled(guess, enough, jnp.int32(0), enough), enough, jnp.bool_(True))
+    return lax.while_loop(lambda loop: loop[2], again, first)[0]
+
+
+def unless_unsettled(excess: jax.Array, settled: Settled) -> jax.Array:
+    """A step that did not settle counts as too long."""
+    return jnp.where((settled.left <= 1) | (excess == jnp.inf), excess, 20)
 
 
 def weighted_sum(weights: Array, rows: jax.Array) -> jax.Array:
     """`weights @ rows`, spelled so that it can be part of one CPU kernel."""
-    weights = jnp.asarray(weights)[..., None]
-    return (weights * jnp.expand_dims(rows, range(weights.ndim - rows.ndim))).sum(-2)
+    weights, parts = jnp.asarray(weights)[..., None], jnp.unstack(rows)
+    parts = [jnp.expand_dims(row, range(weights.ndim - 2)) for row in parts]
+    return functools.reduce(operator.add, map(operator.mul, jnp.unstack(weights, axis=-2), parts))

@@ -1,17 +1,18 @@
 """Evaluates a model's functions against the stored past: within a step, or at a single moment."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxsim.dde.past import Segment, Store, tie
+from jaxsim.dde.past import Perturbation, Segment, Store, tie
 from jaxsim.dde.problem import Inputs, Problem
 from jaxsim.dde.recording import Reads, Switch
 from jaxsim.model.values import Array
 
+STAGES = 8  # the most evaluations that a step's result depends on; the last precedes the step
 _STRAY = 100  # multiples of atol
 
 
@@ -62,6 +63,7 @@ class Dynamics:
     lockstep: bool
     infusion: Any = 0
     loose: Any = False
+    perturbations: Perturbation | None = None  # in reverse mode: a row for each stage
     low: jax.Array = field(init=False)
     high: jax.Array = field(init=False)
 
@@ -74,14 +76,21 @@ class Dynamics:
         object.__setattr__(self, "low", low)
         object.__setattr__(self, "high", jnp.maximum(high, low))
 
+    def frozen(self) -> "Dynamics":
+        """The same values with no derivatives, which saves tracing ones that are not wanted."""
+        names = ("inputs", "store", "time", "infusion")
+        still = {name: jax.lax.stop_gradient(getattr(self, name)) for name in names}
+        return replace(self, perturbations=None, **still)
+
     def __call__(
-        self, offset: Array, state: jax.Array, current: Segment, notes: Notes
+        self, offset: Array, state: jax.Array, current: Segment, notes: Notes, stage: Any = None
     ) -> Evaluation:
         problem, inputs, dtype = self.problem, self.inputs, self.problem.dtype
-        host = _Held(self, offset, current, notes)
+        own = None if stage is None else jax.tree.map(lambda x: x[stage], self.perturbations)
+        host = _Held(self, offset, current, notes, own)
         now = inputs.t0 + (self.time + offset)
         rates, truths = problem.functions.dynamics(
-            host, inputs.closed.dynamics, now, _in_domain(problem, inputs, state), inputs.params
+            host, inputs.closed.dynamics, now, _in_domain(problem, inputs, state)
         )
         switches = Switch(*(_joined([each[i] for each in host.switches], dtype) for i in range(3)))
         found = Notes(_joined(host.hints, jnp.int32), _joined(host.lags, dtype), *host.flags)
@@ -89,14 +98,24 @@ class Dynamics:
 
 
 class _Held:
-    def __init__(self, dynamics: Dynamics, offset: Array, current: Segment, notes: Notes) -> None:
+    def __init__(
+        self,
+        dynamics: Dynamics,
+        offset: Array,
+        current: Segment,
+        notes: Notes,
+        perturbations: Perturbation | None,
+    ) -> None:
+        self.perturbations = perturbations
         self.dynamics, self.offset, self.current, self.notes = dynamics, offset, current, notes
         self.hints: list[jax.Array] = []
         self.lags: list[jax.Array] = []
         self.switches: list[Switch] = []
         self.flags = (notes.overlaps, notes.forgotten)
 
-    def past(self, lag: jax.Array, reads: Reads) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def past(
+        self, lag: jax.Array, reads: Reads, derivative: bool = False
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         dynamics, store, current = self.dynamics, self.dynamics.store, self.current
         cursor, low, high, hint = (
             _next(whole, self.lags, lag)
@@ -105,18 +124,26 @@ class _Held:
         shift, before = self.offset - lag, cursor == 0
         time = dynamics.time + shift
         kept = jnp.maximum(low, store.oldest)
+        sought = time
+        if derivative:
+            # Steps of no length, at either end of a piece, have no slope. Nor has a new guess.
+            earlier = time - 4 * tie(dynamics.time, dynamics.inputs.t0)
+            sought = jnp.maximum(earlier, store.start_of(kept, current))
         if dynamics.lockstep:
             # Each turn of a walk would be a trip from a GPU to the host.
-            number = store.bisect(current, time, kept, jnp.maximum(high, kept), unroll=True)
+            number = store.bisect(current, sought, kept, jnp.maximum(high, kept), unroll=True)
         else:
-            number = store.walk(current, time, kept, jnp.maximum(high, kept), hint)
-        segment = store.segment(number, current)
+            number = store.walk(current, sought, kept, jnp.maximum(high, kept), hint)
+        own = jax.tree.map(lambda whole: _next(whole, self.lags, lag), self.perturbations)
+        segment = store.segment(number, current, own)
         overlaps = ~before & (number == store.stored) & (shift > 0)
         forgotten = ~before & (low < kept) & ((segment.start > time) | (high < kept))
         self.flags = (self.flags[0] | overlaps.any(), self.flags[1] | forgotten.any())
         self.hints.append(number)
         self.lags.append(lag)
         when = dynamics.inputs.t0 + jnp.where(before & (time <= 0), time, 0)
+        if derivative:
+            return segment.slope_at(dynamics.time, shift), before, when
         stored = _in_domain(dynamics.problem, dynamics.inputs, segment.at(dynamics.time, shift))
         return stored, before, when
 
@@ -128,41 +155,51 @@ class _Held:
 
 def _next(whole: jax.Array, earlier: list[jax.Array], like: jax.Array) -> jax.Array:
     first = sum(part.size for part in earlier)
-    return whole[first : first + like.size].reshape(like.shape)
+    return whole[first : first + like.size].reshape(like.shape + whole.shape[1:])
 
 
 class Moment:
     """Evaluates functions at one time, with nothing held. At a jump, the past is the later side."""
 
     def __init__(
-        self, problem: Problem, inputs: Inputs, store: Store, current: Segment, time: jax.Array
+        self,
+        problem: Problem,
+        inputs: Inputs,
+        store: Store,
+        current: Segment,
+        time: jax.Array,
+        perturbations: Perturbation | None = None,
     ):
         self.problem, self.inputs, self.store, self.current = problem, inputs, store, current
-        self.time = time
+        self.time, self.perturbations = time, perturbations
         self.forgotten: Any = jnp.bool_(False)
         self.negative: Any = jnp.bool_(False)
         self.reads: list[tuple[jax.Array, jax.Array, jax.Array]] = []
 
-    def call(self, function: str, state: jax.Array, *more: Any, at: Any = None) -> Any:
+    def call(self, function: str, state: jax.Array, at: Any = None) -> Any:
         inputs = self.inputs
         recording, closed = (
             getattr(self.problem.functions, function),
             getattr(inputs.closed, function),
         )
         time = inputs.t0 + self.time if at is None else at
-        return recording(
-            self, closed, time, _in_domain(self.problem, inputs, state), inputs.params, *more
-        )
+        return recording(self, closed, time, _in_domain(self.problem, inputs, state))
 
-    def past(self, lag: jax.Array, reads: Reads) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def past(
+        self, lag: jax.Array, reads: Reads, derivative: bool = False
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         store, margin = self.store, tie(self.time, self.inputs.t0)
         time = self.time - lag
         number = store.bisect(self.current, time + margin, store.oldest, store.stored)
-        segment, before = store.segment(number, self.current), time + margin < 0
+        earlier = [read[0] for read in self.reads]
+        own = jax.tree.map(lambda whole: _next(whole, earlier, lag), self.perturbations)
+        segment, before = store.segment(number, self.current, own), time + margin < 0
         self.forgotten |= jnp.any(~before & (segment.start > time + margin))
         self.negative |= jnp.any(~(lag >= -margin))
         stored = _in_domain(self.problem, self.inputs, segment.at(self.time, -lag))
         self.reads.append((time, stored, before))
+        if derivative:
+            stored = segment.slope_at(self.time, -lag)
         return stored, before, self.inputs.t0 + jnp.where(before, time, 0)
 
     def hold(self, switch: Switch, reads: Reads) -> jax.Array:

@@ -5,6 +5,8 @@ error is estimated by h sum_i e_i k_i (Dormand and Prince 1980, J. Comput. Appl.
 step that is longer than a lag reads its own polynomial, and is repeated until that settles.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,8 +14,11 @@ from jax import lax
 
 from jaxsim.backend import jaxprs
 from jaxsim.backend.control import choose
-from jaxsim.dde.error_control import ROUNDINGS, Attempt, Sweep, Tolerance, converge, weighted_sum
+from jaxsim.dde import error_control
+from jaxsim.dde.error_control import ROUNDINGS, Attempt, Sweep, Tolerance, weighted_sum
 from jaxsim.dde.evaluation import Dynamics, Notes
+from jaxsim.dde.past import Segment
+from jaxsim.dde.problem import Task
 from jaxsim.model.values import Array
 
 _NODES = np.array([0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1])
@@ -33,6 +38,8 @@ _QUARTIC = [
 ]  # fmt: skip
 _FIRST, _WHOLE, _LAST = np.eye(7)[0], _STAGES[6], np.eye(7)[6]
 _TERMS = np.array([0 * _WHOLE, _WHOLE, _FIRST - _WHOLE, 2 * _WHOLE - _FIRST - _LAST, _QUARTIC])
+_LAST_TWO = np.array([_LAST - np.eye(7)[5], _STAGES[6] - _STAGES[5]])
+STIFF_STEPS = 25  # so many that look stiff are taken as proof
 
 
 def _is_small(dynamics: Dynamics) -> bool:
@@ -40,16 +47,66 @@ def _is_small(dynamics: Dynamics) -> bool:
     return len(list(jaxprs.nested(dynamics.problem.functions.dynamics.jaxpr.eqns))) <= 200
 
 
+def first_memory(task: Task) -> jax.Array:
+    """The method remembers how many more of its recent steps looked stiff than did not."""
+    return jnp.int32(0)
+
+
 def attempt(
-    dynamics: Dynamics, guess: Sweep, fresh: jax.Array, retried: jax.Array, limits: Tolerance
+    task: Task,
+    dynamics: Dynamics,
+    guess: Sweep,
+    fresh: jax.Array,
+    retried: jax.Array,
+    limits: Tolerance,
+    memory: jax.Array,
 ) -> Attempt:
-    """One step. Unless it is `fresh`, `guess.slope` is its first stage.
+    """One step. Unless it is `fresh`, `guess.slope` is its first stage."""
+
+    def sweep(old: Sweep) -> Sweep:
+        return _sweep(dynamics, guess, old.segment, fresh, retried)
+
+    guess = guess._replace(stiffness=jnp.stack([guess.slope] * 2))
+    if dynamics.problem.lags:
+        settled = error_control.converge(sweep, guess, task.directions, limits, implicit=False)
+        found, sweeps = settled.sweep, settled.sweeps
+    else:
+        found, sweeps = sweep(guess), jnp.int32(1)
+    excess = error_control.judge(task.directions, limits, found.error, found)
+    if dynamics.problem.lags:
+        excess = error_control.unless_unsettled(excess, settled)
+    vote = jnp.where(_looks_stiff(found, limits), 1, -1).astype(jnp.int32)
+    memory = jnp.where(excess <= 1, jnp.clip(memory + vote, 0, STIFF_STEPS), memory)
+    return Attempt(found, excess, sweeps, memory)
+
+
+def sweep_again(task: Task, dynamics: Dynamics, found: Sweep) -> Segment:
+    """One more sweep of a step that has settled, which reverse mode can differentiate."""
+    return _sweep(dynamics, found, found.segment, True, False).segment
+
+
+def _looks_stiff(found: Sweep, limits: Tolerance) -> jax.Array:
+    """Whether the step was long for the equations' fastest rate, and short for the solution.
+
+    The last two stages are at one time, so the difference of their slopes over that of their
+    states estimates the largest eigenvalue (Hairer and Wanner 1996, section IV.2).
+    """
+    terms = lax.stop_gradient(found.segment.terms)
+    weights = 1 / (limits.absolute / limits.relative + jnp.abs(terms[0]))
+    slopes, states = (jnp.abs(lax.stop_gradient(found.stiffness)) * weights[None]).max(1)
+    change = (jnp.abs(terms[1]) * weights).max()
+    # A step that accuracy limits changes the solution by more than the fifth root of `rtol`.
+    return (slopes > states) & ((3 * change) ** 5 < limits.relative)
+
+
+def _sweep(dynamics: Dynamics, guess: Sweep, current: Segment, fresh: Any, retried: Any) -> Sweep:
+    """The stages, with `current` as the past within the step.
 
     A step that is `retried` repeats its last stage with everything nudged by a few roundings. A
     state whose derivative is a difference of equal terms is mere noise, which no step can resolve.
     """
     state, size, dtype = guess.segment.terms[0], guess.segment.size, guess.slope.dtype
-    count = 7 + int(dynamics.problem.measured.sum() > 1)
+    count = 7 + int(retried is not False and dynamics.problem.measured.sum() > 1)
     repeated = np.minimum(np.arange(count), 6)
     nodes = jnp.asarray(_NODES[repeated], dtype)
     stages = jnp.asarray(np.pad(_STAGES[repeated], [(0, 0), (0, count - 7)]), dtype)
@@ -57,43 +114,43 @@ def attempt(
     # Unrelated sizes and signs, so that nudges do not cancel.
     nudges = rounding * np.cos(1 + 2.4 * np.arange(len(state))) * dynamics.problem.measured
 
-    def sweep(old: Sweep) -> Sweep:
-        def stage(index: Array, loop: tuple[jax.Array, Notes]) -> tuple[jax.Array, Notes]:
-            slopes, notes = loop
-            node, row = (
-                lax.dynamic_index_in_dim(t, index, 0, False, allow_negative_indices=False)
-                for t in (nodes, stages)
-            )
-            offset, there = node * size, state + size * weighted_sum(row, slopes)
-            if count > 7:
-                offset = jnp.where(index == 7, offset - rounding * dynamics.time, offset)
-                there = jnp.where(index == 7, there + there * nudges.astype(dtype), there)
-            found = dynamics(offset, there, old.segment, notes)
-            slopes = lax.dynamic_update_index_in_dim(
-                slopes, found.rates, index, 0, allow_negative_indices=False
-            )
-            return slopes, choose(index == 7, notes, found.notes) if count > 7 else found.notes
+    def stage(index: Array, loop: tuple[jax.Array, Notes]) -> tuple[jax.Array, Notes]:
+        slopes, notes = loop
+        node, row = (
+            lax.dynamic_index_in_dim(t, index, 0, False, allow_negative_indices=False)
+            for t in (nodes, stages)
+        )
+        offset, there = node * size, state + size * weighted_sum(row, slopes)
+        if count > 7:
+            offset = jnp.where(index == 7, offset - rounding * dynamics.time, offset)
+            there = jnp.where(index == 7, there + there * nudges.astype(dtype), there)
+        found = dynamics(offset, there, current, notes, index)
+        slopes = lax.dynamic_update_index_in_dim(
+            slopes, found.rates, index, 0, allow_negative_indices=False
+        )
+        return slopes, choose(index == 7, notes, found.notes) if count > 7 else found.notes
 
-        slopes = jnp.where((np.arange(count)[:, None] == 0) & ~fresh, guess.slope[None], 0)
-        first, start = jnp.where(fresh, jnp.int32(0), jnp.int32(1)), (slopes, guess.notes)
-        end = jnp.where(retried, jnp.int32(count), jnp.int32(7)) if count > 7 else jnp.int32(7)
-        if dynamics.lockstep:
-            slopes, notes = lax.scan(
-                lambda loop, index: (
-                    choose((index >= first) & (index < end), stage(index, loop), loop),
-                    None,
-                ),
-                start,
-                jnp.arange(count, dtype=jnp.int32),
-                unroll=_is_small(dynamics),
-            )[0]
-        else:
-            slopes, notes = lax.fori_loop(first, end, stage, start)
-        noise = lax.stop_gradient(size * jnp.abs(slopes[-1] - slopes[6]))
-        noise, slopes = jnp.where(retried & (noise < jnp.inf), noise, 0), slopes[:7]
-        terms = size * weighted_sum(_TERMS.astype(dtype), slopes)
-        terms = jnp.where(np.arange(len(terms))[:, None] == 0, state[None], terms)
-        error = size * weighted_sum(np.array(_ERROR, dtype), slopes)
-        return Sweep(old.segment._replace(terms=terms), error, slopes[6], notes, noise)
-
-    return converge(sweep, guess, limits, implicit=False, may_overlap=bool(dynamics.problem.lags))
+    slopes = jnp.where((np.arange(count)[:, None] == 0) & ~jnp.asarray(fresh), guess.slope[None], 0)
+    first, start = jnp.where(fresh, jnp.int32(0), jnp.int32(1)), (slopes, guess.notes)
+    end = jnp.where(retried, jnp.int32(count), jnp.int32(7)) if count > 7 else jnp.int32(7)
+    if fresh is True:
+        slopes, notes = lax.fori_loop(np.int32(0), np.int32(7), stage, start)
+    elif dynamics.lockstep:
+        slopes, notes = lax.scan(
+            lambda loop, index: (
+                choose((index >= first) & (index < end), stage(index, loop), loop),
+                None,
+            ),
+            start,
+            jnp.arange(count, dtype=jnp.int32),
+            unroll=_is_small(dynamics),
+        )[0]
+    else:
+        slopes, notes = lax.fori_loop(first, end, stage, start)
+    noise = lax.stop_gradient(size * jnp.abs(slopes[-1] - slopes[6]))
+    noise, slopes = jnp.where(retried & (noise < jnp.inf), noise, 0), slopes[:7]
+    terms = size * weighted_sum(_TERMS.astype(dtype), slopes)
+    terms = jnp.where(np.arange(len(terms))[:, None] == 0, state[None], terms)
+    error = size * weighted_sum(np.array(_ERROR, dtype), slopes)
+    stiffness = weighted_sum(_LAST_TWO.astype(dtype), lax.stop_gradient(slopes))
+    return Sweep(current._replace(terms=terms), error, slopes[6], notes, noise, stiffness)

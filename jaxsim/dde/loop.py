@@ -7,20 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 
 from jaxsim.backend.control import anywhere, choose
 from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.dde import step
 from jaxsim.dde.discontinuities import Schedule
+from jaxsim.dde.error_control import smallest_rtol
 from jaxsim.dde.evaluation import Dynamics, Moment, Notes
-from jaxsim.dde.past import Breakpoint, Store, empty_store, line, tie
-from jaxsim.dde.problem import Inputs, Task
-from jaxsim.dde.step import Position
+from jaxsim.dde.past import Breakpoint, Perturbation, Store, empty_store, line, tie
+from jaxsim.dde.problem import Inputs, Task, with_constants
+from jaxsim.dde.step import Position, Taken
 from jaxsim.ensemble.clock import AFTER_EVERYTHING
 from jaxsim.model.arguments import in_order
 from jaxsim.model.values import PyTree
 from jaxsim.network.event_queue import empty_queue
+from jaxsim.results.names import NEVER, STOPPED_AT
 from jaxsim.results.status import Status
 
 _FIRST_STEP = 1e-4  # of the whole span
@@ -48,23 +49,16 @@ class _Carry(NamedTuple):
     recorded: jax.Array
 
 
-def smallest_rtol(dtype: DTypeLike) -> float:
-    return 4 * float(np.finfo(dtype).eps)
-
-
 def solve_member(task: Task, inputs: Inputs) -> Solved:
     problem, outputs = task.problem, inputs.outputs
-    # A zero that has a derivative, so that the derivatives' buffers are made outside the kernel.
-    zero = sum(
-        (0 * jnp.where(False, x, 0).sum() for x in _reals(inputs)), jnp.zeros_like(inputs.t0)
-    )
-    store = empty_store(task.capacity, problem.states.size, zero)
-    width = problem.states.size + problem.observed.size
-    # The spare row takes what an idle member writes.
-    values = jnp.broadcast_to(zero + jnp.nan, (len(outputs) + 1, width))
+    # The kernel is given only what it reads, since each operand of its loops slows the compiler.
+    inputs = with_constants(problem, inputs)
 
-    def run() -> _Carry:
-        position, schedule = _begin(task, inputs, store)
+    def run() -> Solved:
+        store = empty_store(task.capacity, problem.states.size, problem.dtype)
+        # The spare row takes what an idle member writes.
+        values = jnp.full((len(outputs) + 1, problem.columns.size), jnp.nan, problem.dtype)
+        position, schedule = begin(task, inputs, store)
 
         def unfinished(carry: _Carry) -> jax.Array:
             return (carry.position.status == 0) & (carry.recorded < len(outputs))
@@ -72,40 +66,34 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
         def advance(carry: _Carry) -> _Carry:
             before = carry.position
             store = carry.store.with_latest(before.segment, before.breakpoint)
-            after, accepted, adds_breakpoint = step.take(task, inputs, schedule, store, before)
+            after, taken = step.take(task, inputs, schedule, store, before)
             if task.lockstep:
                 live = unfinished(carry)
-                after, accepted, adds_breakpoint = (
-                    choose(live, after, before),
-                    accepted & live,
-                    adds_breakpoint & live,
-                )
-            carry = _record(task, inputs, carry._replace(position=after, store=store), accepted)
-            counted = store._replace(
-                stored=store.stored + accepted,
-                breakpoints_stored=store.breakpoints_stored + adds_breakpoint,
-            )
-            return carry._replace(store=counted)
+                after, taken = choose(live, after, before), Taken(*(live & x for x in taken))
+            carry = carry._replace(position=after, store=store)
+            carry = _record(task, inputs, carry, taken.accepted)
+            return carry._replace(store=counted(store, taken))
 
-        return _while(task, unfinished, advance, _Carry(position, store, values, jnp.int32(0)))
+        first = _Carry(position, store, values, jnp.int32(0))
+        position, store, values, recorded = _while(task, unfinished, advance, first)
+        time = lax.stop_gradient(position.time)
+        ending = Ending(position.status, time, position.attempts, store.stored, recorded)
+        kept = store.with_latest(position.segment, position.breakpoint) if task.dense else None
+        return Solved(values[:-1], kept, ending)
 
-    position, store, values, recorded = one_cpu_kernel(run) if task.one_kernel else run()
-    status = position.status
-    if task.dense:
-        store = store.with_latest(position.segment, position.breakpoint)
-    ending = Ending(
-        status, lax.stop_gradient(position.time), position.attempts, store.stored, recorded
+    return one_cpu_kernel(run) if task.one_kernel else run()
+
+
+def counted(store: Store, taken: Taken) -> Store:
+    return store._replace(
+        stored=store.stored + taken.accepted,
+        breakpoints_stored=store.breakpoints_stored + taken.adds_breakpoint,
     )
-    return Solved(values[:-1], store if task.dense else None, ending)
 
 
 def _simultaneous(time: jax.Array, t0: jax.Array) -> jax.Array:
     """An output includes what happens this soon after it, as it does in a stochastic run."""
     return tie(time, t0) + AFTER_EVERYTHING * lax.stop_gradient(time + jnp.abs(t0) * 2.0**-10)
-
-
-def _reals(inputs: Inputs) -> list[jax.Array]:
-    return [x for x in jax.tree.leaves(inputs) if x.dtype == inputs.t0.dtype]
 
 
 def _while(
@@ -116,7 +104,8 @@ def _while(
     return lax.while_loop(lambda carry: anywhere(condition(carry)), body, first)
 
 
-def _begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule]:
+def begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule]:
+    """The position at the start, from inputs that have their constants."""
     problem, dtype = task.problem, task.problem.dtype
     time, none, lags = jnp.zeros((), dtype), jnp.int32(0), len(problem.lags)
     nothing = jnp.zeros(problem.states.size, dtype)
@@ -139,6 +128,7 @@ def _begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule
         ),
         Status.TOLERANCE_NOT_MET: ~(rtol >= smallest_rtol(dtype)) | jnp.any(atol < 0),
         Status.NEGATIVE_LAG: jnp.any(~(found.notes.lags >= 0)),
+        Status.STEP_LIMIT: inputs.max_steps == 0,  # a member that is not wanted
     }
     pairs = zip(found.truths, problem.events, strict=True)
     was_true = [truth & (not event.fires_at_start) for truth, event in pairs]
@@ -160,15 +150,55 @@ def _begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule
         largest=nothing,
         noise=nothing,
         lost=nothing if dtype == np.float32 else None,
+        memory=step.method_of(task).first_memory(task),
+        milestone=time,
+        aligned=jnp.bool_(False) if len(task.directions) > 1 and problem.has_crossings else None,
         attempts=none,
         status=step.first_fault(faults),
     )
     return position, schedule
 
 
+def _has_stopped(task: Task, position: Position) -> Any:
+    states = task.problem.states
+    return STOPPED_AT in states.names and states.part(position.state, STOPPED_AT) < NEVER / 2
+
+
+def is_past_output(task: Task, inputs: Inputs, position: Position, time: jax.Array) -> jax.Array:
+    """An output at the very end of a step waits for what happens there."""
+    return (time + _simultaneous(time, inputs.t0) < position.time) | _has_stopped(task, position)
+
+
+def output_row(
+    task: Task,
+    inputs: Inputs,
+    store: Store,
+    position: Position,
+    time: jax.Array,
+    perturbations: Perturbation | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The states and derived outputs at a time within the latest step, and a status.
+
+    After a stop, every output that is left holds the state there.
+    """
+    row = position.segment.at(time, 0)
+    if (stopped := _has_stopped(task, position)) is not False:
+        row, time = choose(stopped, (position.state, position.time), (row, time))
+    if not task.problem.observed.size:
+        return row, jnp.int32(0)
+    settled = step.with_tolerance(inputs, position.largest)
+    moment = Moment(task.problem, settled, store, position.segment, time, perturbations)
+    row = jnp.concatenate([row, moment.call("observe", row)])
+    faults = {Status.NEGATIVE_LAG: moment.negative, Status.BUFFER_FULL: moment.forgotten}
+    return row, step.first_fault(faults)
+
+
 def _record(task: Task, inputs: Inputs, carry: _Carry, accepted: jax.Array) -> _Carry:
-    """Write the outputs that the step covered. One at its very end waits for what happens there."""
+    """Write the outputs that the step covered."""
     position, outputs = carry.position, inputs.outputs
+
+    def row_at(index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return output_row(task, inputs, carry.store, position, time_of(index))
 
     def time_of(index: jax.Array) -> jax.Array:
         return lax.dynamic_index_in_dim(
@@ -176,20 +206,13 @@ def _record(task: Task, inputs: Inputs, carry: _Carry, accepted: jax.Array) -> _
         )
 
     def covered(index: jax.Array, status: jax.Array) -> jax.Array:
-        time = time_of(index)
-        reached = (index < len(outputs)) & (time + _simultaneous(time, inputs.t0) < position.time)
-        return accepted & reached & (status == 0)
+        reached = is_past_output(task, inputs, position, time_of(index))
+        return accepted & (index < len(outputs)) & reached & (status == 0)
 
     def write(loop: PyTree) -> Any:
         values, index, status = loop
-        time, due = time_of(index), covered(index, status)
-        row = position.segment.at(time, 0)
-        if task.problem.observed.size:
-            settled = step.with_tolerance(inputs, position.largest)
-            moment = Moment(task.problem, settled, carry.store, position.segment, time)
-            row = jnp.concatenate([row, moment.call("observe", row)])
-            faults = {Status.NEGATIVE_LAG: moment.negative, Status.BUFFER_FULL: moment.forgotten}
-            status = jnp.where(due, step.first_fault(faults), status)
+        due, (row, fault) = covered(index, status), row_at(index)
+        status = jnp.where(due, fault, status)
         due &= status == 0
         place = jnp.where(due, index, len(outputs))
         values = lax.dynamic_update_index_in_dim(
@@ -201,7 +224,7 @@ def _record(task: Task, inputs: Inputs, carry: _Carry, accepted: jax.Array) -> _
         values, index, status = loop
         indexes = index + jnp.arange(_OUTPUTS_AT_ONCE, dtype=jnp.int32)
         due = jax.vmap(covered, (0, None))(indexes, status)
-        rows = jax.vmap(lambda index: position.segment.at(time_of(index), 0))(indexes)
+        rows = jax.vmap(row_at)(indexes)[0]
         values = values.at[jnp.where(due, indexes, len(values))].set(rows, mode="drop")
         return values, index + due.sum(dtype=jnp.int32), status
 

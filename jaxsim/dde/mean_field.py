@@ -9,69 +9,27 @@ where r_j is zero before `t0`.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxsim.dde.events import ROUNDING, START, findable_condition
-from jaxsim.dde.systems import System
+from jaxsim.dde.fluxes import Term, rates_of
+from jaxsim.dde.formulas import EventFormulas, FormulaView
+from jaxsim.dde.systems import State, System
 from jaxsim.model import expression as ex
 from jaxsim.model.dde import Layout
-from jaxsim.model.definition import Channel, Definition, value_and_size
+from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.errors import ModelError, Phrase
-from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
-from jaxsim.model.values import Array, Named, before_start, guarded
+from jaxsim.model.values import Array, before_start
 from jaxsim.network.timed_events import for_equations
 from jaxsim.results.names import pending_state
 
 # One from `t0` on and zero before, when nothing was initiated. No model's name has a space.
 _STARTED = "has started"
-
-
-class _View:
-    """Evaluates formulas at one time, `ago` before the solver's."""
-
-    def __init__(
-        self,
-        definition: Definition,
-        time: Array,
-        state: Mapping[str, Any],
-        past: Callable[..., Any],
-        params: Any,
-        ago: Any = None,
-    ) -> None:
-        self.definition, self.time, self.state, self.past = definition, time, state, past
-        self.params, self.ago = params, ago
-        self.values = {**params, **state, ROUNDING: 8 * np.finfo(time.dtype).eps}
-        self.earlier: dict[Expression, _View] = {}
-
-    def __call__(self, formula: Expression) -> Any:
-        return evaluate(formula, self.values, self.time, jnp, self.time.dtype, self._special, False)
-
-    def before(self, lag: Expression) -> "_View":
-        if lag not in self.earlier:
-            size = self(lag)
-            ago = size if self.ago is None else self.ago + size
-            self.earlier[lag] = _View(
-                self.definition, self.time - size, self.past(ago), self.past, self.params, ago
-            )
-        return self.earlier[lag]
-
-    def _special(self, node: Expression) -> Any:
-        if node.operator == "delay":
-            return self.before(node.operands[1])(node.operands[0])
-        counts, params = (
-            {name: self.values[name] for name in names}
-            for names in (self.definition.species, self.definition.parameters)
-        )
-        arguments = (self.time, Named("species", counts), Named("parameter", params))
-        found = guarded("a propensity", node.value, *arguments)
-        if jnp.shape(found):
-            raise ModelError(f"a propensity returns the shape {jnp.shape(found)}, not one number")
-        return found
+_MOST_APART = 20  # More fluxes than this are computed together.
 
 
 def _flux(channel: Channel) -> Expression:
@@ -100,9 +58,8 @@ def _refuse_what_has_no_mean_field(definition: Definition) -> None:
 
 def system_of_network(definition: Definition, overridden: frozenset[str]) -> System:
     _refuse_what_has_no_mean_field(definition)
-    definition = for_equations(definition)
-    conditions = [findable_condition(trigger, definition) for trigger in definition.triggers]
-    timing = {START: ex.TIME} if any(START in each.names for each in conditions) else {}
+    declared, definition = definition.start, for_equations(definition)
+    formulas = EventFormulas(definition)
     own = (*definition.species, *definition.variables)
     extra = [pending_state(index) for index in range(len(definition.delayed))]
     # A model in which nothing changes still needs a state to step.
@@ -111,36 +68,34 @@ def system_of_network(definition: Definition, overridden: frozenset[str]) -> Sys
     moving = before_start(definition.start, overridden)
 
     def history(time: Array, params: Mapping[str, Any]) -> dict[str, Any]:
-        before = _View(definition, time, {}, lambda lag: {}, params)
+        before = FormulaView(definition, time, {}, lambda lag: {}, params)
         starts = {name: before(moving[name]) if name in moving else params[name] for name in own}
         return starts | dict.fromkeys(extra, 0.0)
 
-    def dynamics(*arguments: Any) -> tuple[dict[str, Any], list[Any]]:
-        now = _View(definition, *arguments)
-        rates: dict[str, Any] = dict.fromkeys((*own, *extra), 0.0)
-        rates |= {name: now(formula) for name, formula in definition.rate_rules.items()}
+    def dynamics(time: jax.Array, state: State, *others: Any) -> tuple[Any, list[Any]]:
+        now = FormulaView(definition, time, state, *others)
+        terms: list[Term] = [(law, {name: 1}) for name, law in definition.rate_rules.items()]
         waiting = iter(extra)
         for channel in definition.channels:
-            flux = now(_flux(channel))
-            for species, gain in channel.change.items():
-                rates[species] += gain * flux
-            if channel.delay is not None:
-                then = now.before(channel.delay)
-                done = jnp.where(then.state[_STARTED] != 0, then(_flux(channel)), 0)
-                rates[next(waiting)] = flux - done
-                for species, gain in channel.completion.items():
-                    rates[species] += gain * done
-        return rates, [now(condition) != 0 for condition in conditions]
+            if channel.delay is None:
+                terms.append((_flux(channel), channel.change))
+                continue
+            then, pending = now.before(channel.delay), next(waiting)
+            done = jnp.where(then.state[_STARTED] != 0, then(_flux(channel)), 0)
+            terms.append((_flux(channel), {**channel.change, pending: 1}))
+            terms.append((done, {**channel.completion, pending: -1}))
+        if len(terms) > _MOST_APART:
+            return rates_of(terms, (*own, *extra), state.flat, time, now), formulas.truths(now)
+        rates: dict[str, Any] = dict.fromkeys((*own, *extra), 0.0)
+        for flux, gains in terms:
+            flux = now(flux) if isinstance(flux, Expression) else flux
+            for name, gain in gains.items():
+                rates[name] += gain * flux
+        return rates, formulas.truths(now)
 
     def observe(*arguments: Any) -> dict[str, Any]:
-        now = _View(definition, *arguments)
+        now = FormulaView(definition, *arguments)
         return {name: now(formula) for name, formula in definition.rules.items()}
-
-    def events(*arguments: Any) -> tuple[Any, ...]:
-        now, triggers = _View(definition, *arguments), definition.triggers
-        parts = [[value_and_size(formula) for _, formula in each.assignments] for each in triggers]
-        priorities = [now(each.priority or ex.number(-math.inf)) for each in triggers]
-        return priorities, *([[now(pair[i]) for pair in own] for own in parts] for i in (0, 1))
 
     started = {name: 1.0 for name in extra if name == _STARTED}
     return System(
@@ -148,12 +103,13 @@ def system_of_network(definition: Definition, overridden: frozenset[str]) -> Sys
         states=Layout(tuple((name, ()) for name in (*own, *extra))),
         parameters=definition.parameters,
         species=definition.species,
-        declared={**definition.start, **started, **timing},
+        declared={**definition.start, **started, **formulas.declared},
         starts=frozenset(started),
         history=history,
         dynamics=dynamics,
         observe=observe,
-        events=events,
+        events=formulas.assignments,
+        internal=frozenset((*own, *extra)).difference(declared),
         triggers=definition.triggers,
         rules=tuple(definition.rules),
         unscaled=(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxsim.backend.control import choose
 from jaxsim.model.values import Array
@@ -28,10 +29,21 @@ class Segment(NamedTuple):
 
     def at(self, base: jax.Array, offset: Any) -> jax.Array:
         """The value at `base + offset`, given apart so that a late time does not round it."""
-        theta = ((base - self.start) + offset) / jnp.where(self.size > 0, self.size, 1)
-        theta = lax.clamp(-jnp.ones_like(theta), theta, 2 * jnp.ones_like(theta))[..., None]
-        a, b, c, d, e = (self.terms[..., index, :] for index in range(TERMS))
+        theta, (a, b, c, d, e) = self._fraction(base, offset), self._terms()
         return a + theta * (b + (1 - theta) * (c + theta * (d + (1 - theta) * e)))
+
+    def slope_at(self, base: jax.Array, offset: Any) -> jax.Array:
+        theta, (_, b, c, d, e) = self._fraction(base, offset), self._terms()
+        bump = theta * (1 - theta)
+        change = b + (1 - 2 * theta) * (c + theta * d + 2 * bump * e) + bump * d
+        return change / jnp.where(self.size > 0, self.size, 1)[..., None]
+
+    def _fraction(self, base: jax.Array, offset: Any) -> jax.Array:
+        theta = ((base - self.start) + offset) / jnp.where(self.size > 0, self.size, 1)
+        return lax.clamp(-jnp.ones_like(theta), theta, 2 * jnp.ones_like(theta))[..., None]
+
+    def _terms(self) -> list[jax.Array]:
+        return [self.terms[..., index, :] for index in range(TERMS)]
 
     @property
     def end(self) -> jax.Array:
@@ -41,6 +53,28 @@ class Segment(NamedTuple):
 def line(start: jax.Array, size: jax.Array, state: jax.Array, slope: jax.Array) -> Segment:
     zero = jnp.zeros_like(state)
     return Segment(start, size, jnp.stack([state, size * slope, zero, zero, zero]))
+
+
+class Perturbation(NamedTuple):
+    """Stands for a change to each segment that is read, in reverse mode. Its value is not used.
+
+    Its cotangent has the segment's, and in `slot` the row of a ring that this belongs to. A
+    cotangent of the whole ring would make each step cost as much as the ring is long.
+    """
+
+    slot: jax.Array
+    segment: Segment
+
+
+@jax.custom_vjp
+def _perturbed(segment: Segment, slot: jax.Array, perturbation: Perturbation) -> Segment:
+    return segment
+
+
+_perturbed.defvjp(
+    lambda segment, slot, perturbation: (segment, slot),
+    lambda slot, change: (None, None, Perturbation(slot.astype(change.start.dtype), change)),
+)
 
 
 class Breakpoint(NamedTuple):
@@ -74,6 +108,10 @@ class Store(NamedTuple):
         slot = number & (self.capacity - 1)
         return jax.tree.map(lambda part: part.at[slot].get(**_UNCHECKED), ring)
 
+    def cotangent_slot(self, number: jax.Array) -> jax.Array:
+        """That ring has room for the step under way too, and for the one after."""
+        return lax.rem(number.astype(jnp.uint32), jnp.uint32(self.capacity + 2))
+
     def breakpoint(self, number: jax.Array) -> Breakpoint:
         return self._get(self.breakpoints, number)
 
@@ -96,21 +134,37 @@ class Store(NamedTuple):
             breakpoints=put(self.breakpoints, breakpoint, self.breakpoints_stored),
         )
 
+    def next_to_go(self) -> tuple[Segment, Breakpoint]:
+        """What the next segment and the next breakpoint will overwrite."""
+        return self._get(self.segments, self.stored), self.breakpoint(self.breakpoints_stored)
+
+    def rewound(self, overwritten: tuple[Segment, Breakpoint] | None, breakpoint: Any) -> "Store":
+        """As it was before the latest step, which may have added a `breakpoint`."""
+        counts = self.breakpoints_stored - breakpoint
+        store = self._replace(breakpoints_stored=counts + 1)
+        store = store if overwritten is None else store.with_latest(*overwritten)
+        return store._replace(stored=self.stored - 1, breakpoints_stored=counts)
+
     def start_of(self, number: jax.Array, current: Segment) -> jax.Array:
         stored = self._get(lax.stop_gradient(self.segments.start), number)
         return jnp.where(number == self.stored, lax.stop_gradient(current.start), stored)
 
-    def segment(self, number: jax.Array, current: Segment) -> Segment:
+    def segment(
+        self, number: jax.Array, current: Segment, perturbation: Perturbation | None = None
+    ) -> Segment:
+        stored = self._get(self.segments, number)
+        if perturbation is not None:
+            stored = _perturbed(stored, self.cotangent_slot(number), perturbation)
         current = jax.tree.map(
             lambda part: jnp.broadcast_to(part, number.shape + part.shape), current
         )
-        return choose(number == self.stored, current, self._get(self.segments, number))
+        return choose(number == self.stored, current, stored)
 
     def walk(
         self, current: Segment, time: jax.Array, low: Array, high: Array, guess: Any
     ) -> jax.Array:
         """The last segment from `low` to `high` that starts by `time`, sought from a near guess."""
-        time = lax.stop_gradient(time)
+        time, current = lax.stop_gradient((time, current))
 
         def move(number: jax.Array) -> jax.Array:
             later = (number < high) & (self.start_of(number + 1, current) <= time)
@@ -141,9 +195,9 @@ class Store(NamedTuple):
         return lax.scan(halve, first, length=rounds, unroll=unroll)[0][0]
 
 
-def empty_store(capacity: int, size: int, fill: jax.Array) -> Store:
-    times, counts = jnp.broadcast_to(fill, capacity), jnp.zeros(capacity, jnp.int32)
-    segments = Segment(times, times, jnp.broadcast_to(fill, (capacity, TERMS, size)))
+def empty_store(capacity: int, size: int, dtype: DTypeLike) -> Store:
+    times, counts = jnp.zeros(capacity, dtype), jnp.zeros(capacity, jnp.int32)
+    segments = Segment(times, times, jnp.zeros((capacity, TERMS, size), dtype))
     return Store(segments, jnp.int32(0), Breakpoint(times, counts, counts), jnp.int32(1))
 
 

@@ -1,5 +1,6 @@
 """A system of equations as the solver reads it: structure apart from numbers."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -35,12 +36,20 @@ class Problem:
     observed: Layout = field(compare=False)
     functions: Closed = field(compare=False)
     lags: tuple[Reads, ...] = field(compare=False)
+    neutral: np.ndarray = field(compare=False)  # the lags that read the derivative
     switches: tuple[Reads, ...] = field(compare=False)
     events: tuple[ParsedEvent, ...] = field(compare=False)
     reads_time: bool = field(compare=False)
     reads_past: bool = field(compare=False)
+    past_reads: Closed = field(compare=False)  # how many lags each function has
+    sparsity: tuple[int, ...] = field(compare=False)  # see `sparsity.Sparsity.rows`
     rooted: np.ndarray = field(compare=False)  # the components that a root or a power reads
     unscaled: tuple[str, ...] = field(compare=False)  # states that are no measure of the others
+
+    @functools.cached_property
+    def columns(self) -> Layout:
+        """Those of the outputs."""
+        return Layout(self.states.shapes + self.observed.shapes)
 
     @property
     def measured(self) -> np.ndarray:
@@ -72,6 +81,8 @@ class Task:
     lockstep: bool = False  # an accelerator's form: few loops, which members share under `vmap`
     one_kernel: bool = False
     compiler: Compiler | None = None  # of a kernel in which each member is a thread
+    # For each order of derivative, the name of the mapped axis of its directions, or None.
+    directions: tuple[str | None, ...] = ()
 
 
 class Inputs(NamedTuple):
@@ -88,6 +99,14 @@ class Inputs(NamedTuple):
         Any  # rtol, atol (for all or for each; NaN where it is to be chosen) and the longest step
     )
     max_steps: Array
+    may_switch: Array  # whether the explicit method is to give up where the stiff one would do
+    seed: Any = None  # a tangent of the inputs, or a cotangent of the outputs
+
+
+def with_constants(problem: Problem, inputs: Inputs) -> Inputs:
+    """The inputs as the solver's loop reads them, with each function's constants in `closed`."""
+    pairs = zip(problem.functions, inputs.closed, strict=True)
+    return inputs._replace(closed=Closed(*(f.constants(own, inputs.params) for f, own in pairs)))
 
 
 Rows = tuple[bool, ...]  # for each leaf of a batch's inputs, whether it has a row for each member

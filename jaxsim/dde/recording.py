@@ -6,9 +6,10 @@ and a gradient follows the jump's time.
 """
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -37,20 +38,41 @@ class Switch(NamedTuple):
 
 
 class Host(Protocol):
-    def past(self, lag: jax.Array, reads: Reads) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The stored state, whether the history is meant instead, and the history's time."""
+    def past(
+        self, lag: jax.Array, reads: Reads, derivative: bool = False
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The stored state or derivative, whether the history is meant instead, and its time."""
 
     def hold(self, switch: Switch, reads: Reads) -> jax.Array: ...
+
+
+@jax.custom_jvp
+def _without_derivative(lag: jax.Array) -> jax.Array:
+    return lag
+
+
+@_without_derivative.defjvp
+def _refuse(primals: PyTree, tangents: PyTree) -> NoReturn:
+    raise ModelError(
+        "past cannot be differentiated inside the equations; past.derivative(lag) is the "
+        "derivative of the state at t - lag"
+    )
 
 
 @jax.jit(static_argnums=1)
 def jaxsim_past(lag: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Stands for `Host.past` in a trace. Only its name and shapes matter."""
+    lag = _without_derivative(lag)
     return jnp.broadcast_to(lag[..., None], (*lag.shape, size)), lag != 0, lag + 0
 
 
+@jax.jit(static_argnums=1)
+def jaxsim_past_derivative(lag: jax.Array, size: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+    return jaxsim_past(lag, size)
+
+
 def is_past(equation: JaxprEqn) -> bool:
-    return equation.primitive.name == "jit" and equation.params["name"] == "jaxsim_past"
+    return equation.primitive.name == "jit" and equation.params["name"].startswith("jaxsim_past")
 
 
 class _Value(NamedTuple):
@@ -60,24 +82,40 @@ class _Value(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """A function of the time, the state and further trees. What it closed over is passed in."""
+    """A function of the time, the state and the parameters. What it closed over is passed in.
+
+    What depends on neither the time nor the state is computed once for a solve, by `constants`.
+    """
 
     jaxpr: Any
     result: Any  # a tree of shapes
+    holds_kinks: bool = False  # whether `min`, `max` and `abs` are switches too
 
-    def __call__(
-        self, host: Host, closed: Sequence[Any], time: Array, state: PyTree, *rest: Any
-    ) -> Any:
+    @functools.cached_property
+    def _parts(self) -> tuple[jaxprs.Part, jaxprs.Part]:
+        return jaxprs.split(self.jaxpr, 2, lambda each: any(map(is_past, jaxprs.nested([each]))))
+
+    def constants(self, closed: Sequence[Any], params: PyTree) -> list[jax.Array]:
+        def rule(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+            results = jaxprs.bind(equation, *operands)
+            return results if equation.primitive.multiple_results else [results]
+
+        return jaxprs.interpret(self._parts[0], jax.tree.leaves(params), rule, closed)
+
+    def __call__(self, host: Host, constants: Sequence[Any], time: Array, state: Array) -> Any:
         def rule(equation: JaxprEqn, given: list[Any]) -> list[_Value]:
             values = [v if isinstance(v, _Value) else _Value(v, Reads.PARAMETERS) for v in given]
             operands = [value.array for value in values]
             reads = max((value.reads for value in values), default=Reads.PARAMETERS)
             if is_past(equation):
-                stored, before, when = host.past(jnp.asarray(operands[0]), reads)
+                derivative = equation.params["name"] == "jaxsim_past_derivative"
+                stored, before, when = host.past(jnp.asarray(operands[0]), reads, derivative)
                 timed = max(reads, Reads.TIME)
                 return [_Value(stored, Reads.STATE), _Value(before, timed), _Value(when, timed)]
             if reads and (held := _held(equation, operands, lambda s: host.hold(s, reads))):
                 return [_Value(held[0].astype(equation.outvars[0].aval.dtype), reads)]  # type: ignore[attr-defined]
+            if reads and self.holds_kinks and _is_kink(equation):
+                return [_Value(_one_side(equation, operands, lambda s: host.hold(s, reads)), reads)]
             if reads and equation.primitive.name in ("min", "max"):
                 operands = [
                     _flat_where(jnp.isinf(x), x) if jnp.result_type(x).kind == "f" else x
@@ -102,8 +140,8 @@ class Recording:
             several = equation.primitive.multiple_results
             return [_Value(result, reads) for result in (results if several else [results])]
 
-        arguments = [_Value(time, Reads.TIME), _Value(state, Reads.STATE), *jax.tree.leaves(rest)]
-        results = jaxprs.interpret(self.jaxpr, arguments, rule, closed)
+        arguments = [_Value(time, Reads.TIME), _Value(state, Reads.STATE)]
+        results = jaxprs.interpret(self._parts[1], arguments, rule, constants)
         arrays = [jnp.asarray(r.array if isinstance(r, _Value) else r) for r in results]
         return jax.tree.unflatten(jax.tree.structure(self.result), arrays)
 
@@ -170,3 +208,17 @@ def _held(
         )
         return [hold(Switch(index, query, jnp.where(below < -above, below, above)))]
     return []
+
+
+def _is_kink(equation: Any) -> bool:
+    named = equation.primitive.name in ("min", "max", "abs")
+    return named and equation.outvars[0].aval.dtype.kind == "f"
+
+
+def _one_side(
+    equation: JaxprEqn, operands: list[Any], hold: Callable[[Switch], jax.Array]
+) -> jax.Array:
+    """A kink's result, from the side that is held. A second derivative jumps where it moves."""
+    first, second = operands if len(operands) == 2 else (operands[0], -operands[0])
+    lead = second - first if equation.primitive.name == "min" else first - second
+    return jnp.where(hold(Switch(lead >= 0, lead, lead)) != 0, first, second)

@@ -14,19 +14,21 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
-from jaxsim.backend.devices import away_from_tpu, require_memory, tracing
-from jaxsim.dde import mean_field, systems
+from jaxsim.backend.devices import away_from_tpu, default_device, require_memory, tracing
+from jaxsim.dde import derivatives, mean_field, systems
 from jaxsim.dde.batches import Batch
 from jaxsim.dde.dense import Steps
-from jaxsim.dde.loop import Ending, Solved, smallest_rtol
+from jaxsim.dde.error_control import smallest_rtol
+from jaxsim.dde.formulas import with_events
+from jaxsim.dde.loop import Ending, Solved
 from jaxsim.dde.past import TERMS
-from jaxsim.dde.problem import Inputs, Problem, Rows, Task
+from jaxsim.dde.problem import Inputs, Problem, Task
 from jaxsim.dde.systems import System, problem_for
 from jaxsim.ensemble.driver import with_growing_buffer
 from jaxsim.ensemble.progress import Progress
 from jaxsim.model import expression as ex
 from jaxsim.model.arguments import one_of, output_times, padded_outputs, positive_count
-from jaxsim.model.dde import DDE, Layout
+from jaxsim.model.dde import DDE
 from jaxsim.model.errors import (
     Argument,
     Message,
@@ -53,6 +55,9 @@ from jaxsim.results.result import Solution
 from jaxsim.results.status import Status
 
 MAX_STEPS = 1_000_000
+METHODS = ("auto", "explicit", "stiff")
+# The first half of "auto", for a caller that is itself compiled and can start again if it must.
+UNTIL_STIFF: Any = object()
 _FIRST_CAPACITY, _TRACED_CAPACITY, _LARGEST_CAPACITY = 512, 4096, 2**24
 
 _systems: weakref.WeakKeyDictionary[Any, dict[Any, System]] = weakref.WeakKeyDictionary()
@@ -72,7 +77,7 @@ def system_for(model: Any, overridden: Iterable[str] = ()) -> System:
         known[fixed] = (
             mean_field.system_of_network(model._definition, fixed)
             if isinstance(model, Network)
-            else systems.system_of_dde(dataclasses.replace(model))
+            else with_events(systems.system_of_dde(copy := dataclasses.replace(model)), copy)
         )
     return known[fixed]
 
@@ -86,7 +91,8 @@ class Options:
     t0: ArrayLike = 0
     rtol: float | None = None
     atol: float | Mapping[str, float] | None = None
-    method: str = "explicit"
+    method: str = "auto"
+    gradient: str = "auto"
     doses: Sequence[Dose] | None = None
     throw: bool = True
     dense: bool = False
@@ -123,11 +129,9 @@ def _solve(
     system = system_for(model, overrides)
     problem, closed = problem_for(system, dtype)
     values = resolve(system.declared, overrides, t0)
-    stiff = one_of(options.method, "method", ["explicit", "stiff"]) == "stiff"
-    steady = [name for name in system.parameters if name not in problem.states.names]
-    listed = read_doses(
-        options.doses, system.species, [n for n in steady if not np.ndim(system.declared[n])]
-    )
+    method, gradient = _method(options.method), _gradient_mode(options)
+    stiff = method == "stiff"
+    listed = read_doses(options.doses, system.species, system.steady)
     dosed, formulas, table, traced_numbers, given_doses = _dose_table(problem, listed, values, t0)
 
     def cast(value: Array) -> Any:
@@ -144,7 +148,9 @@ def _solve(
         outputs = np.concatenate([outputs, np.full(room - len(times), outputs[-1])])
     numbers = jax.tree.map(cast, (shown, started, table, traced_numbers, t0, outputs, settings))
     limit = np.int32(positive_count(options.max_steps, "max_steps"))
-    inputs = Inputs._make([*numbers[:2], closed, *numbers[2:], limit])
+    inputs = Inputs._make(
+        [*numbers[:2], closed, *numbers[2:], limit, np.bool_(method == "auto"), None]
+    )
     rows = jax.tree.map(lambda _: False, inputs)._replace(
         params={name: name in values.batched for name in shown},
         initial={name: name in values.batched for name in started},
@@ -167,45 +173,70 @@ def _solve(
     needs_double = (
         "double precision" if dtype == np.float64 else "the stiff method" if stiff else None
     )
+    switches = method == "auto" and options.method is not UNTIL_STIFF
+    largest = _LARGEST_CAPACITY if capacity is None else task.capacity
+    batch = Batch(task, has_rows, _self_test, switches, gradient, largest)
     with away_from_tpu(needs_double):
-        task, solved = _until_it_fits(task, inputs, has_rows, options, values.size or 1)
+        task, solved = _until_it_fits(batch, inputs, options, values.size or 1)
     status = _known(solved.ending.status) if options.throw else None
     if status is not None and status.any():
-        message = describe_failure(task, solved.ending, t0, options.max_steps)
+        message = describe_failure(task, solved.ending, t0, options.max_steps, method)
         raise SimulationError(message, replicate=int(np.flatnonzero(status)[0]))
     found, recorded = solved.values, solved.ending.recorded
     if dtype != returned:
-        _check_single_precision(problem, np.asarray(found), options.throw)
+        _check_single_precision(problem, system.internal, np.asarray(found), options.throw)
     if len(outputs) > len(times) or dtype != returned:
         found, recorded = _trimmed(found, recorded, len(times), returned)
+    given = shown | started
     return Solution(
         times=times,
         status=solved.ending.status,
         steps=solved.ending.steps,
         t0=t0,
         params={name: values.by_name[name] for name in system.parameters},
-        _initial={k: v for k, v in (shown | started).items() if k in system.species},
+        _initial={name: given[name] for name in system.species if name in given},
         _doses=given_doses,
         _values=found,
         _recorded=recorded,
         _tolerances=inputs.settings,
         _dense=solved.store and Steps(inputs, solved.store, solved.ending.time, task, has_rows),
-        _columns=Layout(problem.states.shapes + problem.observed.shapes),
+        _columns=problem.columns,
+        _internal=system.internal,
         _observed=problem.observed.names,
-        _method=options.method,
+        _method=method,
         _is_batch=any(has_rows),
         _batched=values.batched,
         _model=ModelNames.of(model),
     )
 
 
-def _check_single_precision(problem: Problem, values: np.ndarray, throw: bool) -> None:
+def _method(given: str) -> str:
+    method = "auto" if given is UNTIL_STIFF else one_of(given, "method", METHODS)
+    # The stiff method would have to leave a TPU, which traced code cannot do.
+    on_tpu = method == "auto" and default_device().platform == "tpu" and tracing()
+    return "explicit" if on_tpu else method
+
+
+def _gradient_mode(options: Options) -> str:
+    mode = one_of(options.gradient, "gradient", derivatives.MODES)
+    if options.dense and mode == "reverse":
+        raise ModelError(
+            'a dense solution has derivatives in forward mode only; leave out gradient="reverse", '
+            "or list the times that are wanted and leave out dense=True"
+        )
+    return "forward" if options.dense else mode
+
+
+def _check_single_precision(
+    problem: Problem, internal: Iterable[str], values: np.ndarray, throw: bool
+) -> None:
     """For a result in double precision that is to be returned in single.
 
     A quantity that would read as infinite is a failure. One that would read as zero is a warning.
     """
-    limits, columns = np.finfo(np.float32), Layout(problem.states.shapes + problem.observed.shapes)
+    limits, columns = np.finfo(np.float32), problem.columns
     largest = np.abs(np.where(np.isfinite(values), values, 0)).reshape(-1, values.shape[-1]).max(0)
+    largest[[columns.span(name).start for name in internal]] = 0
     large, small = largest > limits.max, (largest > 0) & (largest < limits.tiny)
     for column in np.flatnonzero(large if large.any() else small)[:1]:
         message = Message(  # A network's columns are single numbers.
@@ -322,22 +353,22 @@ def _first_capacity(problem: Problem, capacity: int | None, dense: bool, inputs:
 
 
 def _until_it_fits(
-    task: Task, inputs: Inputs, rows: Rows, options: Options, members: int
+    batch: Batch, inputs: Inputs, options: Options, members: int
 ) -> tuple[Task, Solved]:
     """It starts again if the store of the past has to grow."""
+    task, largest = batch.task, batch.largest_capacity
 
     def attempt(capacity: int, fatal: Sequence[Status]) -> tuple[tuple[Task, Solved], Any]:
-        sized = task if capacity == task.capacity else dataclasses.replace(task, capacity=capacity)
+        sized = batch if capacity == task.capacity else batch.changed(capacity=capacity)
         if task.dense or capacity > _TRACED_CAPACITY:
             each = capacity * TERMS * task.problem.states.size * task.problem.dtype.itemsize
             require_memory(
                 each * (members if task.dense else 1),
                 Message("loosen ", Argument("rtol"), ", or end earlier"),
             )
-        solved = Batch(sized, rows, _self_test).solve(inputs, fatal, options.progress)
-        return (sized, solved), _known(solved.ending.status) if capacity < largest else None
+        solved = sized.solve(inputs, fatal, options.progress)
+        return (sized.task, solved), _known(solved.ending.status) if capacity < largest else None
 
-    largest = _LARGEST_CAPACITY if options.capacity is None else task.capacity
     return with_growing_buffer(attempt, task.capacity, largest, options.throw)[0]
 
 
@@ -350,7 +381,7 @@ def _self_test() -> np.ndarray:
     return np.asarray(solve_model(decay, np.arange(4.0), options)["y"])
 
 
-def describe_failure(task: Task, ending: Ending, t0: Array, max_steps: int) -> str:
+def describe_failure(task: Task, ending: Ending, t0: Array, max_steps: int, method: str) -> str:
     statuses, times, start = map(
         np.atleast_1d, jax.lax.stop_gradient((ending.status, ending.time, t0))
     )
@@ -358,7 +389,7 @@ def describe_failure(task: Task, ending: Ending, t0: Array, max_steps: int) -> s
     double = task.problem.dtype == np.float64
     stiff = (
         ""
-        if task.stiff
+        if method != "explicit"
         else Message(" If the problem is stiff, pass ", Argument("method", "stiff"), ".")
     )
     x64 = "" if double else Message(", or ", Phrase("set jax_enable_x64"))
@@ -409,6 +440,10 @@ def describe_failure(task: Task, ending: Ending, t0: Array, max_steps: int) -> s
             "the times, a dose or ", Argument("max_step"), " is not valid."
         ),
     }
+    if np.atleast_1d(ending.attempts)[member] <= max_steps:
+        causes[Status.STEP_LIMIT] = (
+            f"the solution ends, since steps no longer advance the time.{chatter}"
+        )
     return Message(
         Phrase(f"member {member}"),
         f" failed at t = {start[0] + times[member]:.7g}: ",

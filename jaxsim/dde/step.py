@@ -18,6 +18,7 @@ and switches in f, are steps of no length.
 
 import dataclasses
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -34,6 +35,12 @@ from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.recording import Reads
 from jaxsim.network.event_queue import EventQueue
 from jaxsim.results.status import Status
+
+# How a member ends that is to be solved again by the stiff method. No result has this status.
+TURNED_STIFF = 100
+_PATIENCE = 2**14
+# The stiff method starts again, and each of its steps costs as much as this many explicit ones.
+_STIFF_COST, _FEWEST_STIFF_STEPS = 5, 1000
 
 
 class Position(NamedTuple):
@@ -56,8 +63,22 @@ class Position(NamedTuple):
     largest: jax.Array  # of each component so far
     noise: jax.Array  # the most that rounding has been found to add to each in a step
     lost: Any  # in single precision, what rounding has so far kept from the state
+    memory: Any  # the method's own
+    milestone: jax.Array  # the time at the last multiple of `_PATIENCE` attempts
+    aligned: Any  # for second derivatives: whether a step has already led to the flip that is due
     attempts: jax.Array
     status: jax.Array
+
+
+class Taken(NamedTuple):
+    """What an attempt turned out to be."""
+
+    accepted: jax.Array
+    adds_breakpoint: jax.Array
+    lands: jax.Array  # on a stop that was known ahead
+    flips: jax.Array  # a switch, or a lag across a breakpoint
+    fires: jax.Array  # an event
+    cut: jax.Array  # short, by a crossing
 
 
 class _Due(NamedTuple):
@@ -88,12 +109,8 @@ def with_tolerance(inputs: Inputs, largest: jax.Array) -> Inputs:
 
 def take(
     task: Task, inputs: Inputs, schedule: Schedule, store: Store, old: Position
-) -> tuple[Position, jax.Array, jax.Array]:
-    """Attempt one step.
-
-    Returns:
-        The new position, whether the step was accepted, and whether it ended on a new breakpoint.
-    """
+) -> tuple[Position, Taken]:
+    """Attempt one step."""
     problem, time, no = task.problem, old.time, jnp.bool_(False)
     sizes = lax.stop_gradient(jnp.where(problem.measured, jnp.abs(old.state), 0))
     largest, (rtol, atol, _) = jnp.maximum(old.largest, sizes), lax.stop_gradient(inputs.settings)
@@ -111,7 +128,12 @@ def take(
     notes = Notes(old.hints, schedule.lags, no, no)
     stop = schedule.next_stop(store, old.cursors, old.given)
     due_now = _what_is_due(held, old, notes, stop.time - time <= tie(time, inputs.t0))
-    acts = due_now.flip.due | due_now.fires
+    acts, aligned = due_now.flip.due | due_now.fires, old.aligned
+    if aligned is not None:
+        # Each step to a crossing is one of Newton's method, and makes one more derivative exact.
+        aligned = due_now.flip.due & ~aligned
+        waiting = discontinuities.no_flip(held)._replace(size=due_now.flip.size, order=SMOOTH)
+        due_now = due_now._replace(flip=choose(aligned, waiting, due_now.flip))
 
     room, proposal = stop.time - time, _proposal(task, inputs, schedule, old)
     lands = ~acts & (room <= 1.05 * proposal)
@@ -122,21 +144,24 @@ def take(
     secant = jnp.where(
         old.fresh | (last.size == 0), 0, last.terms[1] / jnp.where(last.size > 0, last.size, 1)
     )
-    guess = Sweep(line(time, size, old.state, secant), old.slope, old.slope, notes, old.noise)
+    segment = line(time, size, old.state, secant)
+    segment = stiff.predicted(segment, last, ~old.fresh) if task.stiff else segment
+    guess = Sweep(segment, old.slope, old.slope, notes, old.noise)
     # A step that cannot be much shorter is judged by the loosest tolerance.
     shortest = size < 100 * tie(time, 0) + 1e-30
     steps_like_it = lax.stop_gradient(schedule.end / jnp.where(shortest, 1, size))
     scales = jnp.where(shortest, jnp.inf, largest)
     limits = error_control.for_step(rtol, atol, inputs.settings[1], scales, steps_like_it)
+    limits = error_control.for_slopes(limits) if problem.neutral.any() else limits
     limits = limits._replace(absolute=limits.absolute + old.noise)
     dynamics = dataclasses.replace(held, loose=old.loose) if problem.switches else held
-    attempt = (stiff if task.stiff else explicit).attempt(
-        dynamics, guess, old.fresh, old.rejected, limits
+    attempt = method_of(task).attempt(
+        task, dynamics, guess, old.fresh, old.rejected, limits, old.memory
     )
     segment, notes = attempt.sweep.segment, attempt.sweep.notes
     accepted = attempt.excess <= 1
 
-    end, cut = time + size, Cut(no, time, no)
+    end, cut, short = time + size, Cut(no, time, no), no
     state, lost = segment.end, old.lost
     if lost is not None:
         # Kahan's sum, or many short steps would each lose their last digits, and often one way.
@@ -166,6 +191,7 @@ def take(
         noise=old.noise if task.stiff else jnp.maximum(old.noise, attempt.sweep.noise),
         lost=None if lost is None else jnp.where(due_now.fires | cut.found, 0, lost),
         given=jnp.where(lands, stop.given, old.given),
+        aligned=aligned,
     )
     new = choose(accepted, moved, old._replace(loose=old.loose | (attempt.excess == jnp.inf)))
     next_size = _next_size(task, old, lax.stop_gradient(size), attempt, cut.coarse, acts | lands)
@@ -173,6 +199,10 @@ def take(
     wild = (attempt.excess == jnp.inf) | (sizes.max() >= largest.max()) & jnp.any(
         jnp.abs(old.slope) * size > 1e-3 * largest.max()
     )
+    looks_back = (old.attempts + 1) % _PATIENCE == 0
+    pace = lax.stop_gradient(time - old.milestone) / _PATIENCE
+    roundings = 1 if problem.dtype == jnp.float32 else 100
+    stalled = looks_back & (pace < roundings * tie(time, 1e-6 * schedule.end))
     faults = {
         Status.BUFFER_FULL: notes.forgotten
         | jnp.any(store.breakpoints_stored - old.cursors >= task.capacity - 1)
@@ -182,17 +212,32 @@ def take(
         & jnp.any(notes.lags < -tie(end, inputs.t0) - 100 * rtol * size),
         Status.BLOW_UP: stuck & wild,
         Status.TOLERANCE_NOT_MET: stuck,
-        Status.STEP_LIMIT: old.attempts >= inputs.max_steps,
+        Status.STEP_LIMIT: stalled | (old.attempts >= inputs.max_steps),
     }
-    status = jnp.where(due_now.status != 0, due_now.status, first_fault(faults))
+    status = first_fault(faults)
+    if not task.stiff:
+        left, attempts = schedule.end - time, old.attempts.astype(time.dtype)
+        pays = left > size * _STIFF_COST * (_FEWEST_STIFF_STEPS + attempts)
+        free = accepted & ~moved.fresh & (size < 0.99 * inputs.settings[2])
+        hopeless = looks_back & (left > 10 * pace * inputs.max_steps.astype(time.dtype))
+        gives_up = (attempt.memory >= explicit.STIFF_STEPS) & pays & free | hopeless
+        gives_up |= stuck | (old.attempts >= inputs.max_steps)
+        chatters = stalled & problem.has_crossings
+        status = jnp.where(inputs.may_switch & gives_up & ~chatters, TURNED_STIFF, status)
     new = new._replace(
         size=next_size,
         rejected=~accepted,
         largest=largest,
+        memory=attempt.memory,
+        milestone=jnp.where(looks_back, lax.stop_gradient(time), old.milestone),
         attempts=old.attempts + 1,
-        status=status,
+        status=jnp.where(due_now.status != 0, due_now.status, status),
     )
-    return new, accepted, adds_breakpoint
+    return new, Taken(accepted, adds_breakpoint, lands, due_now.flip.due, due_now.fires, short)
+
+
+def method_of(task: Task) -> ModuleType:
+    return stiff if task.stiff else explicit
 
 
 def _proposal(task: Task, inputs: Inputs, schedule: Schedule, old: Position) -> jax.Array:
@@ -218,6 +263,9 @@ def _next_size(
     cautious = old.rejected | (attempt.sweeps > MOST_SWEEPS * 2 // 3)
     most = jnp.where(coarse, 0.5, jnp.where(cautious, 1.0, 2.0 if watches_time else 8.0))
     factor = jnp.clip(0.9 * lax.stop_gradient(attempt.excess) ** -0.2, 0.1, most.astype(size.dtype))
+    if task.stiff:
+        # A step of the same size keeps its factors.
+        factor = jnp.where((factor > 0.95) & (factor < 1.2), 1, factor)
     # A step that was cut short by a stop says little about how long the next may be.
     kept = imposed & (attempt.excess <= 1) & (factor >= 1)
     return jnp.where(kept, jnp.maximum(size * factor, old.size), size * factor)

@@ -1,5 +1,6 @@
 """From a user's functions of named values to a `Problem` on flat vectors."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping
@@ -9,13 +10,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
 from jaxsim.backend.jaxprs import nested
 from jaxsim.dde.problem import Closed, Problem
-from jaxsim.dde.recording import ROOTS, Reads, Recording, Switch, is_past, jaxsim_past, record
+from jaxsim.dde.recording import (
+    Reads,
+    Recording,
+    Switch,
+    is_past,
+    jaxsim_past,
+    jaxsim_past_derivative,
+    record,
+)
+from jaxsim.dde.sparsity import Sparsity, as_flags, find_sparsity
 from jaxsim.model.dde import DDE, Layout
 from jaxsim.model.definition import ParsedEvent
 from jaxsim.model.errors import ModelError, refuse_repeats, require_known
@@ -40,14 +50,66 @@ class System:
     declared: Mapping[str, Any]
     starts: frozenset[str]
     history: Callable[..., Any]
-    dynamics: Callable[..., Any]  # (t, y, past, p) to the derivatives and a list of truths
+    dynamics: Callable[..., Any]  # (t, y, past, p) to the derivatives, by name or flat, and truths
     observe: Callable[..., Any]
     events: Callable[..., Any] = lambda t, y, past, p: ()
     triggers: tuple[ParsedEvent, ...] = ()
     rules: tuple[str, ...] = ()
     unscaled: tuple[str, ...] = ()
     hidden_from_functions: frozenset[str] = frozenset()
+    internal: frozenset[str] = frozenset()  # the states that are no names of the model
     problems: dict[Any, tuple[Problem, Closed]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def steady(self) -> list[str]:
+        """The parameters that are single numbers, and stay as they are in a solve."""
+        changing = set(self.states.names)
+        return [n for n in self.parameters if n not in changing and not np.ndim(self.declared[n])]
+
+
+class State(Named):
+    """The states by name, and end to end in `flat`."""
+
+    def __init__(self, layout: Layout, flat: jax.Array) -> None:
+        super().__init__("state", layout.split(flat))
+        self.flat = flat
+
+
+class Past:
+    """What the equations are given to read the past with."""
+
+    def __init__(
+        self, system: System, now: Mapping[str, jax.Array], params: Named, dtype: np.dtype
+    ) -> None:
+        self._system, self._now, self._params, self._dtype = system, now, params, dtype
+
+    def __call__(self, lag: ArrayLike) -> Mapping[str, jax.Array]:
+        """The state at `t - lag`."""
+        if isinstance(lag, int | float) and lag == 0:
+            return self._now
+        return self._read(jaxsim_past, self._history, lag)
+
+    def derivative(self, lag: ArrayLike) -> Mapping[str, jax.Array]:
+        """The state's derivative at `t - lag`, for a neutral equation."""
+        if isinstance(lag, int | float) and lag == 0:
+            raise ModelError("past.derivative needs a lag above zero")
+
+        def slope(time: jax.Array) -> jax.Array:
+            return jax.jvp(self._history, (time,), (jnp.ones_like(time),))[1]
+
+        return self._read(jaxsim_past_derivative, slope, lag)
+
+    def _history(self, time: jax.Array) -> jax.Array:
+        return self._system.states.join(self._system.history(time, self._params), self._dtype)
+
+    def _read(
+        self, stand_in: Callable[..., PyTree], early: Callable[..., jax.Array], lag: ArrayLike
+    ) -> Named:
+        states = self._system.states
+        stored, before, when = stand_in(jnp.asarray(lag, self._dtype), states.size)
+        for _ in when.shape:
+            early = jax.vmap(early)
+        return Named("state", states.split(jnp.where(before[..., None], early(when), stored)))
 
 
 def problem_for(system: System, dtype: DTypeLike) -> tuple[Problem, Closed]:
@@ -65,29 +127,15 @@ def _trace(system: System, dtype: np.dtype) -> tuple[Problem, Closed]:
 
     def named(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(time: jax.Array, flat: jax.Array, params: Any, *more: Any) -> Any:
-            given, now = Named("parameter", params), Named("state", states.split(flat))
-
-            def past(lag: Array) -> Mapping[str, Any]:
-                if isinstance(lag, int | float) and lag == 0:
-                    return now
-                stored, before, when = jaxsim_past(jnp.asarray(lag, dtype), states.size)
-
-                def early(moment: jax.Array) -> jax.Array:
-                    return states.join(system.history(moment, given), dtype)
-
-                for _ in when.shape:
-                    early = jax.vmap(early)
-                return Named(
-                    "state", states.split(jnp.where(before[..., None], early(when), stored))
-                )
-
-            return function(time, now, past, given, *more)
+            given, now = Named("parameter", params), State(states, flat)
+            return function(time, now, Past(system, now, given, dtype), given, *more)
 
         return call
 
     def dynamics(*arguments: Any) -> tuple[jax.Array, jax.Array]:
         rates, truths = system.dynamics(*arguments)
-        return states.join(rates, dtype), jnp.array(truths, bool)
+        flat = states.join(rates, dtype) if isinstance(rates, Mapping) else rates
+        return flat, jnp.array(truths, bool)
 
     def observe(*arguments: Any) -> jax.Array:
         found = system.observe(*arguments)
@@ -110,25 +158,46 @@ def _trace(system: System, dtype: np.dtype) -> tuple[Problem, Closed]:
         record(named(system.events), *given),
     )
     functions, closed = Closed(*(t[0] for t in traces)), Closed(*(t[1] for t in traces))
-    counts = [_Dependencies(states.size, *traces[index], *given) for index in (0, 2)]
+    counts = Closed(*(_Dependencies(*trace, *given) for trace in traces))
+    found = [find_sparsity(function.jaxpr, consts) for function, consts in traces]
+    sparsity = Sparsity(found[0].rows, functools.reduce(operator.or_, (x.rooted for x in found)))
     jaxpr, observed = functions.dynamics.jaxpr, Layout(tuple(shapes.items()))
     structure = (states, observed, tuple(params), system.unscaled, *map(_outline, system.triggers))
     equations = [each for function in functions for each in nested(function.jaxpr.eqns)]
     problem = Problem(
-        identity=(structure, *(function.fingerprint() for function in functions)),
+        identity=(structure, sparsity, *(function.fingerprint() for function in functions)),
         dtype=dtype,
         states=states,
         observed=observed,
         functions=functions,
-        lags=tuple(counts[0].lags),
-        switches=tuple(counts[0].switches),
+        lags=tuple(counts.dynamics.lags),
+        neutral=np.array(counts.dynamics.neutral, bool),
+        switches=tuple(counts.dynamics.switches),
         events=system.triggers,
         reads_time=dce_jaxpr(jaxpr, True)[1][0],
         reads_past=any(map(is_past, equations)),
-        rooted=np.any([_rooted(function.jaxpr, states.size) for function in functions], 0),
+        past_reads=Closed(*(len(each.lags) for each in counts)),
+        rooted=as_flags([sparsity.rooted], states.size)[0],
+        sparsity=sparsity.rows,
         unscaled=system.unscaled,
     )
     return problem, closed
+
+
+@functools.lru_cache(maxsize=32)
+def with_kinks_held(problem: Problem) -> Problem:
+    """The same problem, in which the solver also stops where a `min`, `max` or `abs` turns."""
+    recording = dataclasses.replace(problem.functions.dynamics, holds_kinks=True)
+    closed, given = (
+        [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
+        for atoms in (recording.jaxpr.constvars, recording.jaxpr.invars)
+    )
+    return dataclasses.replace(
+        problem,
+        identity=(problem.identity, "with kinks held"),
+        functions=problem.functions._replace(dynamics=recording),
+        switches=tuple(_Dependencies(recording, closed, *given[:2], given[2:]).switches),
+    )
 
 
 def _outline(event: ParsedEvent) -> tuple[Any, ...]:
@@ -137,35 +206,25 @@ def _outline(event: ParsedEvent) -> tuple[Any, ...]:
     return *flags, *dict(event.assignments)
 
 
-def _rooted(jaxpr: Any, size: int) -> np.ndarray:
-    """The components of the state on which the base of a root or a power may depend."""
-    state, everything, found = jaxpr.invars[1], 2**size - 1, 0
-    reads = {state: everything}  # with a bit for each component
-    for equation in jaxpr.eqns:
-        inside = list(nested([equation]))
-        given = [reads.get(atom, 0) for atom in equation.invars if not isinstance(atom, Literal)]
-        read = everything if any(map(is_past, inside)) else functools.reduce(operator.or_, given, 0)
-        if equation.primitive.name == "slice" and equation.invars[0] is state:
-            read = (
-                2 ** equation.params["limit_indices"][0] - 2 ** equation.params["start_indices"][0]
-            )
-        if any(each.primitive.name in ROOTS for each in inside):
-            found |= read
-        reads |= dict.fromkeys(equation.outvars, read)
-    return np.array([found >> component & 1 for component in range(size)], bool)
-
-
 class _Dependencies:
     """Lists what each of a function's lags and switches depends on."""
 
-    def __init__(self, size: int, recording: Recording, closed: Any, *examples: PyTree) -> None:
-        self.size = size
+    def __init__(self, recording: Recording, closed: Any, *examples: PyTree) -> None:
+        self.size = examples[1].size
         self.lags: list[Reads] = []
+        self.neutral: list[bool] = []
         self.switches: list[Reads] = []
-        jax.eval_shape(lambda *given: recording(self, *given), closed, *examples)
 
-    def past(self, lag: jax.Array, reads: Reads) -> tuple[jax.Array, jax.Array, jax.Array]:
+        def call(closed: Any, time: jax.Array, state: jax.Array, params: PyTree) -> Any:
+            return recording(self, recording.constants(closed, params), time, state)
+
+        jax.eval_shape(call, closed, *examples)
+
+    def past(
+        self, lag: jax.Array, reads: Reads, derivative: bool = False
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         self.lags += [reads] * lag.size
+        self.neutral += [derivative] * lag.size
         return jaxsim_past(lag, self.size)
 
     def hold(self, switch: Switch, reads: Reads) -> jax.Array:

@@ -205,7 +205,7 @@ def with_growing_buffer(
         may_grow = size < largest
         fatal = list(Status)[1:] if throw else [Status.BUFFER_FULL] * may_grow
         found, status = attempt(size, fatal)
-        if not may_grow or status is None:
+        if not may_grow or status is None or not np.any(status):
             return found, size
         failures = np.atleast_1d(status)
         failures = failures[failures != 0]

@@ -39,7 +39,7 @@ def fit(
     optimizer: Any = None,
     iterations: int = 500,
     progress: Progress | bool | None = None,
-    method: str = "explicit",
+    method: str = "auto",
     rtol: float = 1e-7,
     atol: float | Mapping[str, float] | None = None,
     max_step: float | None = None,
@@ -161,7 +161,8 @@ def loss_function(
     value unless the mapping has it, as `sd.NAME` or `cv.NAME`.
 
     Args:
-        options: Those of `fit` that describe the data, the doses and the solver.
+        options: Those of `fit` that describe the data, the doses and the solver; and `gradient`,
+            as for `solve`.
 
     Examples:
         >>> import pandas

@@ -14,7 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim import api
-from jaxsim.dde.solving import system_for
+from jaxsim.backend.control import anywhere
+from jaxsim.backend.devices import tracing
+from jaxsim.dde.solving import UNTIL_STIFF, system_for
+from jaxsim.dde.step import TURNED_STIFF
 from jaxsim.dde.systems import problem_for
 from jaxsim.ensemble.clock import AFTER_EVERYTHING
 from jaxsim.fitting import noise
@@ -23,7 +26,7 @@ from jaxsim.model.errors import Argument, Message, ModelError, describe_unknown,
 from jaxsim.model.events import FIELDS, Dose, read_doses
 from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
-from jaxsim.model.values import Array, as_numbers, read_overrides
+from jaxsim.model.values import Array, as_numbers, is_traced, read_overrides
 from jaxsim.readers.measurements import Observations, read_observations
 from jaxsim.results.result import Solution
 
@@ -229,7 +232,16 @@ class Objective:
                 raise ModelError(
                     f"{name!r} must have the shape {shapes[name]}; for a batch, use jax.vmap"
                 )
-        return _loss(self, dict(values))
+        if self.switches and not tracing():
+            loss, turned = _loss(self.with_solver(method=UNTIL_STIFF), dict(values))
+            if not (is_traced(turned := anywhere(turned)) or turned):
+                return loss
+        return _loss(self, dict(values))[0]
+
+    @property
+    def switches(self) -> bool:
+        """If so, compiled code first tries the explicit method alone, which compiles sooner."""
+        return dict(self.design.solver)["method"] == "auto"
 
     def with_solver(self, **options: Any) -> "Objective":
         solver = tuple((dict(self.design.solver) | options).items())
@@ -243,9 +255,11 @@ def _moment(time: Array, t0: float) -> jax.Array:
 
 
 @jax.jit
-def _loss(objective: Objective, values: dict[str, Any]) -> jax.Array:
-    found, _ = objective.residuals(values)
-    return noise.deviance(objective.design.kinds, objective.measured, found)
+def _loss(objective: Objective, values: dict[str, Any]) -> tuple[jax.Array, jax.Array]:
+    """The loss, and whether the explicit method gave up on any subject."""
+    found, (*_, statuses) = objective.residuals(values)
+    loss = noise.deviance(objective.design.kinds, objective.measured, found)
+    return loss, (statuses == TURNED_STIFF).any()
 
 
 def is_error_size(name: str, design: Design) -> bool:
@@ -267,7 +281,8 @@ def prepare(
     dosed: str | None = None,
     dose_lag: str | None = None,
     t0: float = 0,
-    method: str = "explicit",
+    method: str = "auto",
+    gradient: str = "auto",
     rtol: float | None = None,
     atol: float | Mapping[str, float] | None = None,
     max_step: float | None = None,
@@ -307,6 +322,7 @@ def prepare(
     index = np.array([names.index(name) for name in seen.output], np.int32)
     solver = {
         "method": method,
+        "gradient": gradient,
         "rtol": rtol,
         "atol": tuple(atol.items()) if isinstance(atol, Mapping) else atol,
         "max_step": max_step,

@@ -16,6 +16,8 @@ from jaxsim.backend.devices import (
     on_cpu_if,
 )
 from jaxsim.dde.batches import FEWEST_FOR_A_CARD
+from jaxsim.dde.solving import UNTIL_STIFF
+from jaxsim.dde.step import TURNED_STIFF
 from jaxsim.ensemble.chunks import Chunk, Report, Workload
 from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.ensemble.progress import Progress
@@ -97,7 +99,12 @@ def _iterate(
     gain = -best.gradient @ marquardt.newton_step(best, 1.0, getattr(state, "pinned", False)) / 2
     stalled = (idle >= _PATIENCE) & (gain < _LITTLE_TO_GAIN)
     converged = (best.value < jnp.inf) & ((gain < _NOTHING_TO_GAIN) | stalled)
-    lost = (best.value == jnp.inf) | (status == _FULL) | jnp.isnan(point).any()
+    lost = (
+        (best.value == jnp.inf)
+        | (status == _FULL)
+        | (status == TURNED_STIFF)
+        | jnp.isnan(point).any()
+    )
     done = converged | lost | (start.iterations + 1 >= limit)
     return Start(
         best, found, details, point, state, start.iterations + 1, idle, status, converged, done
@@ -175,16 +182,27 @@ def descend(
     )
     mask, ended = np.arange(len(bounds.names)) == held, list[Start]()
 
-    def attempt(capacity: int, _: Sequence[Status]) -> tuple[Start, Any]:
-        """Only the starts that needed more of the past are run again."""
-        rows = np.flatnonzero(ended[0].status == _FULL) if ended else np.arange(len(points))
-        shared = (objective.with_solver(capacity=capacity), bounds, mask, np.int32(iterations))
+    def run(rows: np.ndarray, **solver: Any) -> None:
+        # The curvature needs every residual's derivatives, which forward mode gives.
+        shared = (
+            objective.with_solver(gradient="forward", **solver),
+            bounds,
+            mask,
+            np.int32(iterations),
+        )
         chunk = Chunk(shared, points[rows], np.int32(0), np.int32(len(rows)), (True,))
         found = jax.tree.map(np.array, run_job(work, chunk, progress=None if ended else progress))
         if ended:
             jax.tree.map(lambda old, new: old.__setitem__(rows, new), ended[0], found)
         else:
             ended.append(found)
+
+    def attempt(capacity: int, _: Sequence[Status]) -> tuple[Start, Any]:
+        """Only the starts that needed more of the past, or the stiff method, are run again."""
+        rows = np.flatnonzero(ended[0].status == _FULL) if ended else np.arange(len(points))
+        run(rows, capacity=capacity, **{"method": UNTIL_STIFF} if objective.switches else {})
+        if (rows := np.flatnonzero(ended[0].status == TURNED_STIFF)).size:
+            run(rows, capacity=capacity)
         return ended[0], ended[0].status
 
     if progress is not None:

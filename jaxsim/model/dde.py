@@ -1,7 +1,9 @@
 """Delay differential equations as users write them, and the layout of their states in a vector."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -12,6 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxsim.model.errors import ModelError
+from jaxsim.model.events import Event
 from jaxsim.model.values import Array, as_numbers, is_traced
 
 
@@ -21,12 +24,15 @@ class DDE:
 
     Args:
         rhs: A JAX function `(t, y, past, p)` that returns a mapping of derivatives. `y` and `p`
-            map names to values, and `past(lag)` is the state at `t - lag`.
+            map names to values, and `past(lag)` is the state at `t - lag`. `past.derivative(lag)`
+            is its derivative there.
         history: The state before `t0`: a mapping to numbers, arrays or formulas of parameters and
             `time`; a JAX function `(t, p)` that returns a mapping; or a `History`.
         initial: Values at `t0`, for the states that jump there from their history.
         params: Numbers or arrays.
         observe: A function like `rhs` that returns a mapping of derived outputs.
+        events: Assignments made when a trigger turns true. Their formulas read the time, and the
+            states and parameters that are single numbers.
         name: Shown in plots and saved with results.
 
     Examples:
@@ -43,11 +49,16 @@ class DDE:
     initial: Mapping[str, Any] = field(default_factory=dict)
     params: Mapping[str, Any] = field(default_factory=dict)
     observe: Callable[..., Mapping[str, Any]] | None = None
+    events: Sequence[Event] = ()
     name: str = "dde"
 
     def __post_init__(self) -> None:
         if not callable(self.rhs) or not (self.observe is None or callable(self.observe)):
             raise ModelError("rhs and observe must be functions (t, y, past, p)")
+        events = self.events
+        if not isinstance(events, Sequence) or not all(isinstance(each, Event) for each in events):
+            raise ModelError("events must be a list of Event objects")
+        object.__setattr__(self, "events", tuple(events))
         for attribute in ("initial", "params", *([] if callable(self.history) else ["history"])):
             given = getattr(self, attribute)
             if not isinstance(given, Mapping | None):
@@ -112,21 +123,27 @@ class Layout:
 
     shapes: tuple[tuple[str, tuple[int, ...]], ...]
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(name for name, _ in self.shapes)
+    @functools.cached_property
+    def _places(self) -> dict[str, tuple[slice, tuple[int, ...]]]:
+        ends = itertools.accumulate(math.prod(shape) for _, shape in self.shapes)
+        return {
+            name: (slice(end - math.prod(shape), end), shape)
+            for (name, shape), end in zip(self.shapes, ends, strict=True)
+        }
 
-    @property
+    @functools.cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._places)
+
+    @functools.cached_property
     def size(self) -> int:
         return sum(math.prod(shape) for _, shape in self.shapes)
 
     def span(self, name: str) -> slice:
-        index = self.names.index(name)
-        first = Layout(self.shapes[:index]).size
-        return slice(first, first + math.prod(self.shapes[index][1]))
+        return self._places[name][0]
 
     def part(self, flat: Array, name: str) -> Any:
-        span, shape = self.span(name), dict(self.shapes)[name]
+        span, shape = self._places[name]
         part = jax.lax.slice_in_dim(flat, span.start, span.stop, axis=flat.ndim - 1)
         return part.reshape(flat.shape[:-1] + shape)
 

@@ -50,6 +50,7 @@ class ParsedEvent:
     values_from_trigger: bool
     priority: Expression | None = None
     delay: Expression | None = None
+    stop: bool = False
     is_update: bool = False  # it happens while its condition holds, before any trigger is tested
     repeats: bool = False  # it triggers again if its condition still holds afterwards
     fails: bool = False  # it ends the run, for a delay that could not be kept
@@ -288,6 +289,7 @@ class _Reader:
             if event.priority is None
             else self.formula(event.priority, f"the priority of {where}"),
             None if delay == ZERO else delay,
+            bool(event.stop),
         )
 
 

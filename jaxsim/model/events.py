@@ -36,6 +36,7 @@ class Event:
         delay: The time from the trigger to the assignments: a formula, read at the trigger.
         priority: A formula. Of events that are due together, the highest goes first, and those
             with none go last.
+        stop: Whether it ends a solve, after its assignments.
 
     Examples:
         >>> refill = js.Network({"X": 0}, events=[js.Event("time >= 25", {"X": 50})])
@@ -52,6 +53,7 @@ class Event:
     values_from_trigger: bool = True
     delay: Formula | None = None
     priority: Formula | None = None
+    stop: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.assign, Mapping):

@@ -21,6 +21,8 @@ from jaxsim.model.parsing import check_size
 Array = np.ndarray | jax.Array
 # Arrays in nested tuples and mappings, such as a loop's carry. JAX has no type for these.
 PyTree = Any
+# A short cut, since a small solve asks about dozens of values.
+_NEVER_TRACED = frozenset([np.ndarray, np.float64, float, int])
 
 
 class Named(dict[str, Any]):
@@ -35,6 +37,8 @@ class Named(dict[str, Any]):
 
 
 def is_traced(*values: Any) -> bool:
+    if len(values) == 1 and type(values[0]) in _NEVER_TRACED:
+        return False
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 

@@ -131,6 +131,8 @@ def refuse_deterministic(definition: Definition) -> None:
     formulas = [(f"the formula for {name!r}", value) for name, value in definition.start.items()]
     formulas += [(f"reaction {each.label!r}", each.law) for each in definition.channels]
     for trigger in definition.triggers:
+        if trigger.stop:
+            raise ModelError(f"event {trigger.label!r} has stop=True, which only solve supports")
         formulas += [(f"event {trigger.label!r}", formula) for formula in trigger.formulas]
     for where, formula in formulas:
         if "delay" in getattr(formula, "operators", ()):

@@ -13,13 +13,14 @@ from jaxsim.model import expression as ex
 from jaxsim.model.definition import Definition, ParsedEvent, value_and_size
 from jaxsim.model.evaluation import linear_in_time
 from jaxsim.model.expression import ONE, TIME, ZERO, Expression, apply, number
+from jaxsim.results.names import NEVER, STOPPED_AT
 
 MOST_PENDING = 12  # executions of one delayed event
 BAD_DELAY = (
     f"has a delay that is negative or NaN, or triggered over {MOST_PENDING} times within one"
 )
 ENDLESS = "events kept triggering one another without time passing"
-_NEVER = number(1e30)  # finite, since the solver holds it as a state
+_NEVER = number(NEVER)  # finite, since the solver holds it as a state
 _BEFORE_ALL = number(math.inf)
 
 _stochastic: weakref.WeakKeyDictionary[Definition, Definition] = weakref.WeakKeyDictionary()
@@ -32,6 +33,10 @@ def for_equations(definition: Definition) -> Definition:
         for index, trigger in enumerate(definition.triggers)
         for part in ([trigger] if trigger.delay is None else _queued(index, trigger, added))
     ]
+    for index, trigger in enumerate(triggers):
+        if trigger.stop:
+            added[STOPPED_AT], noted = _NEVER, (*trigger.assignments, (STOPPED_AT, TIME))
+            triggers[index] = dataclasses.replace(trigger, assignments=noted)
     assigned = {target for trigger in triggers for target, _ in trigger.assignments}
 
     def remembering(trigger: ParsedEvent) -> ParsedEvent:
@@ -125,6 +130,7 @@ def _queued(index: int, event: ParsedEvent, added: dict[str, Any]) -> Iterator[P
         persistent=False,
         priority=event.priority,
         repeats=True,
+        stop=event.stop,
     )
 
 

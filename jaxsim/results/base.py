@@ -80,8 +80,8 @@ class Run:
         numbers = jnp.arange(self.times.shape[-1], dtype=jnp.int32)
         return jnp.expand_dims(numbers, range(self._recorded.ndim)) < self._recorded[..., None]
 
-    def _work(self) -> tuple[str, jax.Array]:
-        """The count of each row's events or steps, and what it is called."""
+    def _by_row(self) -> dict[str, Array]:
+        """What a file holds of each row beside its status, such as its count of events."""
         raise NotImplementedError
 
     def _settings(self) -> dict[str, object]:
@@ -122,8 +122,8 @@ class Ensemble(Run):
         """The paths of what is neither kept nor a parameter, or else the reason for having none."""
         raise self._missing(name)
 
-    def _work(self) -> tuple[str, jax.Array]:
-        return "events", self.events
+    def _by_row(self) -> dict[str, Array]:
+        return {"events": self.events}
 
     def _settings(self) -> dict[str, object]:
         return {

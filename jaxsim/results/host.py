@@ -84,7 +84,7 @@ def elements(name: str, paths: np.ndarray) -> dict[str, np.ndarray]:
 
 def stored_names(run: Run) -> dict[str, str]:
     """What each quantity and parameter is called, the same in all of a run's files."""
-    reserved = {row_name(run), "time", "status", run._work()[0], "outputs_recorded"}
+    reserved = {row_name(run), "time", "status", *run._by_row(), "outputs_recorded"}
     reserved |= {"statistic"} if saves_moments(run) else set()
     dotted = [*run._model.pending, *(run._kept if isinstance(run, Ensemble) else ())]
     safe = {name: safe_name(name) for name in (*run.names, *run.params, *run._initial)}

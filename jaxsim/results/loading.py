@@ -15,7 +15,7 @@ from jaxsim.model.dde import Layout
 from jaxsim.model.errors import ModelError
 from jaxsim.model.events import FIELDS
 from jaxsim.results import netcdf
-from jaxsim.results.names import GRIDS, ModelNames, pending_state
+from jaxsim.results.names import GRIDS, NEVER, STOPPED_AT, ModelNames, pending_state
 from jaxsim.results.netcdf import FORMAT_VERSION, VERSIONS
 from jaxsim.results.result import LatticeResult, Result, Solution
 
@@ -188,8 +188,12 @@ def _sampled(dataset: "xarray.Dataset") -> dict[str, Any]:
 def _solution(dataset: "xarray.Dataset", model: ModelNames, common: dict[str, Any]) -> Solution:
     attributes, leading = dataset.attrs, 1 + ("member" in dataset.dims)
     paths = {each.attrs["quantity"]: each.values for _, each in with_role(dataset, "path")}
+    names = set(paths)
     for index, (_, each) in enumerate(with_role(dataset, "pending")):
         paths[pending_state(index)] = each.values
+    if "stopped_at" in dataset and "role" not in dataset["stopped_at"].attrs:
+        stop = dataset["stopped_at"].clip(max=NEVER).values[..., None]
+        paths[STOPPED_AT] = np.repeat(stop, dataset.sizes["time"], -1)
     columns = Layout(tuple((name, each.shape[leading:]) for name, each in paths.items()))
     flat = [each.reshape(*each.shape[:leading], -1) for each in paths.values()]
     return Solution(
@@ -200,6 +204,7 @@ def _solution(dataset: "xarray.Dataset", model: ModelNames, common: dict[str, An
         _tolerances=[np.asarray(attributes[name]) for name in ("rtol", "atol", "max_step")],
         _dense=None,
         _columns=columns,
+        _internal=frozenset(paths.keys() - names),
         _observed=tuple(name for name in paths if name in model.rules),
         _method=attributes["method"],
         _is_batch="member" in dataset.dims,

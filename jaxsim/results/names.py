@@ -23,6 +23,8 @@ from jaxsim.model.network import Network
 
 PENDING, CONCENTRATION, FIRINGS = "pending.", "concentration.", "firings."
 GRIDS = "lattice.grids"
+# The state in which an event notes that it has stopped a solve, and its value until then.
+STOPPED_AT, NEVER = "stopped at", 1e30
 _LONGEST_LABEL = 60  # characters of up to four bytes; a NetCDF name may have 256 bytes
 
 
@@ -90,7 +92,6 @@ class ModelNames:
     fields: tuple[str, ...] = ()
     lattice_rules: tuple[str, ...] = ()
     obstacles: np.ndarray | None = None
-    is_network: bool = False
 
     # Results of one model must be pytrees of one structure.
     def __eq__(self, other: object) -> bool:
@@ -126,7 +127,6 @@ class ModelNames:
             delayed=tuple(channel.label for channel in definition.delayed),
             compartments=definition.compartments,
             arrays=_arrays(definition.start),
-            is_network=True,
         )
 
     @classmethod
@@ -154,7 +154,6 @@ class ModelNames:
             delayed=tuple(each["name"] for each in described["reactions"] if "delay" in each),
             compartments=described["compartments"],
             arrays=_arrays(parameters),
-            is_network=True,
         )
 
     @property

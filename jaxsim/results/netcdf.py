@@ -55,7 +55,6 @@ def to_dataset(run: Run) -> "xarray.Dataset":
 
     host.require_one_run(run)
     row, status = row_name(run), host.host_status(run)
-    work, amounts = run._work()
     meanings = {
         "flag_values": np.array(list(Status), status.dtype),
         "flag_meanings": " ".join(member.name.lower() for member in Status),
@@ -67,7 +66,7 @@ def to_dataset(run: Run) -> "xarray.Dataset":
         **(_ensemble_variables(run, quantities) if isinstance(run, Ensemble) else {}),
         **varying_doses,
         "status": (row, status, meanings),
-        work: (row, np.atleast_1d(amounts)),
+        **{name: (row, np.atleast_1d(values)) for name, values in run._by_row().items()},
         "outputs_recorded": (row, np.atleast_1d(run._recorded)),
     }
     coordinates: dict[str, Any] = {row: host.row_numbers(run), "time": host.host_times(run)}

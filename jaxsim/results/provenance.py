@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxsim.model.dde import DDE, History
 from jaxsim.model.definition import Channel, Definition
+from jaxsim.model.events import Event
 from jaxsim.model.lattice.grid import Grid, sites_of
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import Hook, Phase, Rule
@@ -49,7 +50,15 @@ def _describe_equations(model: DDE) -> dict[str, Any]:
         "initial": dict(model.initial),
         "parameters": dict(model.params),
         "observe": None if model.observe is None else _named(model.observe),
+        **({"events": [_describe_event(each) for each in model.events]} if model.events else {}),
     }
+
+
+def _describe_event(event: Event) -> dict[str, Any]:
+    options = ("name", "fires_at_start", "persistent", "values_from_trigger", "delay", "priority")
+    given = {key: getattr(event, key) for key in (*options, "stop")}
+    given = {key: value for key, value in given.items() if value is not None}
+    return {"trigger": event.trigger, "assign": dict(event.assign), **given}
 
 
 def _describe_network(definition: Definition) -> dict[str, Any]:
@@ -70,6 +79,7 @@ def _describe_network(definition: Definition) -> dict[str, Any]:
                 "values_from_trigger": trigger.values_from_trigger,
                 **({"delay": trigger.delay} if trigger.delay else {}),
                 **({"priority": trigger.priority} if trigger.priority else {}),
+                **({"stop": True} if trigger.stop else {}),
             }
             for trigger in definition.triggers
         ],

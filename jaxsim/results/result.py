@@ -21,7 +21,7 @@ from jaxsim.results.atomic import check_destination, replacing
 from jaxsim.results.base import Ensemble, Run, along_paths, constant_paths, static
 from jaxsim.results.csv import write_csv
 from jaxsim.results.host import require_one_run
-from jaxsim.results.names import CONCENTRATION, firing_names, pending_state
+from jaxsim.results.names import CONCENTRATION, NEVER, STOPPED_AT, firing_names, pending_state
 from jaxsim.results.netcdf import to_dataset, write_netcdf
 from jaxsim.results.plots import plot_curves, plot_ensemble
 from jaxsim.results.sums import Statistics
@@ -262,6 +262,7 @@ class Solution(_Saved):
     _tolerances: Sequence[Array]  # rtol, atol and max_step
     _dense: DenseOutput | None
     _columns: Layout = static()
+    _internal: frozenset[str] = static()  # the columns that the solver has added
     _observed: tuple[str, ...] = static()  # the derived outputs
     _method: str = static()
     _is_batch: bool = static()
@@ -269,10 +270,15 @@ class Solution(_Saved):
     @property
     def names(self) -> tuple[str, ...]:
         """Everything that can change: the states, and the derived outputs or rules."""
-        if not self._model.is_network:
-            return self._columns.names
-        declared = set(self._model.declared)  # The solver adds states of its own to a network's.
-        return tuple(name for name in self._columns.names if name in declared)
+        return tuple(name for name in self._columns.names if name not in self._internal)
+
+    @property
+    def stopped_at(self) -> jax.Array:
+        """When an event with `stop=True` ended each member; infinite if none did."""
+        if STOPPED_AT not in self._internal:
+            return jnp.where(self.status == 0, jnp.inf, jnp.nan).astype(self._values.dtype)
+        time = _part(self._columns, self._values, STOPPED_AT)[..., -1]
+        return jnp.where(time > NEVER / 2, jnp.inf, time)
 
     def __getitem__(self, name: str) -> jax.Array:
         """One quantity, as `(times,)` or `(members, times)`, and then any axes of its own."""
@@ -333,8 +339,11 @@ class Solution(_Saved):
     def _derived_outputs(self) -> Sequence[str]:
         return self._observed
 
-    def _work(self) -> tuple[str, jax.Array]:
-        return "steps", self.steps
+    def _by_row(self) -> dict[str, Array]:
+        if STOPPED_AT not in self._internal:
+            return {"steps": self.steps}
+        time = np.asarray(self._values)[..., -1, self._columns.span(STOPPED_AT).start]
+        return {"steps": self.steps, "stopped_at": np.where(time > NEVER / 2, np.inf, time)}
 
     def _settings(self) -> dict[str, object]:
         tolerances = zip(("rtol", "atol", "max_step"), self._tolerances, strict=True)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxsim import api
 from jaxsim.model.arguments import output_times
 from jaxsim.model.dde import DDE
-from jaxsim.model.errors import Argument, Message, ModelError, SimulationError
+from jaxsim.model.errors import Argument, Message, ModelError
 from jaxsim.model.network import Network
 from jaxsim.model.values import Array
 from jaxsim.results.names import CONCENTRATION, PENDING
@@ -181,13 +181,7 @@ class SolveCase:
 
     def run(self, options: Options) -> list[Check]:
         with jax.enable_x64(True):
-            try:
-                found = self._solve(self.arguments)
-            except SimulationError as error:
-                # As a user would, on that advice.
-                if error.arguments.get("method") != "stiff":
-                    raise
-                found = self._solve({**self.arguments, "method": "stiff"})
+            found = self._solve(self.arguments)
         if options.progress:
             options.progress(1)
         return [known.check(each) for known, each in zip(self.references, found, strict=True)]

@@ -81,7 +81,7 @@ def test_failures_name_the_member_and_the_time():
     assert sol.status.tolist() == [0, js.Status.BLOW_UP]
     assert_allclose(sol["y"], [[1 / 9.5, 1 / 8], [2, np.nan]], rtol=1e-6)
     with pytest.raises(js.SimulationError, match='too many steps.*method="stiff"'):
-        js.solve(STIFF, [13], max_steps=400)
+        js.solve(STIFF, [13], max_steps=400, method="explicit")
     with pytest.raises(js.SimulationError, match="a lag is negative"):
         jax.grad(lambda tau: js.solve(LINEAR, [1], params={"tau": tau})["y"][0])(-1.0)
 

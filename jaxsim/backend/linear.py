@@ -1,0 +1,146 @@
+"""A linear function with a transpose of its own, and how reverse mode is made safe and fast.
+
+`jax.custom_vjp` would forbid forward mode, and `jax.custom_jvp` cannot say how to transpose a loop.
+So the derivative of a solve is a primitive that does both.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxsim.backend import jaxprs
+from jaxsim.model.values import PyTree
+
+# Given whether to transpose, and for how many vectors it is about to be called, a function of a
+# list of fixed arrays and one vector. For None vectors, one that JAX can differentiate by both.
+Forms = Callable[[bool, int | None], Callable[[list[jax.Array], jax.Array], jax.Array]]
+
+_linear = Primitive("jaxsim_linear")
+
+
+def linear(forms: Forms, fixed: list[Any], vector: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The function's value, which has this shape."""
+    x64 = bool(jax.config.read("jax_enable_x64"))
+    return _linear.bind(
+        *fixed, vector, forms=forms, transposed=False, count=1, shape=shape, x64=x64
+    )
+
+
+def _apply(
+    *operands: Any, forms: Forms, transposed: bool, count: int | None, x64: bool, **_: Any
+) -> Any:
+    # This may be long after the call, when its precision is no longer in force.
+    with jax.enable_x64(x64):
+        return forms(transposed, count)(list(operands[:-1]), operands[-1])
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Array]:
+    moving = [index for index, each in enumerate(tangents) if not isinstance(each, ad.Zero)]
+    if moving == [len(primals) - 1]:
+        value = _linear.bind(*primals, **params)
+        return value, _linear.bind(*primals[:-1], tangents[-1], **params)
+
+    def apply(*given: jax.Array) -> jax.Array:
+        operands = dict(enumerate(primals)) | dict(zip(moving, given, strict=True))
+        return _apply(*operands.values(), **params | {"count": None})
+
+    return jax.jvp(apply, *([each[index] for index in moving] for each in (primals, tangents)))
+
+
+def _transpose(change: Any, *operands: Any, **params: Any) -> list[Any]:
+    *fixed, vector = operands
+    params |= {"transposed": not params["transposed"], "shape": vector.aval.shape}
+    found = None if isinstance(change, ad.Zero) else _linear.bind(*fixed, change, **params)
+    return [*(None for _ in fixed), found]
+
+
+def _batch(operands: Any, axes: Any, **params: Any) -> tuple[jax.Array, int]:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    own, inner = list(axes[:-1]), params["forms"]
+    # Vectors that share their fixed arrays may share the work too.
+    sharing = size if all(axis is None for axis in own) else 1
+
+    def forms(transposed: bool, count: int | None) -> Any:
+        return jax.vmap(inner(transposed, count and count * sharing), (own, 0))
+
+    vector = batching.bdim_at_front(operands[-1], axes[-1], size)
+    params |= {"forms": forms, "shape": (size, *params["shape"])}
+    return _linear.bind(*operands[:-1], vector, **params), 0
+
+
+_linear.def_impl(_apply)
+_linear.def_abstract_eval(lambda *given, shape, **_: jax.core.ShapedArray(shape, given[-1].dtype))
+mlir.register_lowering(_linear, mlir.lower_fun(_apply, multiple_results=False))
+ad.primitive_jvps[_linear] = _jvp
+ad.primitive_transposes[_linear] = _transpose
+batching.primitive_batchers[_linear] = _batch
+
+
+@jax.jit
+def _product(first: jax.Array, second: jax.Array) -> jax.Array:
+    return jnp.where((first == 0) | (second == 0), 0, first * second)
+
+
+@jax.jit
+def _quotient(above: jax.Array, below: jax.Array) -> jax.Array:
+    return jnp.where(above == 0, 0, above / below)
+
+
+def pulled_back(pullback: Callable[[PyTree], PyTree], change: PyTree) -> Any:
+    """`pullback(change)`, in which zero times anything is zero.
+
+    The branch that a `where` did not take may have an infinite slope. Forward mode drops that, and
+    plain reverse mode makes it NaN.
+    """
+
+    def replacement(equation: Any) -> Any:
+        found = {"mul": _product, "div": _quotient}.get(equation.primitive.name)
+        return found if found and equation.outvars[0].aval.dtype.kind == "f" else None
+
+    return jaxprs.with_replacements(lambda: pullback(change), replacement)
+
+
+def without_scatters(compute: Callable[[], PyTree]) -> Any:
+    """`compute()` with a loop for each transposed gather, so that it can be one CPU kernel."""
+
+    def replacement(equation: Any) -> Any:
+        if equation.primitive.name != "scatter-add":
+            return None
+        params = equation.params
+        return jax.jit(functools.partial(_add_in_turn, params["dimension_numbers"], params["mode"]))
+
+    return jaxprs.with_replacements(compute, replacement)
+
+
+def _add_in_turn(numbers: Any, mode: Any, whole: Any, indexes: Any, updates: Any) -> jax.Array:
+    """Each update goes where the matching gather would read it from. Whole rows go together."""
+    window = iter(updates.shape[axis] for axis in numbers.update_window_dims)
+    single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    sizes = [1 if axis in single else next(window) for axis in range(whole.ndim)]
+    places = lax.gather(
+        lax.iota(jnp.int32, whole.size).reshape(whole.shape),
+        indexes,
+        lax.GatherDimensionNumbers(*numbers),
+        sizes,
+        mode=mode,
+        fill_value=-1,
+    )
+    last_axes = tuple(range(updates.ndim - whole.ndim + 1, updates.ndim))
+    by_rows = numbers.update_window_dims == last_axes and sizes == [1, *whole.shape[1:]]
+    width = math.prod(whole.shape[1:]) if by_rows else 1
+
+    def add(rows: jax.Array, update: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        place, row = update
+        at = lax.div(jnp.maximum(place, 0), jnp.int32(width)).astype(jnp.uint32)
+        total = lax.dynamic_index_in_dim(rows, at, 0, False) + jnp.where(place < 0, 0, row)
+        return lax.dynamic_update_index_in_dim(rows, total, at, 0), None
+
+    listed = (places.reshape(-1, width)[:, 0], updates.reshape(-1, width))
+    return lax.scan(add, whole.reshape(-1, width), listed)[0].reshape(whole.shape)

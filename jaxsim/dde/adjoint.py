@@ -1,0 +1,221 @@
+"""Reverse mode for one member: the discrete adjoint of its steps.
+
+If step n takes the state x_n to x_{n+1} = F_n(x_n, p), the gradient of a loss L is
+
+    a_n = dL/dx_n + (dF_n/dx_n)^T a_{n+1},    dL/dp = sum_n (dF_n/dp)^T a_{n+1},
+
+at a cost that does not depend on how many parameters p there are (Griewank and Walther 2008,
+Evaluating Derivatives, chapters 3 and 12). Here x holds the time and the stored past too, so the
+gradient follows discontinuities that move.
+
+The member is first solved again, and the last of its steps are kept on a tape. Earlier ones are
+recomputed from checkpoints when their turn comes, so memory does not depend on how many there are.
+That solve carries one derivative, in a fixed random direction, only so that error control sees it:
+at an equilibrium the state alone would allow steps that are far too long for the gradient.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsim.backend import jaxprs
+from jaxsim.backend.control import choose
+from jaxsim.backend.hints import one_cpu_kernel
+from jaxsim.backend.linear import pulled_back, without_scatters
+from jaxsim.dde import loop, step
+from jaxsim.dde.discontinuities import Schedule
+from jaxsim.dde.loop import Ending
+from jaxsim.dde.past import TERMS, Store, empty_store
+from jaxsim.dde.problem import Inputs, Task, with_constants
+from jaxsim.dde.replay import Cotangents, Replay
+from jaxsim.dde.step import TURNED_STIFF, Position
+from jaxsim.dde.tape import Tape, empty_tape, outline
+from jaxsim.model.values import PyTree
+
+# Memory is cleared before it is used, which must not take longer than a small solve does.
+_TAPE_BYTES, _CHECKPOINT_BYTES = 2**19, 2**21
+_SHORTEST_TAPE, _LONGEST_TAPE, _MOST_CHECKPOINTS = 128, 4096, 32
+_UNKNOWN = np.iinfo(np.int32).max
+
+
+class _Run(NamedTuple):
+    """All that is needed to go on with a solve, and so a checkpoint."""
+
+    position: Position
+    store: Store
+
+
+class _Progress(NamedTuple):
+    left: jax.Array  # steps that are still to be reversed
+    checkpoints: _Run
+    depth: jax.Array  # how many of them are in use
+    cotangents: Cotangents
+    ending: Ending
+
+
+def tape_length(task: Task) -> int:
+    problem = task.problem
+    numbers = problem.states.size * (2 + TERMS * (1 + problem.reads_past)) + 2 * len(problem.lags)
+    fitting = _TAPE_BYTES // ((numbers + 8) * problem.dtype.itemsize)
+    return max(min(fitting, _LONGEST_TAPE), _SHORTEST_TAPE, task.capacity // 2)
+
+
+def gradient(
+    task: Task, inputs_at: Callable[[jax.Array], Inputs], point: jax.Array, scales: jax.Array
+) -> tuple[Ending, jax.Array]:
+    """The gradient at a `point`, of the loss whose cotangent is the inputs' `seed`.
+
+    It is NaN if the loss reads an output that was not reached.
+    """
+    direction = scales * np.random.default_rng(0).standard_normal(len(point)).astype(point.dtype)
+    task = dataclasses.replace(task, directions=(None,))
+
+    def run() -> tuple[Ending, jax.Array]:
+        return jax.jvp(lambda x: ((), _reverse(task, inputs_at, x)), (point,), (direction,), True)[
+            2
+        ]
+
+    return one_cpu_kernel(lambda: without_scatters(run)) if task.one_kernel else run()
+
+
+def _reverse(
+    task: Task, inputs_at: Callable[[jax.Array], Inputs], point: jax.Array
+) -> tuple[Ending, jax.Array]:
+    problem, inputs = task.problem, with_constants(task.problem, inputs_at(point))
+    position, schedule = loop.begin(
+        task, inputs, empty_store(4, problem.states.size, problem.dtype)
+    )
+    steps, finish = _differentiable_start(task, inputs_at, lax.stop_gradient(point), schedule.end)
+
+    def start() -> _Run:
+        return _Run(position, empty_store(task.capacity, problem.states.size, problem.dtype))
+
+    shapes = jax.eval_shape(start)
+    # Twice over, with the derivative.
+    size = 2 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+    slots = min(_CHECKPOINT_BYTES // size, _MOST_CHECKPOINTS)
+    slots = slots if problem.reads_past else max(slots, 4)
+
+    def reverse_some(so_far: _Progress) -> _Progress:
+        run = start()
+        if slots:
+            latest = jax.tree.map(lambda each: each[so_far.depth - 1], so_far.checkpoints)
+            run = choose(so_far.depth > 0, latest, run)
+        first = run.store.stored
+        run, tape, checkpoints, depth = _run_on(task, inputs, schedule, run, so_far)
+        (position, store), status = lax.stop_gradient(run), run.position.status
+        # An attempt that failed has its place on the tape, but is no step.
+        last = choose(status == 0, outline(position), tape.entry(store.stored).before)
+        left = jnp.maximum(store.stored - (tape_length(task) - 1), first)
+        left = jnp.where(status == TURNED_STIFF, store.stored, left)
+        reached = steps.outputs_before(last)
+        cotangents = steps.back_to(left, tape, store, last, reached, so_far.cotangents)
+        ending = Ending(status, position.time, position.attempts, store.stored, reached)
+        depth = ((np.arange(slots) < depth) & (checkpoints.store.stored < left)).sum(
+            dtype=jnp.int32
+        )
+        return _Progress(
+            jnp.where(status == TURNED_STIFF, 0, left),
+            checkpoints,
+            depth,
+            cotangents,
+            choose(so_far.left == _UNKNOWN, ending, so_far.ending),
+        )
+
+    none = jnp.int32(0)
+    first = _Progress(
+        jnp.int32(_UNKNOWN),
+        jax.tree.map(lambda leaf: jnp.zeros((slots, *leaf.shape), leaf.dtype), shapes),
+        none,
+        steps.no_cotangents(lax.stop_gradient(position)),
+        Ending(none, jnp.zeros((), problem.dtype), none, none, none),
+    )
+    *_, cotangents, ending = lax.while_loop(lambda so_far: so_far.left > 0, reverse_some, first)
+    missed = (np.arange(len(inputs.outputs)) >= ending.recorded)[:, None] & (inputs.seed != 0)
+    return ending, jnp.where(missed.any(), jnp.nan, finish(cotangents))
+
+
+def _differentiable_start(
+    task: Task, inputs_at: Callable[[jax.Array], Inputs], point: jax.Array, end: jax.Array
+) -> tuple[Replay, Callable[[Cotangents], jax.Array]]:
+    """The steps as functions of the numbers that depend on the point, and the chain rule to it."""
+
+    def prepare(point: jax.Array) -> PyTree:
+        inputs = with_constants(task.problem, inputs_at(point))
+        store = empty_store(4, task.problem.states.size, end.dtype)
+        position, schedule = loop.begin(task, inputs, store)
+        return position.state, inputs.outputs, (inputs._replace(outputs=None), schedule.lags)
+
+    jaxpr, closed, shapes = jaxprs.trace(prepare, point)
+    reached = jaxprs.downstream(jaxpr.eqns, jaxpr.invars)
+    moving = [
+        index
+        for index, atom in enumerate(jaxpr.outvars[2:])
+        if reached.intersection(jaxprs.variables([atom])) and atom.aval.dtype.kind == "f"
+    ]
+
+    def evaluate(point: jax.Array) -> tuple[Any, list[Any]]:
+        state, outputs, *leaves = map(jnp.asarray, jax.core.eval_jaxpr(jaxpr, closed, point))
+        return (state, outputs, [leaves[index] for index in moving]), leaves
+
+    (_, outputs, numbers), pullback, leaves = jax.vjp(evaluate, point, has_aux=True)
+
+    def inputs_with(numbers: list[jax.Array]) -> tuple[Inputs, Schedule]:
+        merged = dict(enumerate(leaves)) | dict(zip(moving, numbers, strict=True))
+        inputs, lags = jax.tree.unflatten(jax.tree.structure(shapes[2]), merged.values())
+        inputs = inputs._replace(outputs=outputs)
+        return inputs, Schedule(task, inputs, lags, end)
+
+    def finish(found: Cotangents) -> jax.Array:
+        return pulled_back(pullback, (found.state, found.outputs, found.numbers))[0]
+
+    return Replay(task, numbers, inputs_with), finish
+
+
+def _run_on(
+    task: Task, inputs: Inputs, schedule: Schedule, run: _Run, so_far: _Progress
+) -> tuple[_Run, Tape, _Run, jax.Array]:
+    """Solve up to the steps that have been reversed, with evenly spaced checkpoints on the way."""
+    length, slots = tape_length(task), len(so_far.checkpoints.store.stored)
+
+    def unfinished(run: _Run, until: jax.Array) -> jax.Array:
+        ended = loop.is_past_output(task, inputs, run.position, inputs.outputs[-1])
+        return (run.position.status == 0) & (run.store.stored < until) & ~ended
+
+    def advance(carry: tuple[_Run, Tape]) -> tuple[_Run, Tape]:
+        (before, store), tape = carry
+        store = store.with_latest(before.segment, before.breakpoint)
+        after, taken = step.take(task, inputs, schedule, store, before)
+        tape = tape.with_step(task, store, before, after, taken)
+        sound = step.Taken(*(each & (after.status == 0) for each in taken))
+        return _Run(after, loop.counted(store, sound)), tape
+
+    def to_next_checkpoint(carry: PyTree) -> PyTree:
+        run, tape, checkpoints, depth = carry
+        taken, time = run.store.stored, lax.stop_gradient(run.position.time)
+        guessed = taken * jnp.nan_to_num(jnp.minimum(schedule.end / time - 1, 2 * slots))
+        ahead = jnp.where(so_far.left == _UNKNOWN, guessed.astype(jnp.int32), so_far.left - taken)
+        until = taken + jnp.maximum(ahead // (slots - depth + 1), length - 1)
+        until = jnp.where(depth < slots, jnp.minimum(until, so_far.left), so_far.left)
+        run, tape = lax.while_loop(lambda each: unfinished(each[0], until), advance, (run, tape))
+        if slots:
+            saves = unfinished(run, so_far.left)
+            checkpoints = lax.cond(
+                saves,
+                lambda: jax.tree.map(
+                    lambda kept, x: lax.dynamic_update_index_in_dim(kept, x, depth, 0),
+                    checkpoints,
+                    run,
+                ),
+                lambda: checkpoints,
+            )
+            depth += saves
+        return run, tape, checkpoints, depth
+
+    first = (run, empty_tape(task, length, *run), so_far.checkpoints, so_far.depth)
+    return lax.while_loop(lambda each: unfinished(each[0], so_far.left), to_next_checkpoint, first)

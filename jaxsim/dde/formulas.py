@@ -1,0 +1,140 @@
+"""Formulas as functions of a system: those of a network, and those of any model's events."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.dde.events import ROUNDING, START, findable_condition
+from jaxsim.dde.systems import System
+from jaxsim.model import expression as ex
+from jaxsim.model.dde import DDE, Layout
+from jaxsim.model.definition import Definition, define, value_and_size
+from jaxsim.model.errors import ModelError, refuse_repeats
+from jaxsim.model.evaluation import evaluate
+from jaxsim.model.expression import Expression
+from jaxsim.model.parsing import IDENTIFIER
+from jaxsim.model.values import Array, Named, guarded
+from jaxsim.network.timed_events import for_equations
+
+
+class FormulaView:
+    """Evaluates formulas at one time, `ago` before the solver's."""
+
+    def __init__(
+        self,
+        definition: Definition,
+        time: Array,
+        state: Mapping[str, Any],
+        past: Callable[..., Any],
+        params: Any,
+        ago: Any = None,
+    ) -> None:
+        self.definition, self.time, self.state, self.past = definition, time, state, past
+        self.params, self.ago = params, ago
+        self.values = {**params, **state, ROUNDING: 8 * np.finfo(time.dtype).eps}
+        self.earlier: dict[Expression, FormulaView] = {}
+
+    def __call__(self, formula: Expression) -> Any:
+        return evaluate(formula, self.values, self.time, jnp, self.time.dtype, self._special, False)
+
+    def before(self, lag: Expression) -> "FormulaView":
+        if lag not in self.earlier:
+            size = self(lag)
+            ago = size if self.ago is None else self.ago + size
+            self.earlier[lag] = FormulaView(
+                self.definition, self.time - size, self.past(ago), self.past, self.params, ago
+            )
+        return self.earlier[lag]
+
+    def _special(self, node: Expression) -> Any:
+        if node.operator == "delay":
+            return self.before(node.operands[1])(node.operands[0])
+        counts, params = (
+            {name: self.values[name] for name in names}
+            for names in (self.definition.species, self.definition.parameters)
+        )
+        arguments = (self.time, Named("species", counts), Named("parameter", params))
+        found = guarded("a propensity", node.value, *arguments)
+        if jnp.shape(found):
+            raise ModelError(f"a propensity returns the shape {jnp.shape(found)}, not one number")
+        return found
+
+
+class EventFormulas:
+    """A definition's events, as a system needs them. `declared` has the values that they add."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.conditions = [findable_condition(each, definition) for each in definition.triggers]
+        reads_start = any(START in each.names for each in self.conditions)
+        self.declared = {START: ex.TIME} if reads_start else {}
+
+    def truths(self, now: FormulaView) -> list[Any]:
+        return [now(condition) != 0 for condition in self.conditions]
+
+    def assignments(self, *arguments: Any) -> tuple[Any, ...]:
+        """Each event's priority, the values that it assigns, and their compartments' sizes."""
+        now, events = FormulaView(self.definition, *arguments), self.definition.triggers
+        parts = [[value_and_size(formula) for _, formula in each.assignments] for each in events]
+        priorities = [now(each.priority or ex.number(-math.inf)) for each in events]
+        return priorities, *([[now(pair[i]) for pair in own] for own in parts] for i in (0, 1))
+
+
+def with_events(system: System, model: DDE) -> System:
+    """A DDE's system with its events. A parameter that one of them sets becomes a state."""
+    if not model.events:
+        return system
+    # Formulas read single numbers, and an array is declared only to be refused as one.
+    named = {name: shape for name, shape in system.states.shapes if IDENTIFIER.fullmatch(name)}
+    single = {name: 0 for name, shape in named.items() if not shape}
+    others = {name: np.zeros(shape) for name, shape in named.items() if shape}
+    others |= {
+        name: np.zeros(np.shape(system.declared[name]))
+        for name in filter(IDENTIFIER.fullmatch, system.parameters)
+    }
+    definition = for_equations(
+        define(
+            species=single,
+            reactions=(),
+            params=others,
+            events=model.events,
+            rules={},
+            rate_rules=single,
+            compartments={},
+            discrete_mass_action=False,
+            name=model.name,
+        )
+    )
+    formulas, variables = EventFormulas(definition), definition.variables
+    added = {name: definition.start[name] for name in variables if name not in others}
+    refuse_repeats([*system.states.names, *system.parameters, *added], "name")
+
+    def as_the_user_sees(time: Array, state: Any, past: Any, params: Any) -> tuple[Any, ...]:
+        states = Named("state", {name: state[name] for name in system.states.names})
+        current = {name: state.get(name, params[name]) for name in system.parameters}
+        return time, states, past, Named("parameter", current)
+
+    def history(time: Array, params: Mapping[str, Any]) -> dict[str, Any]:
+        return {**system.history(time, params), **{name: params[name] for name in variables}}
+
+    def dynamics(*arguments: Any) -> tuple[dict[str, Any], list[Any]]:
+        rates = {**system.dynamics(*as_the_user_sees(*arguments))[0], **dict.fromkeys(variables, 0)}
+        return rates, formulas.truths(FormulaView(definition, *arguments))
+
+    return dataclasses.replace(
+        system,
+        states=Layout((*system.states.shapes, *((name, ()) for name in variables))),
+        declared={**system.declared, **added, **formulas.declared},
+        history=history,
+        dynamics=dynamics,
+        observe=lambda *arguments: system.observe(*as_the_user_sees(*arguments)),
+        events=formulas.assignments,
+        triggers=definition.triggers,
+        unscaled=variables,
+        internal=frozenset(added),
+        problems={},
+    )

@@ -1,0 +1,139 @@
+"""Which components of the state each of a function's values may depend on.
+
+It is read from the function's jaxpr. An operation that is not understood counts as mixing all that
+it is given, so the answer may have too many components but never too few.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxsim.backend import jaxprs
+from jaxsim.dde.recording import ROOTS, is_past
+from jaxsim.model.values import is_traced
+
+_ELEMENTWISE = frozenset(
+    """abs acos acosh add asin asinh atan atan2 atanh cbrt clamp convert_element_type copy cos cosh
+    div erf erfc exp exp2 expm1 integer_pow lgamma log log1p logistic max min mul neg pow rem rsqrt
+    select_n sin sinh sqrt square sub tan tanh""".split()  # noqa: SIM905
+)
+
+
+class Sparsity(NamedTuple):
+    """Sets of components, each a whole number with a bit for every component."""
+
+    rows: tuple[int, ...]  # what each entry of the first result reads, now or in the past
+    rooted: int  # what the base of a root or a power reads
+
+
+class _Table(NamedTuple):
+    """A constant that the function closed over, which may say where to gather from."""
+
+    values: np.ndarray
+
+
+def find_sparsity(jaxpr: Any, closed: Sequence[Any]) -> Sparsity:
+    """For a function of the time, the flat state and the parameters."""
+    size, rooted = jaxpr.invars[1].aval.size, 0
+    each = np.array([1 << component for component in range(size)], object)
+
+    def rule(equation: Any, given: list[Any]) -> list[Any]:
+        nonlocal rooted
+        name, shapes = equation.primitive.name, [atom.aval.shape for atom in equation.outvars]
+        if is_past(equation):
+            lags = _bits(given[0], equation.invars[0])
+            return [lags[..., None] | each, None, lags]
+        if not any(isinstance(operand, np.ndarray) for operand in given) and name != "jit":
+            return [None] * len(shapes)
+        if name == "jit":
+            inner = equation.params["jaxpr"]
+            return jaxprs.interpret(inner, given, rule, _tables(inner.consts), _nothing)
+        operands = list(map(_bits, given, equation.invars))
+        if any(inner.primitive.name in ROOTS for inner in jaxprs.nested([equation])):
+            rooted |= _union(operands)
+        found = _carried(equation, operands, given)
+        if found is None:
+            found = [_union(operands)] * len(shapes)
+        # Truth values and whole numbers have no derivative.
+        return [
+            np.broadcast_to(np.array(bits, object), shape) if atom.aval.dtype.kind in "fc" else None
+            for bits, shape, atom in zip(found, shapes, equation.outvars, strict=True)
+        ]
+
+    arguments = [each if index == 1 else None for index in range(len(jaxpr.invars))]
+    results = jaxprs.interpret(jaxpr, arguments, rule, _tables(closed), _nothing)
+    rows = _bits(results[0], jaxpr.outvars[0]).ravel() if results else ()
+    return Sparsity(tuple(rows), rooted)
+
+
+def as_flags(sets: Sequence[int], size: int) -> np.ndarray:
+    """A row of truth values for each set."""
+    packed = b"".join(bits.to_bytes(size // 8 + 1, "little") for bits in sets)
+    table = np.frombuffer(packed, np.uint8).reshape(len(sets), -1)
+    return np.unpackbits(table, axis=1, count=size, bitorder="little").astype(bool)
+
+
+def _nothing(*_: Any) -> None:
+    return None
+
+
+def _tables(consts: Sequence[Any]) -> list[_Table | None]:
+    return [
+        None if is_traced(c) or c.dtype.kind not in "iu" else _Table(np.asarray(c)) for c in consts
+    ]
+
+
+def _bits(value: Any, atom: Any) -> np.ndarray:
+    return value if isinstance(value, np.ndarray) else np.zeros(atom.aval.shape, object)
+
+
+def _union(operands: Sequence[np.ndarray]) -> int:
+    return functools.reduce(operator.or_, (bits for each in operands for bits in each.flat), 0)
+
+
+def _carried(equation: JaxprEqn, operands: list[np.ndarray], given: list[Any]) -> list[Any] | None:
+    """The sets of each result, or None if the operation is not understood."""
+    params, first, (result, *_) = equation.params, operands[0], equation.outvars
+    shape = result.aval.shape  # type: ignore[attr-defined]
+    match equation.primitive.name:
+        case name if name in _ELEMENTWISE:
+            return [functools.reduce(operator.or_, operands)]
+        case "optimization_barrier":
+            return operands
+        case "squeeze":
+            return [first.reshape(shape)]
+        case "reshape" if params["dimensions"] is None:
+            return [first.reshape(shape)]
+        case "broadcast_in_dim":
+            added = set(range(len(shape))) - set(params["broadcast_dimensions"])
+            return [np.expand_dims(first, tuple(added))]
+        case "slice":
+            strides = params["strides"] or [1] * first.ndim
+            return [first[*map(slice, params["start_indices"], params["limit_indices"], strides)]]
+        case "concatenate":
+            return [np.concatenate(operands, params["dimension"])]
+        case "stack":
+            return [np.stack(operands, params["axis"])]
+        case "unstack":
+            return list(np.moveaxis(first, params["axis"], 0))
+        case "split":
+            return np.split(first, np.cumsum(params["sizes"])[:-1], params["axis"])
+        case "transpose":
+            return [first.transpose(params["permutation"])]
+        case "rev":
+            return [np.flip(first, params["dimensions"])]
+        case "reduce_sum" if first.size:
+            return [functools.reduce(np.bitwise_or.reduce, sorted(params["axes"])[::-1], first)]
+        case "pad" if all(min(edges) >= 0 and not gap for *edges, gap in params["padding_config"]):
+            padded = np.full(shape, operands[1].item(), object)
+            lows = [low for low, _, _ in params["padding_config"]]
+            padded[*map(slice, lows, np.add(lows, first.shape))] = first
+            return [padded]
+        case "gather" if first.ndim == 1 and params["slice_sizes"] == (1,):
+            if isinstance(given[1], _Table):
+                return [first.take(given[1].values, mode="clip").reshape(shape)]
+    return None
