@@ -68,24 +68,38 @@ def unsplit_lanes(operations: int, bytes_read: int) -> int:
     return 1 << max(lanes.bit_length() - 1, 0)
 
 
-def one_cpu_kernel(compute: Callable[[], Tree], if_it_fits: bool = False) -> Tree:
+def one_cpu_kernel(
+    compute: Callable[[], Tree], if_it_fits: bool = False, joins_numbers: bool = False
+) -> Tree:
     """Have XLA:CPU compile `compute`, loops included, as one piece of machine code.
 
     Without the hint each operation of a loop body is dispatched alone. The attribute is internal
     to XLA: results never depend on it, and a test notices if it stops working. XLA refuses
     the hint around a scatter, a sort or a call to a library, so the whole program must go through
     `compile_for_cpu`, `jit_for_cpu` or `hinted_if_accepted`.
+
+    With `joins_numbers`, the single numbers that it reads are passed as one array. XLA would
+    compile a small program to fetch each.
     """
     if not _hints_on.value:
         return compute()
     jaxpr, inputs, shapes = jaxprs.trace(compute)
+    floats = jnp.result_type(float)
+    joined = [
+        i for i, x in enumerate(inputs) if joins_numbers and x.shape == () and x.dtype == floats
+    ]
+    passed = {index: x for index, x in enumerate(inputs) if index not in set(joined)}
+    passed |= {-1: jnp.stack([inputs[index] for index in joined])} if joined else {}
     # Hidden, or XLA would move a constant into the kernel and leave its input unread.
-    inputs = [jax.lax.optimization_barrier(x) if x.size else jnp.asarray(x) for x in inputs]
+    passed = {
+        i: jax.lax.optimization_barrier(x) if x.size else jnp.asarray(x) for i, x in passed.items()
+    }
 
     def with_witness() -> tuple[Tree, Any]:
         # JAX 0.10 aborts the process if optimisation leaves an input of the kernel unread.
-        firsts = [jnp.real(x[(0,) * x.ndim]).astype(jnp.float32) for x in inputs if x.size]
-        results = jax.core.eval_jaxpr(jaxpr, inputs)
+        firsts = [jnp.real(x[(0,) * x.ndim]).astype(jnp.float32) for x in passed.values() if x.size]
+        given = passed | dict(zip(joined, jnp.unstack(passed[-1]) if joined else (), strict=True))
+        results = jax.core.eval_jaxpr(jaxpr, [given[index] for index in range(len(inputs))])
         return jax.tree.unflatten(jax.tree.structure(shapes), results), sum(firsts)
 
     if if_it_fits and not fits_one_kernel(jaxprs.nested(jaxpr.eqns)):
@@ -129,12 +143,16 @@ def jit_for_cpu(function: Callable[..., Tree], static: int) -> Callable[..., Tre
 
     def unpacked(fixed: PyTree, layout: PyTree, joined: PyTree, others: PyTree) -> Tree:
         structure, kinds = layout
-        parts = {None: iter(others)}
-        for dtype, whole in joined.items():
-            sizes = [math.prod(shape) for kind, shape in kinds if kind == dtype]
-            parts[dtype] = iter(jax.lax.split(whole, sizes))
-        leaves = [next(parts[kind]).reshape(shape) for kind, shape in kinds]
-        return function(*fixed, *jax.tree.unflatten(structure, leaves))
+
+        def compute() -> Tree:
+            parts = {None: iter(others)}
+            for dtype, whole in joined.items():
+                sizes = [math.prod(shape) for kind, shape in kinds if kind == dtype]
+                parts[dtype] = iter(jax.lax.split(whole, sizes))
+            leaves = [next(parts[kind]).reshape(shape) for kind, shape in kinds]
+            return function(*fixed, *jax.tree.unflatten(structure, leaves))
+
+        return one_cpu_kernel(compute, if_it_fits=True)
 
     jit = functools.partial(jax.jit, unpacked, static_argnums=(0, 1))
     hinted, plain, refused = jit(compiler_options=CPU_OPTIONS), jit(), set[Any]()

@@ -57,7 +57,7 @@ def downstream(
 def split(jaxpr: Any, changing: int, stays: Callable[[JaxprEqn], bool]) -> tuple[Part, Part]:
     """What can be computed ahead of a loop, and the rest, whose constants are the first's results.
 
-    The first `changing` arguments change in the loop, as do the results of an equation that `stays`.
+    The first `changing` arguments change in the loop. So do the results of what `stays` in it.
     """
 
     def kept(equation: JaxprEqn) -> bool:

@@ -49,9 +49,10 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[jax.Array, jax.Arr
 
     def apply(*given: jax.Array) -> jax.Array:
         operands = dict(enumerate(primals)) | dict(zip(moving, given, strict=True))
-        return _apply(*operands.values(), **params | {"count": None})
+        return _apply(*operands.values(), **params)
 
-    return jax.jvp(apply, *([each[index] for index in moving] for each in (primals, tangents)))
+    params["count"] = None
+    return jax.jvp(apply, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
 def _transpose(change: Any, *operands: Any, **params: Any) -> list[Any]:

@@ -33,7 +33,8 @@ from jaxsim.dde.loop import Ending
 from jaxsim.dde.past import TERMS, Store, empty_store
 from jaxsim.dde.problem import Inputs, Task, with_constants
 from jaxsim.dde.replay import Cotangents, Replay
-from jaxsim.dde.step import TURNED_STIFF, Position
+from jaxsim.dde.step import Position
+from jaxsim.dde.switching import TURNED_STIFF
 from jaxsim.dde.tape import Tape, empty_tape, outline
 from jaxsim.model.values import PyTree
 
@@ -80,7 +81,11 @@ def gradient(
             2
         ]
 
-    return one_cpu_kernel(lambda: without_scatters(run)) if task.one_kernel else run()
+    return (
+        one_cpu_kernel(lambda: without_scatters(run), joins_numbers=True)
+        if task.one_kernel
+        else run()
+    )
 
 
 def _reverse(

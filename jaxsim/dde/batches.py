@@ -34,7 +34,7 @@ from jaxsim.dde.linear_systems import Dense
 from jaxsim.dde.loop import Solved
 from jaxsim.dde.past import TERMS
 from jaxsim.dde.problem import Inputs, Rows, Task, count_members, map_rows
-from jaxsim.dde.step import TURNED_STIFF
+from jaxsim.dde.switching import TURNED_STIFF
 from jaxsim.ensemble.chunks import Chunk, Report, Workload
 from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.ensemble.progress import Progress

@@ -33,9 +33,9 @@ Wanted = tuple[bool, ...]  # for each leaf of the inputs
 
 
 class Request(NamedTuple):
-    """What is asked of each member: its solution and the derivatives of each order that is `wanted`.
+    """What is asked of each member: its solution, and the derivatives of each `wanted` order.
 
-    These are whole Jacobians, or the product of the first one, or of its transpose, with the `seed`.
+    These are whole Jacobians, or the product of the first, or of its transpose, with the `seed`.
     """
 
     wanted: tuple[Wanted, ...] = ()

@@ -173,7 +173,14 @@ def unless_unsettled(excess: jax.Array, settled: Settled) -> jax.Array:
 
 
 def weighted_sum(weights: Array, rows: jax.Array) -> jax.Array:
-    """`weights @ rows`, spelled so that it can be part of one CPU kernel."""
-    weights, parts = jnp.asarray(weights)[..., None], jnp.unstack(rows)
-    parts = [jnp.expand_dims(row, range(weights.ndim - 2)) for row in parts]
-    return functools.reduce(operator.add, map(operator.mul, jnp.unstack(weights, axis=-2), parts))
+    """`weights @ rows`, written out so that it can be part of one CPU kernel."""
+    columns = (
+        list(np.moveaxis(weights, -1, 0))
+        if isinstance(weights, np.ndarray)
+        else jnp.unstack(weights, axis=-1)
+    )
+    products = (
+        column[..., None] * lax.expand_dims(row, range(weights.ndim - 1))
+        for column, row in zip(columns, jnp.unstack(rows), strict=True)
+    )
+    return functools.reduce(operator.add, products)

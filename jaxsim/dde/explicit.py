@@ -19,6 +19,7 @@ from jaxsim.dde.error_control import ROUNDINGS, Attempt, Sweep, Tolerance, weigh
 from jaxsim.dde.evaluation import Dynamics, Notes
 from jaxsim.dde.past import Segment
 from jaxsim.dde.problem import Task
+from jaxsim.dde.switching import STIFF_STEPS
 from jaxsim.model.values import Array
 
 _NODES = np.array([0, 1 / 5, 3 / 10, 4 / 5, 8 / 9, 1, 1])
@@ -39,7 +40,6 @@ _QUARTIC = [
 _FIRST, _WHOLE, _LAST = np.eye(7)[0], _STAGES[6], np.eye(7)[6]
 _TERMS = np.array([0 * _WHOLE, _WHOLE, _FIRST - _WHOLE, 2 * _WHOLE - _FIRST - _LAST, _QUARTIC])
 _LAST_TWO = np.array([_LAST - np.eye(7)[5], _STAGES[6] - _STAGES[5]])
-STIFF_STEPS = 25  # so many that look stiff are taken as proof
 
 
 def _is_small(dynamics: Dynamics) -> bool:

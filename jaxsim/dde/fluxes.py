@@ -74,9 +74,9 @@ def rates_of(
         order += [gains for _, gains, _ in members]
     fluxes += [jnp.reshape(value, 1) for value, _ in singles]
     rows: list[list[tuple[int, float]]] = [[] for _ in names]
-    for column, gains in enumerate([*order, *(gains for _, gains in singles)]):
+    for number, gains in enumerate([*order, *(gains for _, gains in singles)]):
         for name, gain in gains.items():
-            rows[states[name]].append((column, gain))
+            rows[states[name]].append((number, gain))
     return _sparse_product(rows, jnp.concatenate([*fluxes, jnp.zeros(1, state.dtype)]))
 
 

@@ -2,9 +2,9 @@
 
 Few entries of a network's Jacobian J are not zero. Columns that share no row are found by one
 derivative (Curtis, Powell and Reid 1974, J. Inst. Math. Appl. 13, 117). The order of elimination is
-chosen once, to keep the factors sparse (Markowitz 1957, Manage. Sci. 3, 255), so that factoring is a
-fixed list of multiplications. It does not pivot: if that spoils the factors, Newton's method fails,
-and the next step is shorter and its matrix closer to I.
+chosen once, to keep the factors sparse (Markowitz 1957, Manage. Sci. 3, 255), so that factoring is
+a fixed list of multiplications. It does not pivot: if that spoils the factors, Newton's method
+fails, and the next step is shorter and its matrix closer to I.
 """
 
 import functools
@@ -27,8 +27,10 @@ class Dense:
     """Any matrix, by LAPACK or an accelerator's library. A Jacobian is stored by columns."""
 
     def __init__(self, size: int) -> None:
-        self.seeds = np.eye(size, dtype=bool)  # the directions in which to differentiate
-        self.columns = np.broadcast_to(np.arange(size)[:, None], (size, size))
+        self.groups = np.arange(size)  # Each column is differentiated alone.
+
+    def times(self, jacobian: jax.Array, vector: jax.Array) -> jax.Array:
+        return (jacobian * vector[:, None]).sum(0)
 
     def factor(self, jacobian: jax.Array, scales: jax.Array) -> Any:
         identity = jnp.eye(len(jacobian), dtype=scales.dtype)
@@ -43,15 +45,14 @@ class Dense:
 class Sparse:
     """The factors of (I + L)(I + U)D, as one list: the entries of L, then of U, then of 1 / D.
 
-    A Jacobian has a row for each group of columns, and `columns` says whose each entry is.
+    A Jacobian is stored with a row for each of the `groups` of its columns.
     """
 
     def __init__(self, pattern: np.ndarray, pivots: list[tuple[int, Any, Any]]) -> None:
         size, groups = len(pattern), _groups_of_columns(pattern)
-        self.seeds = groups == np.arange(groups.max() + 1)[:, None]
-        self.columns = np.zeros(self.seeds.shape, int)
+        self.groups, self._columns = groups, np.zeros((groups.max() + 1, size), int)
         rows, columns = np.nonzero(pattern)
-        self.columns[groups[columns], rows] = columns
+        self._columns[groups[columns], rows] = columns
 
         order = np.array([pivot for pivot, _, _ in pivots])
         rank = np.argsort(order)
@@ -78,10 +79,14 @@ class Sparse:
         self._entries, self._divisors = entries[:-size].astype(np.uint32), place[columns, columns]
         self._sources, self._given = groups[columns] * size + rows, pattern[rows, columns]
 
+    def times(self, jacobian: jax.Array, vector: jax.Array) -> jax.Array:
+        """The product of the Jacobian with a vector."""
+        return (jacobian * take(vector, self._columns)).sum(0)
+
     def factor(self, jacobian: jax.Array, scales: jax.Array) -> jax.Array:
         diagonal = np.arange(len(self._sources)) >= len(self._entries)
         given = jnp.where(self._given, take(jacobian.ravel(), self._sources), 0)
-        given, identity = (x[:, None].astype(scales.dtype) for x in (given, diagonal))
+        identity = diagonal[:, None].astype(scales.dtype)
         updates = jnp.asarray(self._updates)
 
         def eliminate(matrix: jax.Array, pivot: jax.Array) -> tuple[jax.Array, None]:
@@ -99,7 +104,9 @@ class Sparse:
                 updates
             ) else matrix, None
 
-        matrix = lax.scan(eliminate, identity - scales[None] * given, self._pivots)[0]
+        matrix = lax.scan(
+            eliminate, identity - scales[None] * given[:, None], jnp.asarray(self._pivots)
+        )[0]
         return jnp.where(diagonal[:, None], matrix, matrix * take(matrix, self._divisors))
 
     def solve(self, factors: jax.Array, right: jax.Array) -> jax.Array:
@@ -143,12 +150,15 @@ def take(rows: jax.Array, indexes: np.ndarray) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=64)
-def linear_system(sparsity: tuple[int, ...], on_cpu: bool) -> Dense | Sparse:
+def sparse_system(sparsity: tuple[int, ...] | None) -> Sparse | None:
+    """None if the pattern is unknown, or so full that a dense system is faster."""
+    if sparsity is None:
+        return None
     size = len(sparsity)
     pattern = as_flags(sparsity, size) | np.eye(size, dtype=bool)
     most = min(max(_FEWEST_FOR_LAPACK, size**3 // (3 * _LAPACK_SPEED)), _LONGEST_LIST)
-    pivots = _elimination_order(pattern.copy(), most) if on_cpu else None
-    return Dense(size) if pivots is None else Sparse(pattern, pivots)
+    pivots = _elimination_order(pattern.copy(), most)
+    return None if pivots is None else Sparse(pattern, pivots)
 
 
 def _elimination_order(left: np.ndarray, most: int) -> list[tuple[int, Any, Any]] | None:

@@ -51,10 +51,9 @@ class _Carry(NamedTuple):
 
 def solve_member(task: Task, inputs: Inputs) -> Solved:
     problem, outputs = task.problem, inputs.outputs
-    # The kernel is given only what it reads, since each operand of its loops slows the compiler.
-    inputs = with_constants(problem, inputs)
 
-    def run() -> Solved:
+    def run(given: Inputs) -> Solved:
+        inputs = with_constants(problem, given)
         store = empty_store(task.capacity, problem.states.size, problem.dtype)
         # The spare row takes what an idle member writes.
         values = jnp.full((len(outputs) + 1, problem.columns.size), jnp.nan, problem.dtype)
@@ -81,7 +80,10 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
         kept = store.with_latest(position.segment, position.breakpoint) if task.dense else None
         return Solved(values[:-1], kept, ending)
 
-    return one_cpu_kernel(run) if task.one_kernel else run()
+    if not task.one_kernel:
+        return run(inputs)
+    # Joined, every number would have a derivative if any did.
+    return one_cpu_kernel(lambda: run(inputs), joins_numbers=not task.directions)
 
 
 def counted(store: Store, taken: Taken) -> Store:
@@ -110,9 +112,10 @@ def begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule]
     time, none, lags = jnp.zeros((), dtype), jnp.int32(0), len(problem.lags)
     nothing = jnp.zeros(problem.states.size, dtype)
     past = Moment(problem, inputs, store, line(time, time, nothing, nothing), time)
-    state = problem.states.join(
-        problem.states.split(past.call("history", nothing)) | inputs.initial, dtype
-    )
+    state = past.call("history", nothing)
+    for name, value in inputs.initial.items():
+        start = problem.states.span(name).start
+        state = lax.dynamic_update_slice_in_dim(state, jnp.ravel(value).astype(dtype), start, 0)
     segment, cursors = line(time, time, state, nothing), jnp.zeros(lags, jnp.int32)
     notes = Notes(cursors, jnp.zeros(lags, dtype), jnp.bool_(False), jnp.bool_(False))
     modes = jnp.zeros(len(problem.switches), dtype)

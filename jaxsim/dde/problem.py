@@ -42,7 +42,7 @@ class Problem:
     reads_time: bool = field(compare=False)
     reads_past: bool = field(compare=False)
     past_reads: Closed = field(compare=False)  # how many lags each function has
-    sparsity: tuple[int, ...] = field(compare=False)  # see `sparsity.Sparsity.rows`
+    sparsity: tuple[int, ...] | None = field(compare=False)  # see `sparsity.Sparsity.rows`
     rooted: np.ndarray = field(compare=False)  # the components that a root or a power reads
     unscaled: tuple[str, ...] = field(compare=False)  # states that are no measure of the others
 

@@ -96,8 +96,16 @@ class Replay:
     def no_cotangents(self, position: Position) -> Cotangents:
         rows = (self.task.capacity + 2) * self.task.problem.reads_past
         ring = jnp.zeros((rows, 2 + TERMS * len(position.state)), position.time.dtype)
-        own = (position.time, position.state, _reals(position.queue))
-        return Cotangents(*_zeros(own), ring, _zeros(self.numbers), _zeros(self.inputs.outputs))
+        time, state, queue, numbers, outputs = _zeros(
+            (
+                position.time,
+                position.state,
+                _reals(position.queue),
+                self.numbers,
+                self.inputs.outputs,
+            )
+        )
+        return Cotangents(time, state, queue, ring, numbers, outputs)
 
     def _no_segments(self, *shape: int) -> Segment:
         zeros = jnp.zeros(shape, self.task.problem.dtype)
@@ -126,7 +134,7 @@ class Replay:
             store = store.rewound(entry.overwritten, entry.taken.adds_breakpoint)
             segment = _zeros(entry.segment)
             if self.task.problem.reads_past:
-                # The last step's row is cleared only now, since XLA copies a ring that is read first.
+                # The last step's row is cleared only now: XLA copies a ring that is read first.
                 done, own = (store.cotangent_slot(store.stored + later) for later in (1, 0))
                 ring = _put(found.segments, _zeros(found.segments[0]), done)
                 found, row = found._replace(segments=ring), _get(ring, own)
@@ -159,7 +167,7 @@ class Replay:
             return (carry[0] > 0) & ~loop.is_past_output(task, inputs, entry.before, time)
 
         def add(carry: PyTree) -> PyTree:
-            index, found, segment = carry[0] - 1, *carry[1:]
+            index, found, segment = carry[0] - 1, carry[1], carry[2]
             _, pullback = jax.vjp(
                 row,
                 (after.time, after.state, entry.segment),
@@ -236,8 +244,8 @@ class Replay:
                 norms(polynomial.terms) > negligible
             ).any()
 
-        total = (*_zeros(found[:3]), found.numbers)
-        first = (jnp.int32(0), (*found[:3], segment), total, found.segments)
+        total: PyTree = (*_zeros(found[:3]), found.numbers)
+        first: PyTree = (jnp.int32(0), (*found[:3], segment), total, found.segments)
         iterated = self.task.stiff or problem.lags
         *_, total, ring = (
             lax.while_loop(unsettled, pass_back, first) if iterated else pass_back(first)
@@ -255,7 +263,7 @@ class Replay:
         for_stages: Perturbation | None,
         for_events: Perturbation | None,
     ) -> PyTree:
-        """What `step.take` computed: the time, state and queue after the step, and its polynomial."""
+        """As in `step.take`: the time, state and queue after the step, and its polynomial."""
         task, problem, (before, _, taken, _) = self.task, self.task.problem, entry
         time, state, waiting, edge, numbers = own
         inputs, schedule = self.inputs_with(numbers)

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import warnings
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -19,10 +18,12 @@ from jaxsim.dde import derivatives, mean_field, systems
 from jaxsim.dde.batches import Batch
 from jaxsim.dde.dense import Steps
 from jaxsim.dde.error_control import smallest_rtol
+from jaxsim.dde.failures import check_single_precision, describe_failure
 from jaxsim.dde.formulas import with_events
-from jaxsim.dde.loop import Ending, Solved
+from jaxsim.dde.loop import Solved
 from jaxsim.dde.past import TERMS
 from jaxsim.dde.problem import Inputs, Problem, Task
+from jaxsim.dde.switching import can_switch
 from jaxsim.dde.systems import System, problem_for
 from jaxsim.ensemble.driver import with_growing_buffer
 from jaxsim.ensemble.progress import Progress
@@ -34,7 +35,6 @@ from jaxsim.model.errors import (
     Message,
     ModelError,
     Phrase,
-    PythonOnly,
     SimulationError,
     require_known,
 )
@@ -49,7 +49,6 @@ from jaxsim.model.values import (
     read_overrides,
     resolve,
 )
-from jaxsim.network.timed_events import BAD_DELAY, ENDLESS
 from jaxsim.results.names import ModelNames
 from jaxsim.results.result import Solution
 from jaxsim.results.status import Status
@@ -129,7 +128,7 @@ def _solve(
     system = system_for(model, overrides)
     problem, closed = problem_for(system, dtype)
     values = resolve(system.declared, overrides, t0)
-    method, gradient = _method(options.method), _gradient_mode(options)
+    method, gradient = _method(options.method, problem), _gradient_mode(options)
     stiff = method == "stiff"
     listed = read_doses(options.doses, system.species, system.steady)
     dosed, formulas, table, traced_numbers, given_doses = _dose_table(problem, listed, values, t0)
@@ -184,7 +183,7 @@ def _solve(
         raise SimulationError(message, replicate=int(np.flatnonzero(status)[0]))
     found, recorded = solved.values, solved.ending.recorded
     if dtype != returned:
-        _check_single_precision(problem, system.internal, np.asarray(found), options.throw)
+        check_single_precision(problem, system.internal, np.asarray(found), options.throw)
     if len(outputs) > len(times) or dtype != returned:
         found, recorded = _trimmed(found, recorded, len(times), returned)
     given = shown | started
@@ -210,11 +209,16 @@ def _solve(
     )
 
 
-def _method(given: str) -> str:
+def _method(given: str, problem: Problem) -> str:
     method = "auto" if given is UNTIL_STIFF else one_of(given, "method", METHODS)
+    size, platform = problem.states.size, default_device().platform
+    if method == "stiff" and not can_switch(problem, platform == "cpu"):
+        require_memory(
+            8 * size**2 * problem.dtype.itemsize, Message("use ", Argument("method", "explicit"))
+        )
     # The stiff method would have to leave a TPU, which traced code cannot do.
-    on_tpu = method == "auto" and default_device().platform == "tpu" and tracing()
-    return "explicit" if on_tpu else method
+    possible = can_switch(problem, platform == "cpu") and not (platform == "tpu" and tracing())
+    return "explicit" if method == "auto" and not possible else method
 
 
 def _gradient_mode(options: Options) -> str:
@@ -225,28 +229,6 @@ def _gradient_mode(options: Options) -> str:
             "or list the times that are wanted and leave out dense=True"
         )
     return "forward" if options.dense else mode
-
-
-def _check_single_precision(
-    problem: Problem, internal: Iterable[str], values: np.ndarray, throw: bool
-) -> None:
-    """For a result in double precision that is to be returned in single.
-
-    A quantity that would read as infinite is a failure. One that would read as zero is a warning.
-    """
-    limits, columns = np.finfo(np.float32), problem.columns
-    largest = np.abs(np.where(np.isfinite(values), values, 0)).reshape(-1, values.shape[-1]).max(0)
-    largest[[columns.span(name).start for name in internal]] = 0
-    large, small = largest > limits.max, (largest > 0) & (largest < limits.tiny)
-    for column in np.flatnonzero(large if large.any() else small)[:1]:
-        message = Message(  # A network's columns are single numbers.
-            f"{columns.names[column]!r} reaches {largest[column]:.2g} at most, which a result in "
-            "single precision cannot hold; ",
-            Phrase("set jax_enable_x64"),
-        )
-        if throw and large.any():
-            raise SimulationError(message)
-        warnings.warn(message, stacklevel=5)
 
 
 @jax.jit(static_argnums=(2, 3))
@@ -379,76 +361,3 @@ def _self_test() -> np.ndarray:
     )
     options = Options(params={"tau": np.linspace(0.5, 1.5, 200)})
     return np.asarray(solve_model(decay, np.arange(4.0), options)["y"])
-
-
-def describe_failure(task: Task, ending: Ending, t0: Array, max_steps: int, method: str) -> str:
-    statuses, times, start = map(
-        np.atleast_1d, jax.lax.stop_gradient((ending.status, ending.time, t0))
-    )
-    member = np.flatnonzero(statuses)[0]
-    double = task.problem.dtype == np.float64
-    stiff = (
-        ""
-        if method != "explicit"
-        else Message(" If the problem is stiff, pass ", Argument("method", "stiff"), ".")
-    )
-    x64 = "" if double else Message(", or ", Phrase("set jax_enable_x64"))
-    chatter = " A condition that flips back and forth can cause this." * bool(task.problem.switches)
-    causes = {
-        Status.NEGATIVE_LAG: "a lag is negative or NaN, and the future cannot be read.",
-        Status.BLOW_UP: (
-            "the solution blows up, or it or its derivatives are not finite. Look for a root or "
-            "logarithm of a negative number, check the equations "
-            "and parameters, and that the history reaches as far back as the longest lag."
-        ),
-        Status.STEP_LIMIT: (
-            Message(
-                "it needs too many steps, more than ",
-                Argument("max_steps", max_steps),
-                ".",
-                stiff,
-                f"{chatter} Otherwise loosen ",
-                Argument("rtol"),
-                ", or raise ",
-                Argument("max_steps"),
-                ".",
-            )
-        ),
-        Status.TOLERANCE_NOT_MET: (
-            Message(
-                f"the tolerance cannot be met in {'double' if double else 'single'} "
-                "precision. Loosen ",
-                Argument("rtol"),
-                " or ",
-                Argument("atol"),
-                x64,
-                ".",
-                stiff,
-            )
-        ),
-        Status.BUFFER_FULL: (
-            Message(
-                f"it needs more of the past than the {task.capacity} steps that are stored. "
-                "Pass a larger capacity, such as ",
-                Argument("capacity", 8 * task.capacity),
-                ", or none to have it chosen.",
-            )
-        ),
-        Status.EVENT_LOOP: f"{ENDLESS}.",
-        Status.BAD_EVENT_DELAY: f"an event {BAD_DELAY}.",
-        Status.BAD_ARGUMENT: Message(
-            "the times, a dose or ", Argument("max_step"), " is not valid."
-        ),
-    }
-    if np.atleast_1d(ending.attempts)[member] <= max_steps:
-        causes[Status.STEP_LIMIT] = (
-            f"the solution ends, since steps no longer advance the time.{chatter}"
-        )
-    return Message(
-        Phrase(f"member {member}"),
-        f" failed at t = {start[0] + times[member]:.7g}: ",
-        causes[Status(statuses[member])],
-        PythonOnly(
-            " With throw=False the other members are kept, and `status` marks the failed ones."
-        ),
-    )

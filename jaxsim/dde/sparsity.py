@@ -9,6 +9,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -16,6 +17,7 @@ from jaxsim.backend import jaxprs
 from jaxsim.dde.recording import ROOTS, is_past
 from jaxsim.model.values import is_traced
 
+_MOST_COMPONENTS = 10_000  # The sets take memory as the square of their number.
 _ELEMENTWISE = frozenset(
     """abs acos acosh add asin asinh atan atan2 atanh cbrt clamp convert_element_type copy cos cosh
     div erf erfc exp exp2 expm1 integer_pow lgamma log log1p logistic max min mul neg pow rem rsqrt
@@ -26,7 +28,7 @@ _ELEMENTWISE = frozenset(
 class Sparsity(NamedTuple):
     """Sets of components, each a whole number with a bit for every component."""
 
-    rows: tuple[int, ...]  # what each entry of the first result reads, now or in the past
+    rows: tuple[int, ...] | None  # what each entry of the first result reads, now or in the past
     rooted: int  # what the base of a root or a power reads
 
 
@@ -39,11 +41,17 @@ class _Table(NamedTuple):
 def find_sparsity(jaxpr: Any, closed: Sequence[Any]) -> Sparsity:
     """For a function of the time, the flat state and the parameters."""
     size, rooted = jaxpr.invars[1].aval.size, 0
+    if size > _MOST_COMPONENTS:
+        everything, names = (1 << size) - 1, {x.primitive.name for x in jaxprs.nested(jaxpr.eqns)}
+        return Sparsity(None, 0 if names.isdisjoint(ROOTS) else everything)
     each = np.array([1 << component for component in range(size)], object)
 
     def rule(equation: Any, given: list[Any]) -> list[Any]:
         nonlocal rooted
-        name, shapes = equation.primitive.name, [atom.aval.shape for atom in equation.outvars]
+        name, shapes = (
+            equation.primitive.name,
+            [getattr(atom.aval, "shape", ()) for atom in equation.outvars],
+        )
         if is_past(equation):
             lags = _bits(given[0], equation.invars[0])
             return [lags[..., None] | each, None, lags]
@@ -60,7 +68,7 @@ def find_sparsity(jaxpr: Any, closed: Sequence[Any]) -> Sparsity:
             found = [_union(operands)] * len(shapes)
         # Truth values and whole numbers have no derivative.
         return [
-            np.broadcast_to(np.array(bits, object), shape) if atom.aval.dtype.kind in "fc" else None
+            np.broadcast_to(np.array(bits, object), shape) if _is_real(atom) else None
             for bits, shape, atom in zip(found, shapes, equation.outvars, strict=True)
         ]
 
@@ -81,10 +89,13 @@ def _nothing(*_: Any) -> None:
     return None
 
 
+def _is_real(atom: Any) -> bool:
+    return hasattr(atom.aval, "dtype") and jnp.issubdtype(atom.aval.dtype, jnp.inexact)
+
+
 def _tables(consts: Sequence[Any]) -> list[_Table | None]:
-    return [
-        None if is_traced(c) or c.dtype.kind not in "iu" else _Table(np.asarray(c)) for c in consts
-    ]
+    known = [jnp.issubdtype(each.dtype, jnp.integer) and not is_traced(each) for each in consts]
+    return [_Table(np.asarray(each)) if k else None for each, k in zip(consts, known, strict=True)]
 
 
 def _bits(value: Any, atom: Any) -> np.ndarray:

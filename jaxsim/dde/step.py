@@ -26,21 +26,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxsim.backend.control import choose
-from jaxsim.dde import discontinuities, error_control, events, explicit, stiff
+from jaxsim.dde import discontinuities, error_control, events, explicit, stiff, switching
 from jaxsim.dde.discontinuities import SMOOTH, Cut, Flip, Schedule
 from jaxsim.dde.error_control import MOST_SWEEPS, Attempt, Sweep
 from jaxsim.dde.evaluation import Dynamics, Moment, Notes
 from jaxsim.dde.past import Breakpoint, Segment, Store, line, tie
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.recording import Reads
+from jaxsim.dde.switching import STIFF_STEPS, TURNED_STIFF
 from jaxsim.network.event_queue import EventQueue
 from jaxsim.results.status import Status
 
-# How a member ends that is to be solved again by the stiff method. No result has this status.
-TURNED_STIFF = 100
-_PATIENCE = 2**14
-# The stiff method starts again, and each of its steps costs as much as this many explicit ones.
-_STIFF_COST, _FEWEST_STIFF_STEPS = 5, 1000
+_PATIENCE = 2**14  # attempts between looks at how far the time has come
 
 
 class Position(NamedTuple):
@@ -132,7 +129,9 @@ def take(
     if aligned is not None:
         # Each step to a crossing is one of Newton's method, and makes one more derivative exact.
         aligned = due_now.flip.due & ~aligned
-        waiting = discontinuities.no_flip(held)._replace(size=due_now.flip.size, order=SMOOTH)
+        waiting = discontinuities.no_flip(held)._replace(
+            size=due_now.flip.size, order=jnp.int32(SMOOTH)
+        )
         due_now = due_now._replace(flip=choose(aligned, waiting, due_now.flip))
 
     room, proposal = stop.time - time, _proposal(task, inputs, schedule, old)
@@ -199,10 +198,6 @@ def take(
     wild = (attempt.excess == jnp.inf) | (sizes.max() >= largest.max()) & jnp.any(
         jnp.abs(old.slope) * size > 1e-3 * largest.max()
     )
-    looks_back = (old.attempts + 1) % _PATIENCE == 0
-    pace = lax.stop_gradient(time - old.milestone) / _PATIENCE
-    roundings = 1 if problem.dtype == jnp.float32 else 100
-    stalled = looks_back & (pace < roundings * tie(time, 1e-6 * schedule.end))
     faults = {
         Status.BUFFER_FULL: notes.forgotten
         | jnp.any(store.breakpoints_stored - old.cursors >= task.capacity - 1)
@@ -212,28 +207,37 @@ def take(
         & jnp.any(notes.lags < -tie(end, inputs.t0) - 100 * rtol * size),
         Status.BLOW_UP: stuck & wild,
         Status.TOLERANCE_NOT_MET: stuck,
-        Status.STEP_LIMIT: stalled | (old.attempts >= inputs.max_steps),
     }
-    status = first_fault(faults)
-    if not task.stiff:
-        left, attempts = schedule.end - time, old.attempts.astype(time.dtype)
-        pays = left > size * _STIFF_COST * (_FEWEST_STIFF_STEPS + attempts)
-        free = accepted & ~moved.fresh & (size < 0.99 * inputs.settings[2])
-        hopeless = looks_back & (left > 10 * pace * inputs.max_steps.astype(time.dtype))
-        gives_up = (attempt.memory >= explicit.STIFF_STEPS) & pays & free | hopeless
-        gives_up |= stuck | (old.attempts >= inputs.max_steps)
-        chatters = stalled & problem.has_crossings
-        status = jnp.where(inputs.may_switch & gives_up & ~chatters, TURNED_STIFF, status)
     new = new._replace(
         size=next_size,
         rejected=~accepted,
         largest=largest,
         memory=attempt.memory,
-        milestone=jnp.where(looks_back, lax.stop_gradient(time), old.milestone),
         attempts=old.attempts + 1,
-        status=jnp.where(due_now.status != 0, due_now.status, status),
+        status=jnp.where(due_now.status != 0, due_now.status, first_fault(faults)),
     )
-    return new, Taken(accepted, adds_breakpoint, lands, due_now.flip.due, due_now.fires, short)
+    taken = Taken(accepted, adds_breakpoint, lands, due_now.flip.due, due_now.fires, short)
+    return _with_progress_judged(task, inputs, schedule.end, new), taken
+
+
+def _with_progress_judged(task: Task, inputs: Inputs, end: jax.Array, new: Position) -> Position:
+    """Ends a member that has too far to go: as a failure, or for the stiff method to take over."""
+    problem, (time, size) = task.problem, lax.stop_gradient((new.time, new.segment.size))
+    looks_back, pace = new.attempts % _PATIENCE == 0, (time - new.milestone) / _PATIENCE
+    roundings = 1 if problem.dtype == jnp.float32 else 100
+    stalled = looks_back & (pace < roundings * tie(time, 1e-6 * end))
+    exhausted = (new.status == 0) & (stalled | (new.attempts > inputs.max_steps))
+    status = jnp.where(exhausted, Status.STEP_LIMIT.value, new.status)
+    if not task.stiff:
+        free = ~(new.rejected | new.fresh) & (size < 0.99 * inputs.settings[2])
+        pays = switching.pays(problem, new.attempts.astype(time.dtype), (end - time) / size)
+        hopeless = looks_back & (end - time > 10 * pace * inputs.max_steps.astype(time.dtype))
+        gives_up = (status == 0) & (free & (new.memory >= STIFF_STEPS) & pays | hopeless)
+        gives_up |= (status == Status.BLOW_UP.value) | (status == Status.TOLERANCE_NOT_MET.value)
+        # No method gets past a condition that flips back and forth.
+        gives_up |= exhausted & ~(stalled & problem.has_crossings)
+        status = jnp.where(inputs.may_switch & gives_up, TURNED_STIFF, status)
+    return new._replace(status=status, milestone=jnp.where(looks_back, time, new.milestone))
 
 
 def method_of(task: Task) -> ModuleType:

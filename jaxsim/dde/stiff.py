@@ -2,7 +2,8 @@
 
 The step is the quartic p with p(t) = y whose slope equals f at the points t + c_i h. Simplified
 Newton iterations find it (Hairer and Wanner 1996, Solving Ordinary Differential Equations II,
-section IV.8).
+section IV.8). They start from the last step's polynomial, and keep one Jacobian and its factors for
+as many steps as those serve.
 
 The error is judged by how far p fails the equation between those points. The usual estimate lets a
 stiff problem take steps over which the polynomial, and so the past, is wrong.
@@ -21,7 +22,7 @@ from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.dde import error_control
 from jaxsim.dde.error_control import ROUNDINGS, Attempt, Sweep, Tolerance, weighted_sum
 from jaxsim.dde.evaluation import Dynamics, Notes
-from jaxsim.dde.linear_systems import Dense, Sparse, linear_system, take
+from jaxsim.dde.linear_systems import Dense, Sparse, sparse_system
 from jaxsim.dde.past import Segment, basis, line
 from jaxsim.dde.problem import Task
 
@@ -45,7 +46,7 @@ _OLDEST, _SLOWEST, _MOST_GROWTH = 20, 0.01, 5
 
 
 class Memory(NamedTuple):
-    """The Jacobian and the factors, which serve many steps, and the step sizes that each began at."""
+    """The Jacobian and the factors, which serve many steps, and the size of step for each."""
 
     jacobian: jax.Array
     jacobian_size: jax.Array
@@ -56,12 +57,19 @@ class Memory(NamedTuple):
 
 
 def system_of(task: Task) -> Dense | Sparse:
-    return linear_system(task.problem.sparsity, not task.lockstep)
+    """An accelerator is given a dense one, since a list of single multiplications would idle it."""
+    sparse = None if task.lockstep else sparse_system(task.problem.sparsity)
+    return sparse or Dense(task.problem.states.size)
+
+
+def _seeds(system: Dense | Sparse) -> jax.Array:
+    """For each group of columns, which components are in it."""
+    return jnp.arange(system.groups.max() + 1)[:, None] == system.groups[None]
 
 
 def first_memory(task: Task) -> Memory:
     system, zero = system_of(task), jnp.zeros((), task.problem.dtype)
-    jacobian = jnp.zeros(system.seeds.shape, zero.dtype)
+    jacobian = jnp.zeros(_seeds(system).shape, zero.dtype)
     factors = jax.eval_shape(system.factor, jacobian, _scales(zero))
     factors = jax.tree.map(jnp.zeros_like, factors)
     return Memory(jacobian, zero, jnp.int32(_OLDEST), factors, zero, jacobian[0])
@@ -165,7 +173,7 @@ def _defects(
         for order in (0, 1)
     )
 
-    def evaluate(notes: Notes, point: tuple[jax.Array, ...]) -> tuple[Notes, jax.Array]:
+    def evaluate(notes: Notes, point: Any) -> tuple[Notes, jax.Array]:
         stage, fraction, there = point
         found = dynamics(fraction * segment.size, there, segment, notes, stage)
         return found.notes, found.rates
@@ -184,7 +192,7 @@ def _jacobian(
     def rates(state: jax.Array) -> jax.Array:
         return frozen(size / 2, state, line(start, size, state, 0 * state), notes).rates
 
-    seeds = system.seeds.astype(state.dtype)
+    seeds = _seeds(system).astype(state.dtype)
     found = jax.vmap(lambda seed: jax.jvp(rates, (state,), (seed,))[1])(seeds)
     # Newton's method needs only an approximation, and a root has no slope at zero.
     return jnp.where(jnp.isfinite(found), found, 0)
@@ -208,6 +216,6 @@ def _in_a_kernel(task: Task, compute: Callable[[], Any]) -> Any:
 def _noise(task: Task, jacobian: jax.Array, size: jax.Array, state: jax.Array) -> jax.Array:
     """Rounding in a derivative's terms, of which a state that relaxes quickly keeps little."""
     system, scaled = system_of(task), size * jnp.abs(jacobian)
-    terms = scaled * take(jnp.abs(state) * task.problem.measured, system.columns)
-    damping = 1 + jnp.where(system.seeds, scaled, 0).sum(0)
-    return ROUNDINGS * jnp.finfo(state.dtype).eps * terms.sum(0) / damping
+    terms = system.times(scaled, jnp.abs(state) * task.problem.measured)
+    damping = 1 + jnp.where(_seeds(system), scaled, 0).sum(0)
+    return ROUNDINGS * jnp.finfo(state.dtype).eps * terms / damping

@@ -17,7 +17,7 @@ from jaxsim import api
 from jaxsim.backend.control import anywhere
 from jaxsim.backend.devices import tracing
 from jaxsim.dde.solving import UNTIL_STIFF, system_for
-from jaxsim.dde.step import TURNED_STIFF
+from jaxsim.dde.switching import TURNED_STIFF
 from jaxsim.dde.systems import problem_for
 from jaxsim.ensemble.clock import AFTER_EVERYTHING
 from jaxsim.fitting import noise

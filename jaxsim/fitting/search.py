@@ -17,7 +17,7 @@ from jaxsim.backend.devices import (
 )
 from jaxsim.dde.batches import FEWEST_FOR_A_CARD
 from jaxsim.dde.solving import UNTIL_STIFF
-from jaxsim.dde.step import TURNED_STIFF
+from jaxsim.dde.switching import TURNED_STIFF
 from jaxsim.ensemble.chunks import Chunk, Report, Workload
 from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.ensemble.progress import Progress

@@ -12,7 +12,7 @@ from scipy.integrate import solve_ivp
 
 import jaxsim as js
 from jaxsim.dde import stiff
-from jaxsim.dde.linear_systems import Dense, Sparse, linear_system
+from jaxsim.dde.linear_systems import Dense, Sparse, sparse_system
 from jaxsim.dde.solving import system_for
 from jaxsim.dde.sparsity import as_flags
 from jaxsim.dde.systems import problem_for
@@ -168,7 +168,7 @@ def test_a_linear_system_and_its_transpose(size, share, kind):
     rng = np.random.default_rng(0)
     pattern = rng.random((size, size)) < share
     rows = tuple(sum(1 << int(column) for column in np.flatnonzero(row)) for row in pattern)
-    system, jacobian = linear_system(rows, True), pattern * rng.normal(size=(size, size))
+    system, jacobian = sparse_system(rows) or Dense(size), pattern * rng.normal(size=(size, size))
     assert isinstance(system, kind)
     scales, right = np.array([0.2 + 0.3j, 1 + 0.1j]), rng.normal(size=(size, 2)) + 1j
 
@@ -178,7 +178,9 @@ def test_a_linear_system_and_its_transpose(size, share, kind):
         found, pullback = jax.vjp(lambda x: system.solve_for_reverse_mode(factors, x), right)
         return found, pullback(right)[0]
 
-    found, transposed = both(system.seeds @ jacobian.T, right)
+    found, transposed = both(
+        np.eye(size)[system.groups].T[: system.groups.max() + 1] @ jacobian.T, right
+    )
     for index, scale in enumerate(scales):
         matrix = np.eye(size) - scale * jacobian
         assert_allclose(matrix @ found[:, index], right[:, index], atol=1e-9)
