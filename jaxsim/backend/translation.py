@@ -156,9 +156,10 @@ class _Translator:
 
         def turn(carry: list[Array], _: None) -> list[Array]:
             (again,) = self.call(params["cond_jaxpr"], [*operands[:first], *carry])
-            if again.shape:
+            # A loop that is mapped over one member, such as a thread's only lane, is a plain loop.
+            if math.prod(again.shape) != 1:
                 raise Untranslatable("it maps a loop whose length varies")
-            self.writer.line(f"if (!{text(again.find(()))}) break;")
+            self.writer.line(f"if (!{text(again.find((0,) * len(again.shape)))}) break;")
             return self.call(params["body_jaxpr"], [*operands[first:second], *carry])
 
         header = "for (;;)"

@@ -87,6 +87,7 @@ ON_ARRAYS = {
     "polynomial": lambda x, i: jnp.polyval(x[:3], x[3]),
     "branch": lambda x, i: lax.switch(i, [lambda: x.at[1].set(9), lambda: -x, lambda: x]),
     "loop": updated_in_a_loop,
+    "loop of one lane": lambda x, i: jax.vmap(updated_in_a_loop)(x[None], i[None]),
     "scan": lambda x, i: lax.scan(lambda c, y: (c / 2 + y, c), x[0], x, reverse=True),
     "swap": lambda x, i: lax.fori_loop(0, i, lambda _, p: (p[1], p[0] + 1), (x, -x)),
 }
@@ -102,3 +103,8 @@ def test_arrays_and_control_flow(length):
 def test_an_operation_with_no_translation_is_named():
     with pytest.raises(Untranslatable, match="sort"):
         as_kernel(jnp.sort, np.ones((2, 3), np.float32))
+
+
+def test_a_loop_whose_length_differs_among_lanes_is_refused():
+    with pytest.raises(Untranslatable, match="length varies"):
+        as_kernel(jax.vmap(updated_in_a_loop), np.ones((2, 2, 3)), np.ones((2, 2), np.int32))
