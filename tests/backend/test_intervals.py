@@ -17,10 +17,10 @@ KNOTS = np.array([-3.0, -1.0, 0.5, 0.5, 2.0, 6.0])
 HEIGHTS = np.array([1.0, 4.0, -2.0, 7.0, 0.0, 3.0])
 GRID = np.arange(18.0).reshape(6, 3) ** 2 % 7
 BINARY = sorted({
-    "add", "multiply", "divide", "power", "rem", "quotient", "min", "max",
+    "add", "multiply", "divide", "power", "rem", "quotient", "min", "max", "amount_in",
     "lt", "leq", "gt", "geq", "eq", "neq", "and", "or", "xor",
 })  # fmt: skip
-UNARY = sorted(set(OPERATIONS) - {*BINARY, "piecewise", "factorial"})
+UNARY = sorted(set(OPERATIONS) - {*BINARY, "piecewise", "factorial", "entry"})
 
 
 @pytest.fixture(autouse=True)
@@ -167,6 +167,7 @@ FUNCTIONS = {
     "shapes": lambda t: jnp.split(jnp.pad(t * GRID, 1).T.ravel()[::-1], 2)[1].cumsum()[7],
     "polyval": lambda t: jnp.polyval(HEIGHTS, t),
     "table": lambda t: jnp.asarray(HEIGHTS)[day(t)],
+    "entry": lambda t: OPERATIONS["entry"](jnp, jnp.asarray(HEIGHTS), t),
     "whole table": lambda t: jnp.asarray(GRID, int)[day(t), day(t / 2)],
     "varying table": lambda t: (t * GRID)[day(t)].sum() + (t * HEIGHTS)[np.array([4, 1])].sum(),
     "gather": lambda t: jnp.asarray(GRID)[day(t + KNOTS)][:, 1].sum(),
