@@ -85,7 +85,7 @@ def test_the_self_test_tells_a_right_kernel_from_a_wrong_one(self_test, host_ker
     assert kernels._passes(self_test, Compiler.HOST, CPU)
     for cache in (kernels._passes, chunks._compiled):
         cache.cache_clear()
-    batches._on_accelerator.clear_cache()
+    batches.AtOnce._solve.clear_cache()
     monkeypatch.setitem(operations._INFIX, "mul", ("* 1.01f *", np.multiply))
     monkeypatch.setattr(operations, "_whole", whole_without_the_fault(operations._whole))
     try:
@@ -93,7 +93,7 @@ def test_the_self_test_tells_a_right_kernel_from_a_wrong_one(self_test, host_ker
             assert not kernels._passes(self_test, Compiler.HOST, CPU)
     finally:
         chunks._compiled.cache_clear()
-        batches._on_accelerator.clear_cache()
+        batches.AtOnce._solve.clear_cache()
 
 
 def whole_without_the_fault(right):

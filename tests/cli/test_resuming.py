@@ -184,8 +184,8 @@ def test_a_killed_process_resumes(tmp_path):
     run = f"run birth_death --until 10 --points 3 --replicates {replicates}"
     # The threshold is lowered, so that the test does not depend on the machine's speed.
     program = (
-        "import runpy; from jaxsim.cli import batches; "
-        "batches._LONG_SECONDS = batches._LONG_RATIO = batches._FIRST_LOOK_SECONDS = 0; "
+        "import runpy; from jaxsim.cli import resuming; "
+        "resuming._LONG_SECONDS = resuming._LONG_RATIO = resuming._FIRST_LOOK_SECONDS = 0; "
         "runpy.run_module('jaxsim')"
     )
     arguments = f"{run} --out run.nc".split()
