@@ -33,7 +33,7 @@ class DDE:
         >>> def rhs(t, y, past, p):
         ...     return {"x": -p["k"] * past(2)["x"]}
         >>> model = js.DDE(rhs, history={"x": 10}, params={"k": 0.2})
-        >>> js.solve(model, [1, 2])["x"].round(3).tolist()
+        >>> [round(x, 3) for x in js.solve(model, [1, 2])["x"].tolist()]
         [8.0, 6.0]
     """
 
