@@ -2,6 +2,7 @@ import importlib.util
 import os
 import shlex
 import shutil
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import jax
@@ -17,6 +18,22 @@ def pytest_addoption(parser):
     parser.addoption("--keys", type=int, default=200, help="for the count of false alarms")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """The mark `in_ci` has patterns for the ids of a test's cases. Other slow ones are left out."""
+    cases = yield
+    if isinstance(cases, list) and cases and (mark := cases[0].get_closest_marker("in_ci")):
+        chosen = set()
+        for pattern in mark.args:
+            found = {case for case in cases if fnmatchcase(case.callspec.id, pattern)}
+            assert found, f"{cases[0].originalname} has no case {pattern!r}"
+            chosen |= found
+        for case in cases:
+            if case not in chosen and case.get_closest_marker("slow"):
+                case.add_marker(pytest.mark.exhaustive)
+    return cases
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compiled_code(pytestconfig):
     """Most of the tests' time is compilation, so workers and commands share the command's cache."""
@@ -24,6 +41,13 @@ def compiled_code(pytestconfig):
         patch.setenv("XDG_CACHE_HOME", str(pytestconfig.cache.mkdir("compiled")))
         with keeping_compiled_code():
             yield jax.config.jax_compilation_cache_dir
+
+
+@pytest.fixture
+def cache_for_subprocesses(compiled_code, tmp_path, monkeypatch):
+    """A script, unlike the command, keeps no compiled code unless it is told to."""
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compiled_code or str(tmp_path))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 @pytest.fixture(scope="session")

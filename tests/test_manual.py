@@ -42,8 +42,12 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def each(paths):
-    return pytest.mark.parametrize("path", list(paths), ids=lambda path: path.stem)
+def each(paths, exhaustive=()):
+    cases = [
+        pytest.param(path, id=path.stem, marks=[pytest.mark.exhaustive] * (path.stem in exhaustive))
+        for path in paths
+    ]
+    return pytest.mark.parametrize("path", cases)
 
 
 def write_files():
@@ -63,11 +67,9 @@ def write_files():
 
 
 @pytest.fixture
-def folder(tmp_path, compiled_code, monkeypatch):
+def folder(tmp_path, cache_for_subprocesses, monkeypatch):
     """An empty working folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compiled_code or str(tmp_path))
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     monkeypatch.setenv(
         "PATH", os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     )
@@ -85,7 +87,10 @@ def run_script(path):
 
 
 @pytest.mark.slow
-@each(page for page in PAGES if blocks(page, "python"))
+@each(
+    [page for page in PAGES if blocks(page, "python")],
+    exhaustive={"fitting", "lattice", "tutorial"},
+)
 def test_a_page_s_python_runs(folder, path):
     write_files()
     (folder / "page.py").write_text("\n".join(blocks(path, "python")))
@@ -93,7 +98,7 @@ def test_a_page_s_python_runs(folder, path):
 
 
 @pytest.mark.slow
-@each(page for page in PAGES if blocks(page, "sh"))
+@each([page for page in PAGES if blocks(page, "sh")], exhaustive={"command-line", "gpu"})
 def test_a_page_s_commands_run(folder, path, request):
     write_files()
     script, variables = "".join(blocks(path, "sh")), ["SLURM_ARRAY_TASK_ID=0"]
@@ -112,6 +117,7 @@ def test_a_page_s_commands_run(folder, path, request):
 
 @pytest.mark.slow
 @each(sorted(ROOT.glob("examples/*.py")))
+@pytest.mark.in_ci("parameter_sweep")
 def test_an_example_runs(folder, path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(path)])
     run_script(path)
@@ -120,6 +126,7 @@ def test_an_example_runs(folder, path, monkeypatch, capsys):
 
 @pytest.mark.slow
 @each(sorted(ROOT.glob("validation/*.ipynb")))
+@pytest.mark.in_ci("dsmts")
 def test_a_notebook_runs_and_draws(folder, path):
     notebook = nbclient.execute(nbformat.read(path, as_version=4), timeout=1200)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

@@ -32,6 +32,7 @@ def test_importing_loads_no_heavy_package():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.in_ci("wheel")
 def test_an_installed_copy_runs_outside_the_checkout(tmp_path, source):
     copy, target = tmp_path / "copy", tmp_path / "installed"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))

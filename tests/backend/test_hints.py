@@ -43,6 +43,7 @@ def test_a_large_reduction_keeps_its_hint():
 
 @plain_and_under_jit
 @pytest.mark.parametrize("samples", [49, pytest.param(5000, marks=slow)])
+@pytest.mark.in_ci("5000-jit")
 def test_a_measured_rate(samples, call):
     times = np.linspace(0, 10, samples)
     birth = js.Reaction("-> X", propensity=lambda t, x, p: jnp.interp(t, times, 10 * times))
@@ -52,6 +53,7 @@ def test_a_measured_rate(samples, call):
 
 @slow
 @plain_and_under_jit
+@pytest.mark.in_ci("")
 def test_the_mean_field_of_a_large_network(call):
     reactions = [js.Reaction(f"S{i} -> S{(i + 1) % 300}", rate=1) for i in range(300)]
     model = js.Network({f"S{i}": 10 * (i == 0) for i in range(300)}, reactions)
@@ -69,6 +71,7 @@ def test_a_delay_equation_of_many_states(call):
 
 @slow
 @plain_and_under_jit
+@pytest.mark.in_ci("jit")
 def test_a_lattice_with_a_large_field(call):
     model = lt.Model(
         lt.Grid((150, 150), boundary="periodic"),

@@ -93,7 +93,7 @@ def test_the_scratch_closes():
     assert before == 0 and after > 0.3
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_drug_shrinks_the_tumour():
     doses = {"dose": np.repeat([0, 70], 4)}
     run = js.simulate(js.load("tumor_immune"), [100], key=jax.random.key(0), params=doses)

@@ -82,6 +82,7 @@ def interrupted(monkeypatch):
         ),
     ],
 )
+@pytest.mark.in_ci("run dimerization *", "command?")
 def test_a_resumed_run_is_the_unbroken_one(interrupted, tmp_path, command):
     Path("rules.ant").write_text("-> X; k\nX = 0; k = 3; third := X / 3\nat X > 2: k = 0.1")
     assert "Resuming" not in jaxsim(f"{command} --out whole.nc").stderr

@@ -47,7 +47,7 @@ RUNS = {
     "solves": lambda: js.solve(DRAIN, [0, 2], params=only_in(77, 9, 1)),
     "failure kept": lambda: simulate(DRAIN, 2, only_in(77, 99, 1), save="moments", throw=False),
 }
-
+QUICK_TO_COMPILE = ["queues grow", "solves", "failure kept"]
 
 # JAX has to be set up before anything uses it, as importing this file does.
 START = """
@@ -58,17 +58,17 @@ if {processes} > 1:
         {address!r}, {processes}, {process},
         coordinator_bind_address={address!r}, cluster_detection_method="deactivate",
     )
-runpy.run_path({file!r})["worker"]({process}, {processes})
+runpy.run_path({file!r})["worker"]({process}, {processes}, {names!r})
 """
 
 
-def worker(process, processes):
+def worker(process, processes, names):
     """Runs in a process of its own, in the folder for its results."""
     chunks._CPU_CHUNK_REPLICATES, chunks._FIRST_BUDGET = 8, 1
     groups, work = set(), chunks.Runner.work
     chunks.Runner.work = lambda self, *given: groups.add(self.group) or work(self, *given)
-    for name, make in RUNS.items():
-        make().save(f"{name} {process}.nc")
+    for name in names:
+        RUNS[name]().save(f"{name} {process}.nc")
     assert [group.devices for group in groups] == [tuple(jax.local_devices())]
 
     # The later replicates would take days, so every process has to hear of the failure.
@@ -99,7 +99,10 @@ def worker(process, processes):
 @pytest.mark.slow
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="paths differ by kind of device")
 @pytest.mark.parametrize(("processes", "devices"), [(1, 3), (2, 1)])
-def test_the_results_are_those_of_one_device(processes, devices, tmp_path):
+@pytest.mark.parametrize("names", [QUICK_TO_COMPILE, list(RUNS)], ids=["some", "all"])
+@pytest.mark.in_ci("some-1-3")
+@pytest.mark.usefixtures("cache_for_subprocesses")
+def test_the_results_are_those_of_one_device(processes, devices, names, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = "{}:{}".format(*free.getsockname())
@@ -107,7 +110,7 @@ def test_the_results_are_those_of_one_device(processes, devices, tmp_path):
     environment = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
     environment |= {"PYTHONPATH": os.pathsep.join(map(str, folders)), "JAX_PLATFORMS": "cpu"}
     settings = {"devices": devices, "processes": processes, "address": address, "file": __file__}
-    scripts = [START.format(process=process, **settings) for process in range(processes)]
+    scripts = [START.format(process=each, names=names, **settings) for each in range(processes)]
     started = [
         subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, env=environment)
         for script in scripts
@@ -117,6 +120,6 @@ def test_the_results_are_those_of_one_device(processes, devices, tmp_path):
     finally:
         for each in started:
             each.kill()
-    for name, make in RUNS.items():
+    for name in names:
         for process in range(processes):
-            assert_same(js.load_result(tmp_path / f"{name} {process}.nc"), make())
+            assert_same(js.load_result(tmp_path / f"{name} {process}.nc"), RUNS[name]())

@@ -55,6 +55,7 @@ def test_a_bound_failed_starts_and_the_plot():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [optax.adam(0.02), optax.lbfgs()])
+@pytest.mark.in_ci("optimizer0")
 def test_another_optimiser_finds_the_same_minimum(optimizer):
     data = noisy(np.random.default_rng(2))
     usual = js.fit(DECAY, data, free=FREE, key=KEY, starts=2)
@@ -142,7 +143,7 @@ def test_bad_arguments(options, message):
         js.fit(DECAY, noisy(np.random.default_rng(5)), key=KEY, **{"free": FREE} | options)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_jakstat(shared_data):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "jakstat.py"))
     path = shared_data / "measurements" / "jakstat.csv"
@@ -164,7 +165,7 @@ ORAL = js.Network(
 )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_wide_bounds_a_kink_and_zeros():
     times, doses = np.array([0.5, 1, 2, 3, 5, 8]), [js.Dose("lag", "gut", "dose")]
     exact = js.solve(ORAL, times, params={"k": 0.3, "lag": 0.5}, doses=doses)["C"]

@@ -45,6 +45,7 @@ def tissue(schedule):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.in_ci("shuffle")
 def test_the_parallel_form_takes_the_serial_form_s_path(schedule, monkeypatch):
     # The two forms shuffle in different ways, so both are given the same order.
     serial = shuffled
@@ -146,7 +147,7 @@ def test_the_audit_finds_a_planted_fault(monkeypatch):
         js.simulate(model, TIMES, key=KEY, audit=True)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_large_constant_grid_compiles_under_jit():
     model = lt.Model(lt.Grid((100, 100)), {"a": 300}, phases=[lt.Phase([lt.Move("a", prob=0.3)])])
     run = jax.jit(lambda key: js.simulate(model, [3], key=key, replicates=2))(KEY)
@@ -182,6 +183,7 @@ def test_a_field_is_exact_at_any_step(dt):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["shuffle", "simultaneous"])
+@pytest.mark.in_ci("simultaneous")
 def test_rivals_and_targets_win_half_the_time_each(schedule):
     rules = [
         lt.Move("left", prob=1, weights={(0, 1): 1}),
@@ -222,7 +224,7 @@ PHASES = st.lists(
 )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(GRIDS, PHASES)
 def test_the_population_adds_up_for_any_rules(grid, phases):

@@ -7,15 +7,20 @@ from jaxsim.ssa.threads import Threads
 
 # The tests of models, each of which runs under both algorithms. test_table has its contracts.
 MODULES = {"delays", "doses", "events", "failures", "rounding", "thinning", "traps"}
-IN_CI = {"delays", "events", "failures"}
+TABLES_IN_CI = {
+    "test_the_buffer_regrows_to_the_same_paths",
+    "test_a_state_event_acts_before_the_next_reaction",
+    "test_a_failed_replicate_is_marked_from_the_failure_on",
+    "test_bad_arguments_are_named",
+    "test_bad_delayed_reactions_are_refused",
+}
 
 
 def pytest_generate_tests(metafunc):
-    if (module := metafunc.definition.path.stem.removeprefix("test_")) in MODULES:
-        marks = [pytest.mark.slow, pytest.mark.xla]
-        table = pytest.param(
-            "table", marks=marks + [pytest.mark.exhaustive] * (module not in IN_CI)
-        )
+    if metafunc.definition.path.stem.removeprefix("test_") in MODULES:
+        in_ci = metafunc.definition.name in TABLES_IN_CI
+        marks = [pytest.mark.slow if in_ci else pytest.mark.exhaustive, pytest.mark.xla]
+        table = pytest.param("table", marks=marks)
         metafunc.parametrize("algorithm", ["unrolled", table], indirect=True)
 
 

@@ -77,6 +77,7 @@ def use_form(monkeypatch, **form):
 
 
 @every_model
+@pytest.mark.in_ci("mass action")
 def test_outputs_and_replicates_do_not_change_a_path(model):
     few = paths(model)
     assert len(np.unique(few.reshape(7, -1), axis=0)) == 7
@@ -87,6 +88,7 @@ def test_outputs_and_replicates_do_not_change_a_path(model):
 
 @every_model
 @pytest.mark.xla
+@pytest.mark.in_ci("mass action", "delays")
 def test_the_accelerator_form_gives_the_same_paths(model, monkeypatch):
     expected = paths(model, replicates=50)
     monkeypatch.setattr(
@@ -100,6 +102,7 @@ def test_the_accelerator_form_gives_the_same_paths(model, monkeypatch):
 @every_model
 @pytest.mark.parametrize("precision", ["single", pytest.param("double", marks=pytest.mark.slow)])
 @pytest.mark.xla
+@pytest.mark.in_ci("single-*", "double-mass action")
 def test_a_kernel_gives_the_same_paths(model, precision, request):
     expected = paths(model, replicates=50, precision=precision)
     request.getfixturevalue("host_kernels")
@@ -110,6 +113,7 @@ def test_a_kernel_gives_the_same_paths(model, precision, request):
 
 @pytest.mark.slow
 @every_model
+@pytest.mark.in_ci("mass action", "delays")
 def test_tiles_blocks_chunks_and_threads_do_not_change_a_path(model, monkeypatch):
     expected = paths(model, replicates=50)
     use_form(monkeypatch, lanes=3, block=5)
@@ -150,6 +154,7 @@ def test_the_kernel_hint_takes_effect():
 @pytest.mark.slow
 @every_model
 @pytest.mark.parametrize("precision", ["single", "double"])
+@pytest.mark.in_ci("single-*", "double-mass action")
 def test_the_kernel_lowers_for_accelerators(model, precision):
     run = jax.jit(lambda key: paths(model, key=key, precision=precision))
     for platform in ("cuda", "tpu"):
@@ -170,6 +175,7 @@ def test_the_kernel_lowers_for_accelerators(model, precision):
 @pytest.mark.parametrize(
     ("name", "precision"), [*((name, "single") for name in MODELS), ("delays", "double")]
 )
+@pytest.mark.in_ci("mass action-single")
 def test_jit_and_vmap_give_the_same_paths(name, precision):
     model = MODELS[name]
 
@@ -188,6 +194,7 @@ def test_jit_and_vmap_give_the_same_paths(name, precision):
 
 @pytest.mark.slow
 @every_model
+@pytest.mark.in_ci("mass action")
 def test_values_by_replicate_match_separate_runs(model):
     rates, starts = np.linspace(5, 40, 7), np.arange(7) * 3
     together = paths(model, params={"k": rates}, initial={"B": starts})
@@ -221,6 +228,7 @@ def test_old_style_keys_are_the_same_keys():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["single", "double"])
+@pytest.mark.in_ci("single")
 def test_a_replicate_alone_takes_the_path_that_it_takes_in_a_tile(precision):
     model, times = js.load("vilar"), np.linspace(0, 20, 5)
     alone, among = (
@@ -233,6 +241,7 @@ def test_a_replicate_alone_takes_the_path_that_it_takes_in_a_tile(precision):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mass action", "delays"])
+@pytest.mark.in_ci("mass action")
 def test_a_mapped_axis_is_folded_into_the_lanes_and_changes_no_path(name, monkeypatch):
     def run(key, k, start, **options):
         given = {"params": {"k": k}, "initial": {"B": start}, "replicates": range(5, 8)}

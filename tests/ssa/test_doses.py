@@ -90,6 +90,7 @@ def test_a_traced_amount_does_not_hide_an_infusion():
 @pytest.mark.slow
 @pytest.mark.parametrize("from_trigger", [True, False])
 @pytest.mark.parametrize("moments", [(0.3, 0.3), (0.1 + 0.2, 0.3), (0.3, 0.1 + 0.2)])
+@pytest.mark.in_ci("*-True")
 def test_completions_go_first_then_all_doses_then_events(moments, from_trigger):
     one, other = moments
     model = js.Network(

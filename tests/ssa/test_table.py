@@ -58,6 +58,7 @@ def tree_of(model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["single", "double"])
+@pytest.mark.in_ci("single")
 def test_a_deep_tree_gives_the_exact_multinomial(precision):
     model, generator = conversions(10, 3500)
     assert len(tree_of(model).fans) == 3
@@ -164,7 +165,7 @@ def test_a_failure_names_the_reaction_in_the_table():
         js.simulate(model, TIMES, key=KEY, params={"k": -2})
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_rare_reaction_beside_a_common_one_fires_at_its_rate():
     reactions = [js.Reaction("-> X", rate=1e5), js.Reaction("-> Y", rate=1e-3)] * 2
     model = js.Network({"X": 0, "Y": 0}, reactions)

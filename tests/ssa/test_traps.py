@@ -20,6 +20,7 @@ def final(species, reactions, until, replicates=1, events=(), params=None, **opt
 
 @pytest.mark.slow
 @PRECISIONS
+@pytest.mark.in_ci("*-single")
 def test_a_pair_reacts_at_the_rate(precision):
     ends = [
         final({"A": 2}, [js.Reaction(equation, rate=1)], 1, 40_000, precision=precision)["A"]
@@ -80,6 +81,7 @@ def test_a_count_is_never_negative():
 @pytest.mark.parametrize(
     ("law", "fault"), [("2.5 - X", "negative"), ("1/(3 - X)", "infinite"), ("sqrt(2.5 - X)", "NaN")]
 )
+@pytest.mark.in_ci("*-negative")
 def test_a_bad_propensity_names_the_reaction_and_the_time(law, fault):
     reactions = [js.Reaction("-> Y", rate=9), js.Reaction("-> X", propensity=law, name="bad")]
     with pytest.raises(js.SimulationError, match=rf"at t = \d.*reaction 'bad' is {fault}"):

@@ -128,6 +128,7 @@ def with_exponential_stages(model):
     # With a stage for each size of burst, that model is slow to compile.
     [pytest.param(name, marks=[pytest.mark.slow] * ("bursts" in name)) for name in CASES],
 )
+@pytest.mark.in_ci("delayed-birth")
 def test_an_exponential_stage_of_equal_mean_is_rejected(name):
     case = only_species(CASES[name], with_exponential_stages(CASES[name].model))
     assert smallest_p_value(case, 10_000, {"D"}) < SUITE_LEVEL

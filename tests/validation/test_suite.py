@@ -40,6 +40,7 @@ def failures_with(name, change):
     ("name", "rate"),
     [("birth-death", "birth"), ("immigration-death", "death"), ("batch-immigration", "arrival")],
 )
+@pytest.mark.in_ci("birth-death-birth")
 def test_a_rate_off_by_one_percent_is_rejected(name, rate):
     def change(model):
         return replace(model, params={**model.params, rate: 1.01 * model.params[rate]})
@@ -80,7 +81,7 @@ def test_a_bad_argument_is_an_error_and_not_a_failed_suite(arguments, cause):
         validate(**{"key": KEY, **arguments})
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_dsmts_through_kernels(shared_data, host_kernels):
     with compilers_used() as used:
         report = validate(shared_data / "dsmts", key=KEY, replicates=2000, sbml_version="l3v1")
@@ -88,7 +89,7 @@ def test_dsmts_through_kernels(shared_data, host_kernels):
     assert used == {Compiler.HOST}
 
 
-@pytest.mark.exhaustive  # The manual's commands also run the suite.
+@pytest.mark.exhaustive  # A notebook also runs the suite.
 def test_all_of_dsmts(shared_data):
     # The other versions are the same models, so they only have to show that they are read alike.
     for version, replicates in (("l3v1", 10_000), ("l2v1", 500), ("l2v3", 500)):

@@ -46,6 +46,7 @@ def patch(monkeypatch):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
+@pytest.mark.in_ci("a_rate_off_*", "a_completion_*", "a_history_*", "simultaneous_*")
 def test_a_planted_fault_is_rejected_and_placed(patch, fault, case, where):
     fault(patch)
     # The other cases are not run, but still take their share of the false-alarm rate.
@@ -55,6 +56,7 @@ def test_a_planted_fault_is_rejected_and_placed(patch, fault, case, where):
     assert outcome.status == "rejected" and re.search(where, outcome.finding()), outcome.line(0)
 
 
+@pytest.mark.exhaustive  # test_verdict counts false alarms too, with nothing to compile.
 def test_false_alarms_over_many_keys(pytestconfig):
     keys, cases = pytestconfig.getoption("keys"), [case for case in builtin_cases() if case.tests]
     options, smallest = Options(jax.random.key(0), 256, "single", None), []
