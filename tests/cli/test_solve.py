@@ -92,7 +92,7 @@ def test_the_syntax_of_a_dose():
     assert doses[1] == js.Dose(2, "time", 1000) and spell_dose(doses[0]) == text
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_failure_is_replayed_with_its_doses():
     outcome = jaxsim("run tank.py --replicates 1 --dose 'X=-size, time=2'")
     assert outcome.exit_code == 1

@@ -28,7 +28,7 @@ def noisy(generator, sd=0.05):
     return pd.DataFrame({"time": TIMES, "name": "y", "value": generator.normal(exact, sd)})
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_intervals_for_a_delay_cover_the_truth_95_times_in_100():
     generator, profiled, plain = np.random.default_rng(0), 0, 0
     for _ in range(200):

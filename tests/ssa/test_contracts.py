@@ -113,7 +113,7 @@ def test_a_kernel_gives_the_same_paths(model, precision, request):
 
 @pytest.mark.slow
 @every_model
-@pytest.mark.in_ci("mass action", "delays")
+@pytest.mark.in_ci("mass action")
 def test_tiles_blocks_chunks_and_threads_do_not_change_a_path(model, monkeypatch):
     expected = paths(model, replicates=50)
     use_form(monkeypatch, lanes=3, block=5)
@@ -132,7 +132,7 @@ def test_paths_do_not_depend_on_the_kernel_hint(monkeypatch):
     np.testing.assert_array_equal(paths(MODELS["mass action"]), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.xla
 def test_a_wide_step_compiles_under_jit():
     """XLA would split its largest operation over threads, which one kernel cannot hold."""

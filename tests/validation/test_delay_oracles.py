@@ -91,6 +91,7 @@ def only_species(case, model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.in_ci("held-gene")
 def test_a_delay_off_by_two_percent_is_rejected(name):
     case = CASES[name]
     model = replace(

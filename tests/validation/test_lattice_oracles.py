@@ -24,6 +24,7 @@ def passes(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.in_ci("ring-*", "walker-moore", "branching", "pairs")
 def test_the_engine_agrees(name):
     assert passes(CASES[name])
 
@@ -37,6 +38,7 @@ def test_the_engine_agrees(name):
         ("torus-shuffle", "simultaneous"),
     ],
 )
+@pytest.mark.in_ci("ring-shuffle-replacement")
 def test_another_schedule_is_rejected(name, schedule):
     model = CASES[name].model
     changed = replace(model, phases=[replace(model.phases[0], schedule=schedule)])
@@ -73,7 +75,7 @@ def test_the_law_of_the_branching_process():
     np.testing.assert_allclose(found, (6.191736, 48.2188, 0.310947), rtol=2e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_branching_process_is_far_from_crowded():
     def having(taken):
         # The two share what dividing and dying leave of a turn.
