@@ -82,6 +82,7 @@ def interrupted(monkeypatch):
         ),
     ],
 )
+@pytest.mark.in_ci("run dimerization *", "command?")
 def test_a_resumed_run_is_the_unbroken_one(interrupted, tmp_path, command):
     Path("rules.ant").write_text("-> X; k\nX = 0; k = 3; third := X / 3\nat X > 2: k = 0.1")
     assert "Resuming" not in jaxsim(f"{command} --out whole.nc").stderr
@@ -184,8 +185,8 @@ def test_a_killed_process_resumes(tmp_path):
     run = f"run birth_death --until 10 --points 3 --replicates {replicates}"
     # The threshold is lowered, so that the test does not depend on the machine's speed.
     program = (
-        "import runpy; from jaxsim.cli import batches; "
-        "batches._LONG_SECONDS = batches._LONG_RATIO = batches._FIRST_LOOK_SECONDS = 0; "
+        "import runpy; from jaxsim.cli import resuming; "
+        "resuming._LONG_SECONDS = resuming._LONG_RATIO = resuming._FIRST_LOOK_SECONDS = 0; "
         "runpy.run_module('jaxsim')"
     )
     arguments = f"{run} --out run.nc".split()
