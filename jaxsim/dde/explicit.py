@@ -96,7 +96,7 @@ def _looks_stiff(found: Sweep, limits: Tolerance) -> jax.Array:
     slopes, states = (jnp.abs(lax.stop_gradient(found.stiffness)) * weights[None]).max(1)
     change = (jnp.abs(terms[1]) * weights).max()
     # A step that accuracy limits changes the solution by more than the fifth root of `rtol`.
-    return (slopes > states) & ((3 * change) ** 5 < limits.relative)
+    return (slopes > states) & (change**5 < limits.relative)
 
 
 def _sweep(dynamics: Dynamics, guess: Sweep, current: Segment, fresh: Any, retried: Any) -> Sweep:
