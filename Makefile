@@ -39,6 +39,7 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/ssa.py
 	$(BIN)/python benchmarks/delays.py
 	$(BIN)/python benchmarks/dde.py
+	$(BIN)/python benchmarks/gradients.py
 	$(BIN)/python benchmarks/lattice.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/vmap.py

@@ -59,6 +59,7 @@ nav:
       - results.md
   - Solving and fitting:
       - dde.md
+      - gradients.md
       - fitting.md
       - tables.md
   - Scaling up:
