@@ -59,7 +59,8 @@ def main():
     for kind, size in (("neural", 60), ("neural", 200), ("coupled", 50)):
         found = benchmark.measure(cost, kind, size)
         print(
-            f"{kind}, {found['parameters']:,} parameters: a solve takes {found['solve'] * 1e3:.1f} ms, "
+            f"{kind}, {found['parameters']:,} parameters: "
+            f"a solve takes {found['solve'] * 1e3:.1f} ms, "
             f"and a gradient {found['gradient'] / found['solve']:.1f} solves. "
             f"It compiles in {found['first gradient']:.0f} s."
         )

@@ -85,8 +85,10 @@ def main():
             print(f"{path.stem}: first call {found['first_call']:.1f} s")
             for row in found["rows"]:
                 print(
-                    "  libRoadRunner at rtol {:.0e}: error {:.0e}, {:.1f} ms. jaxsim at {:.0e} takes "
-                    "{:.2f} times as long, and {:.2f} in a batch".format(*row)
+                    "  libRoadRunner at rtol {:.0e}: error {:.0e}, {:.1f} ms. "
+                    "jaxsim at {:.0e} takes {:.2f} times as long, and {:.2f} in a batch".format(
+                        *row
+                    )
                 )
 
 

@@ -14,7 +14,7 @@ import jaxsim as js
 methods = pytest.mark.parametrize("method", ["explicit", "stiff"])
 
 
-@pytest.fixture(params=["forward", "reverse"])
+@pytest.fixture(params=["forward", pytest.param("reverse", marks=pytest.mark.slow)])
 def solve(request):
     return functools.partial(js.solve, gradient=request.param)
 
@@ -73,6 +73,7 @@ def test_a_dose_and_a_lag(solve):
 
 
 @pytest.mark.slow
+@pytest.mark.in_ci("forward*")
 def test_doses_at_one_time_keep_their_own_derivatives(solve):
     model = js.DDE(lambda t, y, past, p: {"y": -y["y"]}, history={"y": 0})
 
@@ -103,6 +104,7 @@ def test_conditions_on_time_and_state_move_with_their_parameters(solve):
 
 @pytest.mark.slow
 @methods
+@pytest.mark.in_ci("*explicit", "forward-stiff")
 def test_a_state_dependent_lag_that_crosses_a_jump(solve, method):
     model = js.DDE(
         lambda t, y, past, p: {"y": -past(p["tau"] + p["b"] * y["y"] ** 2)["y"]},
@@ -118,6 +120,7 @@ def test_a_state_dependent_lag_that_crosses_a_jump(solve, method):
 
 
 @pytest.mark.slow
+@pytest.mark.in_ci("forward*")
 def test_a_sampled_history_with_a_jump_and_values_closed_over(solve):
     def final(x):
         history = js.History([-2, -0.5, -0.5, 0], {"y": jnp.array([x[1], x[1], 3, 1])})
@@ -130,6 +133,7 @@ def test_a_sampled_history_with_a_jump_and_values_closed_over(solve):
 
 
 @pytest.mark.slow
+@pytest.mark.in_ci("forward*")
 def test_derivatives_by_the_output_times_and_the_start(solve):
     def final(x):
         return solve(LINEAR, x[:1], t0=x[1])["y"][0]
@@ -138,6 +142,7 @@ def test_derivatives_by_the_output_times_and_the_start(solve):
 
 
 @pytest.mark.slow
+@pytest.mark.in_ci("forward*")
 def test_jit_and_vmap_agree_with_a_batch(solve):
     def final(tau):
         return solve(MACKEY_GLASS, [60], params={"tau": tau})["y"][..., 0]
@@ -158,17 +163,24 @@ def test_a_failed_member_leaves_the_others_gradients_alone(solve):
 
 
 @pytest.mark.slow
-def test_the_memory_of_reverse_mode_does_not_depend_on_the_steps(solve):
+@pytest.mark.in_ci("forward")
+def test_the_memory_of_a_gradient_does_not_depend_on_the_steps(solve):
     def gradient(tau, end):
-        return jax.grad(lambda x: solve(MACKEY_GLASS, end, params={"tau": x})["y"][0])(tau)
+        def final(tau):
+            return solve(MACKEY_GLASS, end, params={"tau": tau}, method="explicit")["y"][0]
+
+        return jax.grad(final)(tau)
 
     compiled = jax.jit(gradient).lower(14.0, jnp.ones(1)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 4e6
+    # What the manual allows for each mode.
+    most = 4e6 if solve.keywords["gradient"] == "forward" else 6e6 + 8 * (1500 + 25 * 4096)
+    assert compiled.memory_analysis().temp_size_in_bytes < most
     assert np.isfinite(found := compiled(14.0, jnp.array([1e5]))) and found != 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("duration", [0, 1e-15, 1e-6, 1])
+@pytest.mark.in_ci("forward*")
 def test_the_duration_of_an_infusion_down_to_zero(solve, duration):
     model = js.DDE(lambda t, y, past, p: {"y": -y["y"]}, history={"y": 0})
 
@@ -179,6 +191,7 @@ def test_the_duration_of_an_infusion_down_to_zero(solve, duration):
 
 
 @pytest.mark.slow
+@pytest.mark.in_ci("forward*")
 def test_a_fractional_power_of_a_drug_that_starts_and_ends_at_zero(solve):
     def rhs(t, y, past, p):
         return {"c": -p["k"] * y["c"], "e": past(2.0)["c"] ** 0.8}

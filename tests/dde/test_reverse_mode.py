@@ -38,6 +38,7 @@ def test_many_parameters_go_backward_unless_there_are_more_outputs(monkeypatch):
 
 
 @pytest.mark.parametrize("capacity", [64, 2**15])
+@pytest.mark.in_ci("64")
 def test_a_solve_far_longer_than_the_tape(capacity):
     """The small store has many checkpoints, and the large one has none."""
 
@@ -52,6 +53,7 @@ def test_a_solve_far_longer_than_the_tape(capacity):
 
 
 @pytest.mark.parametrize("gradient", ["forward", "reverse"])
+@pytest.mark.in_ci("reverse")
 def test_a_bouncing_ball_and_a_value_kept_from_a_trigger(gradient):
     events = [
         js.Event("h < 0", {"v": "-e * v", "h": 0}, priority=1),

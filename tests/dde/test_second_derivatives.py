@@ -19,6 +19,7 @@ def check(function, exact, point):
 
 
 @pytest.mark.parametrize("method", ["explicit", "stiff"])
+@pytest.mark.in_ci("explicit")
 def test_by_a_delay_after_a_jump(method):
     def final(x):
         params = {"a": x[0], "tau": x[1], "before": 0, "start": 1}
@@ -55,6 +56,7 @@ def test_by_the_time_of_a_dose_and_of_a_crossing_and_at_a_kink():
     check(final, exact, (0.7, 1, 3))
 
 
+@pytest.mark.exhaustive
 def test_by_the_time_of_a_stop():
     model = js.DDE(
         lambda t, y, past, p: {"x": -p["k"] * y["x"]},
@@ -69,6 +71,7 @@ def test_by_the_time_of_a_stop():
     check(stop, lambda x: jnp.log(8 / jnp.sqrt(x[1])) / x[0], (2, 3))
 
 
+@pytest.mark.exhaustive
 def test_by_many_parameters_and_no_further():
     model = js.DDE(
         lambda t, y, past, p: {"y": -(p["k"] ** 2).sum() * y["y"]},
