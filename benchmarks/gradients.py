@@ -48,10 +48,10 @@ def cost(kind, size):
         return (found["x"] ** 2).sum()
 
     found = {"parameters": sum(each.size for each in params.values())}
-    for name, function in (("solve", jax.jit(loss)), ("gradient", jax.jit(jax.grad(loss)))):
-        found[f"first {name}"] = timed(lambda f=function: jax.block_until_ready(f(params)))[0]
-        found[name] = best_of(lambda f=function: jax.block_until_ready(f(params)), repeats=10)[0]
-    return found
+    for name, function in (("solve", loss), ("gradient", jax.grad(loss))):
+        found["compiling"], run = timed(lambda f=function: jax.jit(f).lower(params).compile())
+        found[name] = best_of(lambda f=run: jax.block_until_ready(f(params)), repeats=10)[0]
+    return found | {"bytes": run.memory_analysis().temp_size_in_bytes}
 
 
 def main():
@@ -62,7 +62,7 @@ def main():
             f"{kind}, {found['parameters']:,} parameters: "
             f"a solve takes {found['solve'] * 1e3:.1f} ms, "
             f"and a gradient {found['gradient'] / found['solve']:.1f} solves. "
-            f"It compiles in {found['first gradient']:.0f} s."
+            f"It compiles in {found['compiling']:.0f} s, and needs {found['bytes'] / 1e6:.0f} MB."
         )
 
 

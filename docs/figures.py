@@ -3,7 +3,8 @@
 python docs/figures.py [PAGE ...]
 
 A picture that directly follows a `python` block is the last figure that the block drew. A page's
-blocks run in order, in an empty folder with the SBML files of docs/, up to its last picture.
+blocks run in order, in an empty folder with the SBML files of docs/, up to its last picture. The
+chart of speeds is drawn from the first table of its page.
 """
 
 import contextlib
@@ -34,7 +35,21 @@ def save(path: Path) -> None:
     print(f"{path.name}: {path.stat().st_size / 1000:.0f} kB")
 
 
+def chart_of_speeds(page: Path) -> None:
+    rows = re.findall(r"^\| (.+?) \| (.+?) \| .+ \| \*\*([\d.]+)\*\* \|$", page.read_text(), re.M)
+    axes = pyplot.figure(figsize=(8, 0.9 + 0.35 * len(rows))).subplots()
+    bars = axes.barh([f"{work}: {peer}" for work, peer, _ in rows], [float(x) for *_, x in rows])
+    axes.bar_label(bars, padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set(xscale="log", xlabel="jaxsim's speed over the peer's, on one core", xmargin=0.1)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    save(page.parent / "images" / "performance.png")
+
+
 def draw(page: Path) -> None:
+    if page.name == "performance.md":
+        chart_of_speeds(page)
     blocks = BLOCK.findall(page.read_text())
     while blocks and not blocks[-1][1]:
         blocks.pop()

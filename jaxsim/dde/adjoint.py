@@ -77,15 +77,14 @@ def gradient(
     task = dataclasses.replace(task, directions=(None,))
 
     def run() -> tuple[Ending, jax.Array]:
-        return jax.jvp(lambda x: ((), _reverse(task, inputs_at, x)), (point,), (direction,), True)[
-            2
-        ]
+        def unused_derivative(point: jax.Array) -> PyTree:
+            return (), _reverse(task, inputs_at, point)
 
-    return (
-        one_cpu_kernel(lambda: without_scatters(run), joins_numbers=True)
-        if task.one_kernel
-        else run()
-    )
+        return jax.jvp(unused_derivative, (point,), (direction,), has_aux=True)[2]
+
+    if not task.one_kernel:
+        return run()
+    return one_cpu_kernel(lambda: without_scatters(run), joins_numbers=True)
 
 
 def _reverse(
@@ -121,13 +120,11 @@ def _reverse(
         reached = steps.outputs_before(last)
         cotangents = steps.back_to(left, tape, store, last, reached, so_far.cotangents)
         ending = Ending(status, position.time, position.attempts, store.stored, reached)
-        depth = ((np.arange(slots) < depth) & (checkpoints.store.stored < left)).sum(
-            dtype=jnp.int32
-        )
+        useful = (np.arange(slots) < depth) & (checkpoints.store.stored < left)
         return _Progress(
             jnp.where(status == TURNED_STIFF, 0, left),
             checkpoints,
-            depth,
+            useful.sum(dtype=jnp.int32),
             cotangents,
             choose(so_far.left == _UNKNOWN, ending, so_far.ending),
         )
@@ -194,7 +191,7 @@ def _run_on(
 
     def advance(carry: tuple[_Run, Tape]) -> tuple[_Run, Tape]:
         (before, store), tape = carry
-        store = store.with_latest(before.segment, before.breakpoint)
+        store = store.with_latest(before.segment, before.breakpoint, task.writes_in_a_loop)
         after, taken = step.take(task, inputs, schedule, store, before)
         tape = tape.with_step(task, store, before, after, taken)
         sound = step.Taken(*(each & (after.status == 0) for each in taken))

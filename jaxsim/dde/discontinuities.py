@@ -281,4 +281,6 @@ def first_crossing(
     bend = jnp.abs(jnp.diff(signals, 2, axis=0)).max(0)
     rise = signals.max(0) - signals.min(0)
     noise = 1e-4 * jnp.abs(signals).max(0)
-    return Cut(found, time, jnp.any(bend > 0.2 * rise + noise))
+    # Over a few roundings of the time, any function of it looks like stairs.
+    resolved = end - start > 64 * tie(end, dynamics.inputs.t0)
+    return Cut(found, time, resolved & jnp.any(bend > 0.2 * rise + noise))

@@ -1,5 +1,6 @@
 """What a solve that failed says: the member, the time, the cause and what to change."""
 
+import math
 import warnings
 from collections.abc import Iterable
 
@@ -96,11 +97,12 @@ def check_single_precision(
     """
     limits, columns = np.finfo(np.float32), problem.columns
     largest = np.abs(np.where(np.isfinite(values), values, 0)).reshape(-1, values.shape[-1]).max(0)
+    names = np.repeat(columns.names, [math.prod(shape) for _, shape in columns.shapes])
     largest[[columns.span(name).start for name in internal]] = 0
     large, small = largest > limits.max, (largest > 0) & (largest < limits.tiny)
     for column in np.flatnonzero(large if large.any() else small)[:1]:
-        message = Message(  # A network's columns are single numbers.
-            f"{columns.names[column]!r} reaches {largest[column]:.2g} at most, which a result in "
+        message = Message(
+            f"{str(names[column])!r} reaches {largest[column]:.2g} at most, which a result in "
             "single precision cannot hold; ",
             Phrase("set jax_enable_x64"),
         )

@@ -85,11 +85,10 @@ def _sparse_product(rows: Sequence[Sequence[tuple[int, float]]], vector: jax.Arr
     by_width = collections.defaultdict(list)
     for index, row in enumerate(rows):
         by_width[1 << max(len(row) - 1, 1).bit_length()].append(index)
-    # The barriers keep XLA from computing an entry again for each of its readers.
-    sums, vector = [], jax.lax.optimization_barrier(vector)
+    sums = []
     for width, indexes in by_width.items():
         padded = [[*rows[i], *[(len(vector) - 1, 0)] * (width - len(rows[i]))] for i in indexes]
         columns, gains = np.moveaxis(np.array(padded), -1, 0)
         sums.append((take(vector, columns.astype(int)) * gains.astype(vector.dtype)).sum(1))
-    joined = jax.lax.optimization_barrier(jnp.concatenate(sums))
+    joined = jnp.concatenate(sums)
     return take(joined, np.argsort(np.concatenate(list(by_width.values()))))

@@ -64,7 +64,9 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
 
         def advance(carry: _Carry) -> _Carry:
             before = carry.position
-            store = carry.store.with_latest(before.segment, before.breakpoint)
+            store = carry.store.with_latest(
+                before.segment, before.breakpoint, task.writes_in_a_loop
+            )
             after, taken = step.take(task, inputs, schedule, store, before)
             if task.lockstep:
                 live = unfinished(carry)

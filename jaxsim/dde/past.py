@@ -115,8 +115,14 @@ class Store(NamedTuple):
     def breakpoint(self, number: jax.Array) -> Breakpoint:
         return self._get(self.breakpoints, number)
 
-    def with_latest(self, segment: Segment, breakpoint: Breakpoint) -> "Store":
-        """Write the newest of each. XLA would copy a ring that a loop read before it wrote."""
+    def with_latest(
+        self, segment: Segment, breakpoint: Breakpoint, in_a_loop: bool = False
+    ) -> "Store":
+        """Write the newest of each. XLA would copy a ring that a loop read before it wrote.
+
+        It would also repeat the write of a breakpoint, on a copy, to read those of several lags.
+        A write `in_a_loop` of one turn is out of its reach.
+        """
 
         def put(ring: Any, newest: Any, count: jax.Array) -> Any:
             slot = (count - 1) & (self.capacity - 1)
@@ -128,21 +134,29 @@ class Store(NamedTuple):
                 newest,
             )
 
-        segments = put(self.segments, segment, self.stored)
+        def put_breakpoint(_: Any, ring: Breakpoint) -> Breakpoint:
+            return put(ring, breakpoint, self.breakpoints_stored)
+
+        if in_a_loop:
+            one = jnp.minimum(self.breakpoints_stored, 1)
+            breakpoints = lax.fori_loop(jnp.int32(0), one, put_breakpoint, self.breakpoints)
+        else:
+            breakpoints = put_breakpoint(0, self.breakpoints)
         return self._replace(
-            segments=segments,
-            breakpoints=put(self.breakpoints, breakpoint, self.breakpoints_stored),
+            segments=put(self.segments, segment, self.stored), breakpoints=breakpoints
         )
 
     def next_to_go(self) -> tuple[Segment, Breakpoint]:
         """What the next segment and the next breakpoint will overwrite."""
         return self._get(self.segments, self.stored), self.breakpoint(self.breakpoints_stored)
 
-    def rewound(self, overwritten: tuple[Segment, Breakpoint] | None, breakpoint: Any) -> "Store":
+    def rewound(
+        self, overwritten: tuple[Segment, Breakpoint] | None, breakpoint: Any, in_a_loop: bool
+    ) -> "Store":
         """As it was before the latest step, which may have added a `breakpoint`."""
         counts = self.breakpoints_stored - breakpoint
         store = self._replace(breakpoints_stored=counts + 1)
-        store = store if overwritten is None else store.with_latest(*overwritten)
+        store = store if overwritten is None else store.with_latest(*overwritten, in_a_loop)
         return store._replace(stored=self.stored - 1, breakpoints_stored=counts)
 
     def start_of(self, number: jax.Array, current: Segment) -> jax.Array:

@@ -84,6 +84,11 @@ class Task:
     # For each order of derivative, the name of the mapped axis of its directions, or None.
     directions: tuple[str | None, ...] = ()
 
+    @property
+    def writes_in_a_loop(self) -> bool:
+        """See `Store.with_latest`. Only XLA's form for a CPU needs it."""
+        return len(self.problem.lags) > 1 and not (self.lockstep or self.compiler)
+
 
 class Inputs(NamedTuple):
     """The numbers of one member. `outputs` are counted from `t0`, like all times in the solver."""

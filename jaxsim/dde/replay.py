@@ -131,7 +131,9 @@ class Replay:
         def reverse_one(carry: PyTree) -> PyTree:
             store, after, outputs, found = carry
             entry = tape.entry(store.stored - 1)
-            store = store.rewound(entry.overwritten, entry.taken.adds_breakpoint)
+            store = store.rewound(
+                entry.overwritten, entry.taken.adds_breakpoint, self.task.writes_in_a_loop
+            )
             segment = _zeros(entry.segment)
             if self.task.problem.reads_past:
                 # The last step's row is cleared only now: XLA copies a ring that is read first.

@@ -177,8 +177,13 @@ def _solve(
     batch = Batch(task, has_rows, _self_test, switches, gradient, largest)
     with away_from_tpu(needs_double):
         task, solved = _until_it_fits(batch, inputs, options, values.size or 1)
-    status = _known(solved.ending.status) if options.throw else None
-    if status is not None and status.any():
+    status = _known(solved.ending.status)
+    # Single precision cannot resolve a fast transient that begins late, as after a dose.
+    too_coarse = switches and dtype == np.float32 and np.any(status == Status.TOLERANCE_NOT_MET)
+    if too_coarse and not is_traced(inputs):
+        with jax.enable_x64(True):
+            return _solve(model, asked, returned, options)
+    if options.throw and status is not None and status.any():
         message = describe_failure(task, solved.ending, t0, options.max_steps, method)
         raise SimulationError(message, replicate=int(np.flatnonzero(status)[0]))
     found, recorded = solved.values, solved.ending.recorded

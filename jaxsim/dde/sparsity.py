@@ -113,8 +113,6 @@ def _carried(equation: JaxprEqn, operands: list[np.ndarray], given: list[Any]) -
     match equation.primitive.name:
         case name if name in _ELEMENTWISE:
             return [functools.reduce(operator.or_, operands)]
-        case "optimization_barrier":
-            return operands
         case "squeeze":
             return [first.reshape(shape)]
         case "reshape" if params["dimensions"] is None:

@@ -79,3 +79,20 @@ def test_refusals(event, message):
     model = js.DDE(lambda t, y, past, p: y, history={"x": 1, "row": np.ones(2)}, events=[event])
     with pytest.raises(js.ModelError, match=message):
         js.solve(model, [1])
+
+
+@pytest.mark.slow
+def test_an_event_on_a_recurring_discontinuity_costs_no_more_steps():
+    model = js.DDE(
+        lambda t, y, past, p: {"x": -0.3 * past(p["tau"])["x"]},
+        history={"x": 1},
+        params={"tau": 1.0, "when": 3.0},
+        events=[js.Event("time >= when", {"x": "x + 1"})],
+    )
+    lags = np.arange(5, 30) / 10
+    on, off = (
+        js.solve(model, [12.05], params={"tau": lags, "when": np.round(3 * lags, 1) + shift})
+        for shift in (0, 1e-7)
+    )
+    assert_allclose(on["x"], off["x"], atol=1e-6)
+    assert (on.steps < 2 * off.steps).all()

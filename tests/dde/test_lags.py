@@ -1,5 +1,7 @@
 """Neutral equations, and equations with many lags."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -72,3 +74,20 @@ def test_many_lags_take_few_more_steps_at_the_same_accuracy():
     few, many = solve(5), solve(100)
     assert many.steps <= 5 * few.steps
     assert_allclose(many["x"], solve(100, rtol=1e-12)["x"], atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.xla
+def test_no_step_copies_the_stored_past():
+    """XLA may decide to, and a step then costs as much as the store is long."""
+
+    def rhs(t, y, past, p):
+        return {"y": past(0.7)["y"] - past(1 + y["y"] ** 2)["y"] + past.derivative(2)["y"] / 9}
+
+    model = js.DDE(rhs, history={"y": 1})
+    solve = jax.jit(lambda times: js.solve(model, times, method="explicit")["y"])
+    text = solve.lower(jnp.ones(1)).compile().as_text()
+    bodies = set(re.findall(r"body=(%[\w.\-]+)", text))
+    loops = [part for part in text.split("\n\n") if part.partition(" ")[0] in bodies]
+    assert any("[4096]" in loop for loop in loops)
+    assert not any(re.search(r"\[4096\S* copy\(", loop) for loop in loops)

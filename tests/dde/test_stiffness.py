@@ -196,3 +196,15 @@ def test_a_solution_that_ends_says_where_and_soon():
     root = js.DDE(lambda t, y, past, p: {"y": -1 / y["y"]}, history={"y": 2})
     with pytest.raises(js.SimulationError, match="t = 2: "):
         js.solve(root, [5])
+
+
+@pytest.mark.slow
+def test_a_fast_transient_late_in_single_precision():
+    model = js.DDE(
+        lambda t, y, past, p: {"free": -1e5 * y["free"], "bound": 1e5 * y["free"] - y["bound"]},
+        history={"free": 0, "bound": 0},
+    )
+    with jax.enable_x64(False):
+        found = js.solve(model, [504, 505], doses=js.Dose(504, "free", 100))["bound"]
+    assert found.dtype == np.float32
+    assert_allclose(found, [0, 100 / np.e / (1 - 1e-5)], 1e-6, atol=1e-3)
