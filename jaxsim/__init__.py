@@ -18,6 +18,7 @@ from jaxsim.results.histograms import Histogram
 from jaxsim.results.loading import load_result
 from jaxsim.results.merging import merge
 from jaxsim.results.result import LatticeResult, Result, Solution
+from jaxsim.results.state import State
 from jaxsim.results.status import Status
 from jaxsim.ssa.stepper import Stepper
 from jaxsim.sweeps.running import sweep
@@ -37,6 +38,7 @@ __all__ = [
     "Result",
     "SimulationError",
     "Solution",
+    "State",
     "Status",
     "Stepper",
     "__version__",

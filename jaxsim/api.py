@@ -9,13 +9,14 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxsim.backend.devices import tracing
 from jaxsim.dde.solving import MAX_STEPS, Options, solve_model
 from jaxsim.ensemble.progress import Progress, shown_progress
 from jaxsim.ensemble.saving import read_save_options
 from jaxsim.lattice import request as lattice_request
 from jaxsim.lattice.simulation import simulate_lattice
 from jaxsim.lattice.stepper import trace_lattice
-from jaxsim.model.arguments import positive_count
+from jaxsim.model.arguments import LARGEST_COUNT, positive_count
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import Argument, ModelError, Phrase
 from jaxsim.model.events import Dose
@@ -24,6 +25,7 @@ from jaxsim.model.network import Network, replace
 from jaxsim.network.request import MAX_EVENTS, read_request
 from jaxsim.readers.files import find_model, is_sbml, read_python
 from jaxsim.results.result import LatticeResult, Result, Solution
+from jaxsim.results.state import State
 from jaxsim.ssa.simulation import simulate_network
 from jaxsim.ssa.trace import trace_network
 
@@ -119,6 +121,8 @@ class _SimulateOptions(TypedDict, total=False):
     capacity: int | None
     progress: Progress | bool | None
     audit: bool
+    state: State | None
+    save_state: bool
 
 
 @overload
@@ -151,6 +155,8 @@ def simulate(
     capacity: int | None = None,
     progress: Progress | bool | None = None,
     audit: bool = False,
+    state: State | None = None,
+    save_state: bool = False,
 ) -> Result | LatticeResult:
     """Run independent exact replicates of a model, for a `Result` or a `LatticeResult`.
 
@@ -186,6 +192,9 @@ def simulate(
             agents.
         progress: True shows a bar, and a function is given the fraction done now and then.
         audit: For a lattice, whether to check its invariants at every step.
+        state: The `state` of an earlier run, to go on from. With its key, `params` and `doses`,
+            the paths are those of an unbroken run.
+        save_state: Whether the result is to have a `state`.
 
     Examples:
         Births at the rate 100 for one unit of time give a Poisson count with mean and variance 100:
@@ -204,6 +213,8 @@ def simulate(
             doses=doses,
             max_events=max_events != MAX_EVENTS,
             algorithm=algorithm != "auto",
+            state=state is not None,
+            save_state=save_state,
         )
         asked = lattice_request.read_request(
             model,
@@ -234,6 +245,8 @@ def simulate(
         algorithm=algorithm,
         max_events=max_events,
         capacity=capacity,
+        state=state,
+        save_state=save_state,
     )
     with showing as report:
         return simulate_network(request, keep(request.times), throw, report)
@@ -262,6 +275,7 @@ def trace(
     algorithm: str = "auto",
     max_events: int = MAX_EVENTS,
     capacity: int | None = None,
+    state: State | None = None,
 ) -> "pandas.DataFrame":
     """Replay one replicate of `simulate`, as a table with a row for each step or turn.
 
@@ -286,6 +300,7 @@ def trace(
             doses=doses,
             max_events=max_events != MAX_EVENTS,
             algorithm=algorithm != "auto",
+            state=state is not None,
         )
         read = functools.partial(lattice_request.read_request, model, times, **common)
         if replicates is not None:
@@ -295,12 +310,18 @@ def trace(
     given["pending"] = pending
     common |= {"doses": doses, "algorithm": algorithm, "max_events": max_events}
     read_network = functools.partial(read_request, stochastic(model), times, **common)
-    if replicates is not None:
-        request = read_network(replicates=replicates, **given)
-        queued = frozenset(name for name, each in request.pending.items() if each.ndim > 1)
-        varied = dict.fromkeys(given, request.values.batched) | {"pending": queued}
+    request = read_network(replicates=replicates, state=state, **given)
+    if tracing() or request.traced:
+        raise ModelError("trace returns a table, so it cannot run under jit or vmap")
+    queued = frozenset(name for name, each in request.pending.items() if each.ndim > 1)
+    varied = dict.fromkeys(given, request.values.batched) | {"pending": queued}
+    rows = any(name in varied[argument] for argument in given for name in given[argument] or ())
+    if rows or replicates is not None or state is not None and len(state) > 1:
         given = _for_one(given, varied, request.replicates, replicate)
-    return trace_network(read_network(replicates=None, **given), replicate, last)
+        state = state[replicate - request.first] if state is not None and len(state) > 1 else state
+    replicate = positive_count(replicate, "replicate", LARGEST_COUNT - 1, smallest=0)
+    alone = read_network(replicates=range(replicate, replicate + 1), state=state, **given)
+    return trace_network(alone, last)
 
 
 def _for_one(

@@ -49,7 +49,7 @@ _PLAIN = frozenset(
     scan select_n sign sin sinh slice split sqrt square squeeze stack stop_gradient sub tan tanh
     transpose unstack while xor bitcast_convert_type complex imag real shift_left
     shift_right_arithmetic shift_right_logical optimization_barrier
-    xla_metadata_value pmax log2 reduce""".split()  # noqa: SIM905
+    xla_metadata_value pmax log2 reduce erf_inv""".split()  # noqa: SIM905
 )
 
 
@@ -69,7 +69,10 @@ def unsplit_lanes(operations: int, bytes_read: int) -> int:
 
 
 def one_cpu_kernel(
-    compute: Callable[[], Tree], if_it_fits: bool = False, joins_numbers: bool = False
+    compute: Callable[[], Tree],
+    if_it_fits: bool = False,
+    joins_numbers: bool = False,
+    updates: Any = None,
 ) -> Tree:
     """Have XLA:CPU compile `compute`, loops included, as one piece of machine code.
 
@@ -79,7 +82,7 @@ def one_cpu_kernel(
     `compile_for_cpu`, `jit_for_cpu` or `hinted_if_accepted`.
 
     With `joins_numbers`, the single numbers that it reads are passed as one array. XLA would
-    compile a small program to fetch each.
+    compile a small program to fetch each. `updates` is an array that it changes in place.
     """
     if not _hints_on.value:
         return compute()
@@ -97,7 +100,8 @@ def one_cpu_kernel(
 
     def with_witness() -> tuple[Tree, Any]:
         # JAX 0.10 aborts the process if optimisation leaves an input of the kernel unread.
-        firsts = [jnp.real(x[(0,) * x.ndim]).astype(jnp.float32) for x in passed.values() if x.size]
+        read = [x for i, x in passed.items() if x.size and (i < 0 or inputs[i] is not updates)]
+        firsts = [jnp.real(x[(0,) * x.ndim]).astype(jnp.float32) for x in read]
         given = passed | dict(zip(joined, jnp.unstack(passed[-1]) if joined else (), strict=True))
         results = jax.core.eval_jaxpr(jaxpr, [given[index] for index in range(len(inputs))])
         return jax.tree.unflatten(jax.tree.structure(shapes), results), sum(firsts)

@@ -31,6 +31,14 @@ PRELUDE = """\
 #include <string.h>
 #define DEVICE
 #define SHIFTED_LEFT(a, b) ((b) < 32 ? (a) << (b) : 0)
+// C has no inverse error function. Newton's method on log erfc converges from above.
+inline double erfinv(double y) {
+  double tail = 1 - fabs(y), x = sqrt(-log(tail));
+  for (int i = 0; i < 8 && tail > 0; ++i)
+    x += log(erfc(x) / tail) * erfc(x) * exp(x * x) * 0.886226925452758;
+  return copysign(x, y);
+}
+inline float erfinvf(float y) { return (float)erfinv(y); }
 #endif
 
 template <class To, class From> DEVICE inline To bit_cast(From from) {
@@ -56,9 +64,9 @@ _INFIX: dict[str, tuple[str, Any]] = {
     "ge": (">=", np.greater_equal),
 }  # fmt: skip
 ELEMENTWISE = frozenset(
-    """abs bitcast_convert_type clamp convert_element_type div is_finite le_to logistic lt_to max
-    min neg not pow rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
-    sign""".split()  # noqa: SIM905
+    """abs bitcast_convert_type clamp convert_element_type div erf_inv is_finite le_to logistic
+    lt_to max min neg not pow rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign""".split()  # noqa: SIM905
 ).union(_LIBRARY, _INFIX)
 _ALSO_FOLDED = {"max": np.maximum, "min": np.minimum, "not": np.invert}
 
@@ -147,6 +155,7 @@ def _real(name: str, params: Mapping[str, Any], dtype: np.dtype, a: str, b: str 
     return {
         "abs": f"fabs{f}({a})",
         "div": f"{a} / {b}",
+        "erf_inv": f"erfinv{f}({a})",
         "is_finite": f"fabs{f}({a}) <= {text(np.finfo(dtype).max)}",
         "logistic": f"{one} / ({one} + exp{f}(-{a}))",
         "neg": f"-{a}",

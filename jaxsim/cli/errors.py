@@ -21,11 +21,13 @@ _OPTIONS = {
     "histogram_times": "--histogram-time",
     "columns": "--column",
     "outputs": "--output",
+    "state": "--continue",
     "pending": "pending=, from Python",
 }
 _PHRASES = {
     "solve": "jaxsim solve",
     "simulate": "jaxsim run",
+    "model.with_size(V)": "--size V",
     "member 0": "the solve",
     "set jax_enable_x64": "pass --precision double",
     "Reaction(delay=) or Network.with_delay": "--delay",
@@ -76,7 +78,9 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
 def _warnings_as_lines() -> Iterator[None]:
     """Without the line of source code that Python would show."""
     usual = warnings.formatwarning
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_, **__: (
+        f"warning: {with_flags(getattr(message, 'args', [message])[0])}\n"
+    )  # type: ignore[assignment]
     try:
         yield
     finally:

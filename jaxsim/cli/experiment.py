@@ -10,6 +10,7 @@ import inspect
 import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 import jax
@@ -20,20 +21,23 @@ from jaxsim.cli import options
 from jaxsim.cli.errors import with_flags
 from jaxsim.cli.options import Precision
 from jaxsim.model.dde import DDE
+from jaxsim.model.draws import DRAWS
 from jaxsim.model.errors import ModelError, describe_unknown
-from jaxsim.model.events import FIELDS, Dose
+from jaxsim.model.events import FIELDS, Dose, Event
 from jaxsim.model.lattice.model import Model
-from jaxsim.model.network import Network, find_reaction
+from jaxsim.model.network import Network, find_reaction, replace
 from jaxsim.model.parsing import Formula
 from jaxsim.network.request import LARGEST_CAPACITY, MAX_EVENTS
+from jaxsim.results.loading import load_result
+from jaxsim.results.result import Result
 
 Delays = Annotated[
     list[str] | None,
     typer.Option(
         "--delay",
         metavar="REACTION=VALUE",
-        help="Have a reaction's products appear after a delay: a number or a parameter's name. "
-        "Repeatable.",
+        help="Have a reaction's products appear after a delay: a number, a parameter's name or a "
+        "formula such as 'gamma(3, 2)'. Repeatable.",
     ),
 ]
 Held = Annotated[
@@ -60,7 +64,9 @@ Doses = Annotated[
     ),
 ]
 
+_DRAW = re.compile(rf"\b({'|'.join(DRAWS)})\s*\(")
 _SETTINGS = [field for field in FIELDS if field != "amount"]
+_FLAGS = {"settings": "--set", "earlier": "--continue"}
 # A comma that is not before a setting belongs to a formula, as in max(a, b).
 _SEPARATOR = re.compile(r",(?=\s*\w+\s*=(?!=))")
 
@@ -73,7 +79,7 @@ def _with_delays(
     settings: Mapping[str, float],
 ) -> Network:
     """A delay may name a parameter that the model lacks, if `--set` gives it a value."""
-    delays = _read_delays(given)
+    delays = _by_reaction("--delay", given)
     holds = {name.strip(): True for name in held}
     for name in map(str.strip, not_held):
         if holds.setdefault(name, False):
@@ -100,16 +106,35 @@ def _with_delays(
     return model
 
 
-def _read_delays(given: Sequence[str]) -> dict[str, str]:
+def _by_reaction(flag: str, given: Sequence[str]) -> dict[str, str]:
     delays: dict[str, str] = {}
     for option in given:
         name, _, text = (part.strip() for part in option.rpartition("="))
         if not (name and text):
-            raise ModelError(f"--delay needs REACTION=VALUE, as in --delay R1=2.5, not {option!r}")
+            raise ModelError(f"{flag} needs REACTION=VALUE, as in {flag} R1=2.5, not {option!r}")
         if name in delays:
-            raise ModelError(f"--delay is given twice for {name!r}")
+            raise ModelError(f"{flag} is given twice for {name!r}")
         delays[name] = text
     return delays
+
+
+def _with_draws(model: Network, settings: Sequence[str]) -> Network:
+    """`--set` options whose value is drawn for each replicate become formulas of the model."""
+    for name, _, formula in (map(str.strip, each.partition("=")) for each in settings):
+        group = "species" if options.sort_settings(model, {name: 0})[1] else "params"
+        model = replace(model, **{group: {**getattr(model, group), name: formula}})
+    return model
+
+
+def _with_bursts(model: Network, given: Sequence[str]) -> Network:
+    for name, size in _by_reaction("--burst", given).items():
+        reactions, index = (
+            list(model.reactions),
+            find_reaction(model.reactions, model._definition, name),
+        )
+        reactions[index] = dataclasses.replace(reactions[index], burst=size)
+        model = replace(model, reactions=reactions)
+    return model
 
 
 def read_regimen(given: Sequence[str], defined: Mapping[str, Any], start: float) -> list[Dose]:
@@ -173,31 +198,67 @@ class Experiment:
     delay: Delays = None
     hold: Held = None
     no_hold: NotHeld = None
+    burst: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="REACTION=SIZE",
+            help="Have a reaction make its products so many times over, as in 'R1=geometric(5)'. "
+            "Repeatable.",
+        ),
+    ] = None
+    stop: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TRIGGER", help="End where this is true, as in 'X >= 20'. Repeatable."
+        ),
+    ] = None
     to_molecules: options.ToMolecules = False
+    size: Annotated[
+        float | None,
+        typer.Option(
+            metavar="V",
+            help="Molecules in one unit of amount, for a model in concentrations. "
+            "Other options are then in molecules.",
+        ),
+    ] = None
 
     def _read(self) -> Mapping[str, Any]:
         defined = read_source(self.source, False, self.to_molecules)
         continuous(defined["model"])
         return defined
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, resumed: float | None = None) -> dict[str, Any]:
         """What `jaxsim.simulate`, `jaxsim.trace` and `jaxsim.solve` all take."""
-        defined, settings = self._read(), options.read_settings(self.settings)
+        defined, drawn = self._read(), [*filter(_DRAW.search, self.settings or ())]
+        settings = options.read_settings([x for x in self.settings or () if x not in drawn])
         model, delaying = defined["model"], (self.delay or [], self.hold or [], self.no_hold or [])
+        if not isinstance(model, Network):
+            given: dict[str, Any] = {"--burst": self.burst, "--size": self.size is not None}
+            options.refuse(given | {"A draw in --set": drawn}, "a network", model.name)
         if isinstance(model, Model):
             given = dict(zip(("--delay", "--hold", "--no-hold"), delaying, strict=True))
-            options.refuse(given | {"--dose": self.dose}, "a network", model.name)
+            options.refuse(
+                given | {"--dose": self.dose, "--stop": self.stop}, "a network", model.name
+            )
         elif not isinstance(model, DDE):
+            model = model if self.size is None else model.with_size(self.size)
             model = _with_delays(model, *delaying, settings)
+            model = _with_draws(_with_bursts(model, self.burst or ()), drawn)
         elif any(delaying):
             raise ModelError(
                 f"--delay, --hold and --no-hold are for reactions, and {model.name!r} is a DDE; "
                 "if its lag is a parameter, use --set"
             )
+        if self.stop:
+            stops = [Event(trigger, {}, fires_at_start=True, stop=True) for trigger in self.stop]
+            change: Any = replace if isinstance(model, Network) else dataclasses.replace
+            model = change(model, events=[*model.events, *stops])
         params, initial = options.sort_settings(model, settings)
         return {
             "model": model,
-            "times": options.output_times(defined, self.start, self.until, self.points),
+            "times": options.output_times(
+                defined, self.start if resumed is None else resumed, self.until, self.points
+            ),
             "params": params,
             "initial": initial,
             "doses": read_regimen(self.dose or [], defined, self.start),
@@ -214,7 +275,7 @@ class Experiment:
         words = [f"./{self.source}" if self.source.startswith("-") else self.source]
         for field in dataclasses.fields(self)[1:]:
             value = getattr(self, field.name)
-            flag = "--set" if field.name == "settings" else f"--{field.name.replace('_', '-')}"
+            flag = _FLAGS.get(field.name, f"--{field.name.replace('_', '-')}")
             if value is True:
                 words.append(flag)
             elif value != field.default:
@@ -277,19 +338,40 @@ class Simulation(Experiment):
             "or a lattice more agents. By default, room is made as needed.",
         ),
     ] = None
+    earlier: Annotated[
+        Path | None,
+        typer.Option(
+            "--continue",
+            metavar="FILE",
+            help="Go on from the end of a run that was saved with --save-state. With its options, "
+            "the paths are those of an unbroken run.",
+        ),
+    ] = None
+
+    @functools.cached_property
+    def continued(self) -> Result | None:
+        found = load_result(self.earlier) if self.earlier else None
+        if self.earlier and getattr(found, "_state", None) is None:
+            raise ModelError(f"{self.earlier} has no state; make it with jaxsim run --save-state")
+        return found
 
     def _read(self) -> Mapping[str, Any]:
         defined = read_source(self.source, self.discrete_mass_action, self.to_molecules)
         if isinstance(model := defined["model"], Model):
             given = {"--max-events": self.max_events, "--algorithm": self.algorithm != "auto"}
-            options.refuse(given, "a network", model.name)
+            options.refuse(given | {"--continue": self.earlier}, "a network", model.name)
         else:
             stochastic(model)
         return defined
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, resumed: float | None = None) -> dict[str, Any]:
         """What both `jaxsim.simulate` and `jaxsim.trace` take."""
-        return super().arguments() | {
+        state = self.continued.state if self.continued else None
+        arguments = super().arguments(resumed if state is None else float(state.time))
+        if state is not None:
+            # The state has the counts that any --set gave to the first run.
+            arguments |= {"state": state, "initial": None, "params": arguments["params"] or None}
+        return arguments | {
             "key": jax.random.key(self.seed),
             "precision": self.precision.value,
             "algorithm": self.algorithm.value,

@@ -71,7 +71,20 @@ def ensemble_summary(result: Ensemble) -> list[str]:
         return list(map(format, statistics[:, -1], (".6g", ".6g", whole, whole)))
 
     heading = [f"At time {float(result.times[-1]):g}", "mean", "sd", "min", "max"]
-    return summary(result, heading, cells, host.host_statistics)
+    return [*summary(result, heading, cells, host.host_statistics), *stop_lines(result)]
+
+
+def stop_lines(result: Run) -> list[str]:
+    if "stopped_at" not in result._by_row():
+        return []
+    times = np.atleast_1d(result._by_row()["stopped_at"])
+    reached = times[np.isfinite(times)]
+    if not len(reached) or not result._has_rows:
+        return [f"Stopped at time {reached[0]:.6g}" if len(reached) else "Not stopped"]
+    return [
+        f"{len(reached):,} of {counted(len(times), 'replicate')} stopped, at a mean time of "
+        f"{reached.mean():.6g} with sd {reached.std():.6g}"
+    ]
 
 
 def summary(

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import re
 import time
+import zlib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -51,12 +52,13 @@ class Save(enum.StrEnum):
 @dataclasses.dataclass(frozen=True)
 class Sampling:
     replicates: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="N|A:B",
-            help="Independent runs; or those numbered from A up to, but not including, B.",
+            help="Independent runs; or those numbered from A up to, but not including, B. "
+            "By default 1,000, or those of --continue.",
         ),
-    ] = "1000"
+    ] = None
     save: Annotated[
         Save | None,
         typer.Option(
@@ -88,7 +90,13 @@ class Sampling:
         bool, typer.Option("--audit", help="Check a lattice's invariants at every step.")
     ] = False
 
-    def numbers(self) -> range:
+    save_state: Annotated[
+        bool, typer.Option("--save-state", help="Save what --continue needs too, in --out FILE.nc.")
+    ] = False
+
+    def numbers(self, default: range = range(1000)) -> range:
+        if self.replicates is None:
+            return default
         found = re.fullmatch(
             r"(?:(\d{1,10}):)?(\d{1,10})", self.replicates.strip().replace("_", "")
         )
@@ -113,7 +121,11 @@ class Sampling:
             raise ModelError("--histogram needs --save moments")
         if self.histogram_time and not self.histogram:
             raise ModelError("--histogram-time needs --histogram NAME=BINS")
-        for option, used in ((flag, save is Save.grids), ("--histogram", self.histogram)):
+        for option, used in (
+            (flag, save is Save.grids),
+            ("--histogram", self.histogram),
+            ("--save-state", self.save_state),
+        ):
             if used and (out is None or out.suffix.lower() != ".nc"):
                 raise ModelError(f"{option} chooses what to save, so it needs --out FILE.nc")
         species = [name.strip() for names in self.species or () for name in names.split(",")]
@@ -121,6 +133,7 @@ class Sampling:
         return {
             "save": save.value,
             "audit": self.audit,
+            **({"save_state": True} if self.save_state else {}),
             "species": species or None,
             "histograms": bins or None,
             "histogram_times": sorted(set(self.histogram_time or ())) or None,
@@ -170,18 +183,23 @@ def run(
     numbers, sweep = sampling.numbers(), None
     if distributed is not None:
         join_processes(distributed)
+    if earlier := simulation.continued:
+        numbers = sampling.numbers(earlier.replicates)
     if sweeping:
         sweep = sweeping.plan(simulation, numbers, lambda model: sampling.arguments(model, out))
         arguments, work = dict(sweep.arguments), work_of(sweep)
     else:
         arguments = simulation.arguments()
         arguments |= sampling.arguments(arguments["model"], out)
-        work = _replicates(arguments, numbers)
+        work = _replicates(arguments, numbers, earlier.replicates if earlier else numbers)
     _check_pictures(work.model, arguments, show, animate, sweep)
     checkpoints = None
     # Processes must all make the same calls, and batches are chosen by the clock.
     if out is not None and distributed is None:
         settings = {name: arguments[name] for name in sorted(arguments.keys() - {"model", "key"})}
+        settings["state"] = earlier and [
+            zlib.crc32(np.asarray(leaf).tobytes()) for leaf in jax.tree.leaves(earlier.state)
+        ]
         settings |= dataclasses.asdict(simulation) | {"source": None, "numbers": numbers}
         settings["sets"] = sweep and sweep.sets.values
         checkpoints = Checkpoints(out, fingerprint(simulation.source, work.model, settings))
@@ -220,12 +238,21 @@ def _with_grids(result: Any, arguments: dict[str, Any], first: range) -> Any:
     return result if arguments["save"] == "grids" else simulate(**alone)
 
 
-def _replicates(arguments: dict[str, Any], numbers: range) -> Work:
+def _replicates(arguments: dict[str, Any], numbers: range, saved: range) -> Work:
+    """`saved` are the numbers of the replicates in the state, if there is one."""
+    if numbers.start < saved.start or numbers.stop > saved.stop:
+        raise ModelError(f"the file of --continue has only --replicates {saved.start}:{saved.stop}")
+
+    def run(batch: range, progress: Any) -> Any:
+        rows = slice(batch.start - saved.start, batch.stop - saved.start)
+        own = {"state": arguments["state"][rows]} if "state" in arguments else {}
+        return simulate(**arguments | own, replicates=batch, progress=progress)
+
     return Work(
         model=arguments["model"],
         units=numbers,
         unit_replicates=1,
-        run=lambda batch, progress: simulate(**arguments, replicates=batch, progress=progress),
+        run=run,
         join=jaxsim.merge,
         save=lambda part, path: part.save(path),
         load=jaxsim.load_result,

@@ -83,7 +83,12 @@ def solve(
         )
         heading = ["", f"at {solution.times[-1]:g}", "min", "max"]
         table = output.summary(solution, heading, _cells)
-        lines = [headline, *output.dose_lines(arguments["doses"]), *table]
+        lines = [
+            headline,
+            *output.dose_lines(arguments["doses"]),
+            *table,
+            *output.stop_lines(solution),
+        ]
         output.deliver(solution, lines, out, plot, show)
 
 

@@ -38,7 +38,8 @@ def trace(
         check_destination(out, [".csv"])
     elif last is None:
         last = _STEPS_PRINTED
-    table = api.trace(**simulation.arguments(), replicate=replicate, last=last)
+    numbers = simulation.continued.replicates if simulation.continued else None
+    table = api.trace(**simulation.arguments(), replicate=replicate, replicates=numbers, last=last)
     if out is None:
         typer.echo(table.to_string(index=False, na_rep="", float_format="{:.9g}".format))
     else:

@@ -12,8 +12,9 @@ from jaxsim.dde.events import ROUNDING, START, findable_condition
 from jaxsim.dde.systems import System
 from jaxsim.model import expression as ex
 from jaxsim.model.dde import DDE, Layout
-from jaxsim.model.definition import Definition, define, value_and_size
-from jaxsim.model.errors import ModelError, refuse_repeats
+from jaxsim.model.definition import Definition, ParsedEvent, define, value_and_size
+from jaxsim.model.draws import CONCENTRATED, draws_in, is_random, mean_of
+from jaxsim.model.errors import ModelError, Phrase, refuse_repeats
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.parsing import IDENTIFIER
@@ -43,12 +44,14 @@ class FormulaView:
 
     def before(self, lag: Expression) -> "FormulaView":
         if lag not in self.earlier:
-            size = self(lag)
-            ago = size if self.ago is None else self.ago + size
-            self.earlier[lag] = FormulaView(
-                self.definition, self.time - size, self.past(ago), self.past, self.params, ago
-            )
+            self.earlier[lag] = self.back(self(lag))
         return self.earlier[lag]
+
+    def back(self, lag: Any) -> "FormulaView":
+        ago = lag if self.ago is None else self.ago + lag
+        return FormulaView(
+            self.definition, self.time - lag, self.past(ago), self.past, self.params, ago
+        )
 
     def _special(self, node: Expression) -> Any:
         if node.operator == "delay":
@@ -62,6 +65,32 @@ class FormulaView:
         if jnp.shape(found):
             raise ModelError(f"a propensity returns the shape {jnp.shape(found)}, not one number")
         return found
+
+
+def with_mean_counts(definition: Definition) -> Definition:
+    """With each Poisson or binomial count at its mean, about which large counts hardly vary."""
+
+    def mean(name: str, formula: Any) -> Any:
+        if not is_random(formula):
+            return formula
+        counted = all(draw.operator in CONCENTRATED for draw in draws_in(formula))
+        return counted and name in definition.species and mean_of(formula) or formula
+
+    def event(trigger: ParsedEvent) -> ParsedEvent:
+        assignments = tuple((name, mean(name, formula)) for name, formula in trigger.assignments)
+        trigger = dataclasses.replace(trigger, assignments=assignments)
+        for formula in filter(is_random, trigger.formulas):
+            raise ModelError(
+                f"event {trigger.label!r} draws {formula!r}, which stays random however large the "
+                "counts are, so it has no mean field; use ",
+                Phrase("simulate"),
+            )
+        return trigger
+
+    start = {name: mean(name, formula) for name, formula in definition.start.items()}
+    return dataclasses.replace(
+        definition, start=start, triggers=(*map(event, definition.triggers),)
+    )
 
 
 class EventFormulas:
@@ -96,19 +125,18 @@ def with_events(system: System, model: DDE) -> System:
         name: np.zeros(np.shape(system.declared[name]))
         for name in filter(IDENTIFIER.fullmatch, system.parameters)
     }
-    definition = for_equations(
-        define(
-            species=single,
-            reactions=(),
-            params=others,
-            events=model.events,
-            rules={},
-            rate_rules=single,
-            compartments={},
-            discrete_mass_action=False,
-            name=model.name,
-        )
+    definition = define(
+        species=single,
+        reactions=(),
+        params=others,
+        events=model.events,
+        rules={},
+        rate_rules=single,
+        compartments={},
+        discrete_mass_action=False,
+        name=model.name,
     )
+    definition = for_equations(with_mean_counts(definition))
     formulas, variables = EventFormulas(definition), definition.variables
     added = {name: definition.start[name] for name in variables if name not in others}
     refuse_repeats([*system.states.names, *system.parameters, *added], "name")

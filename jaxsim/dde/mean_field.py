@@ -5,22 +5,26 @@ changes the state by v_j as it starts, and by w_j as it completes a time tau_j l
 
     x'(t) = sum_j [v_j r_j(t) + w_j r_j(t - tau_j)],
 
-where r_j is zero before `t0`.
+where r_j is zero before `t0`. A burst counts at its mean size, and for a random delay see
+`convolution`.
 """
 
+import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxsim.dde.convolution import RandomDelay, convolve, read_random_delay
 from jaxsim.dde.fluxes import Term, rates_of
-from jaxsim.dde.formulas import EventFormulas, FormulaView
+from jaxsim.dde.formulas import EventFormulas, FormulaView, with_mean_counts
 from jaxsim.dde.systems import State, System
 from jaxsim.model import expression as ex
 from jaxsim.model.dde import Layout
 from jaxsim.model.definition import Channel, Definition
+from jaxsim.model.draws import mean_of
 from jaxsim.model.errors import ModelError, Phrase
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array, before_start
@@ -56,9 +60,48 @@ def _refuse_what_has_no_mean_field(definition: Definition) -> None:
             )
 
 
+class _Flow(NamedTuple):
+    """A flux, with what it changes at once and what after its delay."""
+
+    flux: Expression
+    change: Mapping[str, float]
+    delay: Expression | RandomDelay | None
+    completion: Mapping[str, float]
+
+
+def _flows(definition: Definition) -> tuple[list[_Flow], list[tuple[Expression, str]]]:
+    """With the conditions that the random delays must meet."""
+    flows, conditions, waiting = [], [], 0
+    for channel in definition.channels:
+        delay: Any = channel.delay
+        pending = {} if delay is None else {pending_state(waiting): 1}
+        waiting += len(pending)
+        if delay is not None and definition.varies(delay):
+            delay, fault = read_random_delay(channel, definition)
+            conditions.append((delay.valid, fault))
+        completion = {**channel.completion, **dict.fromkeys(pending, -1)}
+        flows.append(_Flow(_flux(channel), {**channel.change, **pending}, delay, completion))
+        if channel.burst is not None:
+            size, change, repeated = channel.burst
+            if (mean := mean_of(size)) is None:
+                raise ModelError(
+                    f"the burst of reaction {channel.label!r}, {size!r}, is not linear in its "
+                    "draws, so its mean is not known; use ",
+                    Phrase("simulate"),
+                )
+            flows.append(_Flow(_flux(channel) * (mean - ex.ONE), change, delay, repeated))
+    return flows, conditions
+
+
 def system_of_network(definition: Definition, overridden: frozenset[str]) -> System:
     _refuse_what_has_no_mean_field(definition)
-    declared, definition = definition.start, for_equations(definition)
+    declared, definition = definition.start, for_equations(with_mean_counts(definition))
+    flows, conditions = _flows(definition)
+    filters = {
+        f"filter {index}": flow.delay.shape
+        for index, flow in enumerate(flows)
+        if isinstance(flow.delay, RandomDelay)
+    }
     formulas = EventFormulas(definition)
     own = (*definition.species, *definition.variables)
     extra = [pending_state(index) for index in range(len(definition.delayed))]
@@ -70,28 +113,36 @@ def system_of_network(definition: Definition, overridden: frozenset[str]) -> Sys
     def history(time: Array, params: Mapping[str, Any]) -> dict[str, Any]:
         before = FormulaView(definition, time, {}, lambda lag: {}, params)
         starts = {name: before(moving[name]) if name in moving else params[name] for name in own}
-        return starts | dict.fromkeys(extra, 0.0)
+        return starts | dict.fromkeys((*extra, *filters), 0.0)
 
     def dynamics(time: jax.Array, state: State, *others: Any) -> tuple[Any, list[Any]]:
         now = FormulaView(definition, time, state, *others)
         terms: list[Term] = [(law, {name: 1}) for name, law in definition.rate_rules.items()]
-        waiting = iter(extra)
-        for channel in definition.channels:
-            if channel.delay is None:
-                terms.append((_flux(channel), channel.change))
-                continue
-            then, pending = now.before(channel.delay), next(waiting)
-            done = jnp.where(then.state[_STARTED] != 0, then(_flux(channel)), 0)
-            terms.append((_flux(channel), {**channel.change, pending: 1}))
-            terms.append((done, {**channel.completion, pending: -1}))
+        slopes = {}
+
+        def initiated(flux: Expression, lag: Any) -> jax.Array:
+            if isinstance(lag, int):
+                return now(flux)
+            then = now.before(lag) if isinstance(lag, Expression) else now.back(lag)
+            return jnp.where(then.state[_STARTED] != 0, then(flux), 0)
+
+        for index, (flux, change, delay, completion) in enumerate(flows):
+            terms.append((flux, change))
+            if isinstance(delay, RandomDelay):
+                name, source = f"filter {index}", functools.partial(initiated, flux)
+                done, slopes[name] = convolve(delay, now, source, state[name])
+                terms.append((done, completion))
+            elif delay is not None:
+                terms.append((initiated(flux, delay), completion))
         if len(terms) > _MOST_APART:
-            return rates_of(terms, (*own, *extra), state.flat, time, now), formulas.truths(now)
+            flat = rates_of(terms, (*own, *extra), state.flat, time, now)
+            return jnp.concatenate([flat, *map(jnp.ravel, slopes.values())]), formulas.truths(now)
         rates: dict[str, Any] = dict.fromkeys((*own, *extra), 0.0)
         for flux, gains in terms:
             flux = now(flux) if isinstance(flux, Expression) else flux
             for name, gain in gains.items():
                 rates[name] += gain * flux
-        return rates, formulas.truths(now)
+        return rates | slopes, formulas.truths(now)
 
     def observe(*arguments: Any) -> dict[str, Any]:
         now = FormulaView(definition, *arguments)
@@ -100,7 +151,7 @@ def system_of_network(definition: Definition, overridden: frozenset[str]) -> Sys
     started = {name: 1.0 for name in extra if name == _STARTED}
     return System(
         name=definition.name,
-        states=Layout(tuple((name, ()) for name in (*own, *extra))),
+        states=Layout((*((name, ()) for name in (*own, *extra)), *filters.items())),
         parameters=definition.parameters,
         species=definition.species,
         declared={**definition.start, **started, **formulas.declared},
@@ -109,11 +160,13 @@ def system_of_network(definition: Definition, overridden: frozenset[str]) -> Sys
         dynamics=dynamics,
         observe=observe,
         events=formulas.assignments,
-        internal=frozenset((*own, *extra)).difference(declared),
+        internal=frozenset((*own, *extra, *filters)).difference(declared),
         triggers=definition.triggers,
         rules=tuple(definition.rules),
+        conditions=tuple(conditions),
         unscaled=(
             *started,
+            *filters,
             *(name for name in definition.variables if name not in definition.rate_rules),
         ),
         hidden_from_functions=frozenset([*started, *definition.rules]),

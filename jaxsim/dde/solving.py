@@ -128,6 +128,10 @@ def _solve(
     system = system_for(model, overrides)
     problem, closed = problem_for(system, dtype)
     values = resolve(system.declared, overrides, t0)
+    for condition, fault in system.conditions:
+        holds = compute(condition, values.by_name, t0)
+        if not is_traced(holds) and not holds.all():
+            raise ModelError(fault)
     method, gradient = _method(options.method, problem), _gradient_mode(options)
     stiff = method == "stiff"
     listed = read_doses(options.doses, system.species, system.steady)

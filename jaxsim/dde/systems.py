@@ -56,6 +56,7 @@ class System:
     triggers: tuple[ParsedEvent, ...] = ()
     rules: tuple[str, ...] = ()
     unscaled: tuple[str, ...] = ()
+    conditions: tuple[tuple[Expression, str], ...] = ()  # on parameters, each with its error
     hidden_from_functions: frozenset[str] = frozenset()
     internal: frozenset[str] = frozenset()  # the states that are no names of the model
     problems: dict[Any, tuple[Problem, Closed]] = field(default_factory=dict)

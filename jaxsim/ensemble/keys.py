@@ -49,7 +49,7 @@ def threefry(key: Words, counter: tuple[Any, Any]) -> Words:
     return left, right
 
 
-def replicate_key(words: jax.Array, replicate: jax.Array) -> Words:
+def replicate_key(words: Any, replicate: Any) -> Words:
     """The words of `jax.random.fold_in(key, replicate)`."""
     return threefry((words[0], words[1]), (np.uint32(0), replicate.astype(jnp.uint32)))
 

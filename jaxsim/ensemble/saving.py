@@ -116,6 +116,7 @@ class Rows(NamedTuple):
     status: Any
     arrays: dict[str, Any]  # empty with moments
     recorded: Any  # None with moments
+    final: Any = None  # what else the engine keeps of each replicate
 
 
 class Failure(NamedTuple):
@@ -156,8 +157,9 @@ class Reduction:
             jax.tree.map(lambda column: column[row % len(events)], ending),
         )
         fewest = xp.where(numbers < chunk.count, ending.recorded, LARGEST_COUNT).min(keepdims=True)
+        final = getattr(saved, "final", None)
         if not self.moments:
-            rows = Rows(events, ending.status, arrays, ending.recorded)
+            rows = Rows(events, ending.status, arrays, ending.recorded, final)
             return Kept(rows, Totals(failure, fewest, {}, {}))
         limits, outputs, measured = chunk.shared
         read = [each for each in self.reader.places if self.measure or each[0] in limits]
@@ -173,7 +175,7 @@ class Reduction:
             group: sums.moment_sums(values, chunk.count) for group, values in arrays.items()
         }
         return Kept(
-            Rows(events, ending.status, {}, None), Totals(failure, fewest, moment_sums, bins)
+            Rows(events, ending.status, {}, None, final), Totals(failure, fewest, moment_sums, bins)
         )
 
 

@@ -3,10 +3,11 @@
 import graphlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsim.model.draws import is_random, numbered
 from jaxsim.model.errors import (
     ModelError,
     UnknownNameError,
@@ -17,8 +18,23 @@ from jaxsim.model.errors import (
 from jaxsim.model.events import Event
 from jaxsim.model.expression import ONE, ZERO, Expression, substitute, walk
 from jaxsim.model.parsing import IDENTIFIER, Formula, check_size, parse
-from jaxsim.model.reaction import Reaction, describe_bad_delay, label, sides, updates
+from jaxsim.model.reaction import (
+    Reaction,
+    describe_bad_delay,
+    label,
+    repeated_updates,
+    sides,
+    updates,
+)
 from jaxsim.model.values import as_numbers, before_start
+
+
+class Burst(NamedTuple):
+    """A reaction's updates are those of a burst of one. Each further one adds these."""
+
+    size: Expression
+    change: Mapping[str, float]
+    completion: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -36,6 +52,12 @@ class Channel:
     delay: Expression | None
     completion: Mapping[str, float]
     cancels: str | None
+    burst: Burst | None = None
+
+    @property
+    def at_initiation(self) -> list[Expression]:
+        """The formulas that are evaluated as it fires."""
+        return [*filter(None, (self.delay, self.burst and self.burst.size))]
 
 
 @dataclass(frozen=True)
@@ -89,10 +111,17 @@ class Definition:
     triggers: tuple[ParsedEvent, ...]
     compartments: Mapping[str, str]
     discrete_mass_action: bool
+    in_concentrations: bool = False
+    limits: tuple[tuple[Expression, str], ...] = ()
 
     @property
     def delayed(self) -> tuple[Channel, ...]:
         return tuple(channel for channel in self.channels if channel.delay is not None)
+
+    def varies(self, formula: Expression) -> bool:
+        """Whether it can have more than one value in a replicate's run."""
+        moves = not formula.names.isdisjoint((*self.species, *self.variables))
+        return moves or "time" in formula.operators or is_random(formula)
 
 
 def find_channel(channels: Sequence[Channel], name: str, kind: str = "reaction") -> int:
@@ -119,6 +148,8 @@ def define(
     compartments: Mapping[str, str],
     discrete_mass_action: bool,
     name: str,
+    in_concentrations: bool = False,
+    limits: Mapping[str, str] | None = None,
 ) -> Definition:
     reader = _Reader(species, params, rules)
     channels = tuple(reader.channel(reaction) for reaction in reactions)
@@ -142,33 +173,31 @@ def define(
         triggers=triggers,
         compartments=dict(compartments),
         discrete_mass_action=discrete_mass_action,
+        in_concentrations=in_concentrations,
+        limits=tuple((reader.formula(k, "limits"), why) for k, why in (limits or {}).items()),
     )
     _check_delays(definition)
     return definition
 
 
 def _check_delays(definition: Definition) -> None:
-    changing, delayed = {*definition.species, *definition.variables}, definition.delayed
+    delayed = definition.delayed
     for channel in definition.channels:
         where = f"reaction {channel.label!r}"
-        if channel.delay is not None:
-            moving = channel.delay.names & changing | channel.delay.operators & {"time"}
-            if "delay" in channel.delay.operators:
-                raise ModelError(
-                    f"the delay of {where} uses delay(); give the length of time alone"
-                )
-            for identifier in sorted(moving):
-                raise ModelError(
-                    f"the delay of {where} reads {identifier!r}, which changes during a run; "
-                    "a reaction's delay must be fixed"
-                )
+        if channel.delay is not None and "delay" in channel.delay.operators:
+            raise ModelError(f"the delay of {where} uses delay(); give the length of time alone")
         if channel.cancels == channel.label:
             raise ModelError(f"{where} cancels itself")
         if channel.cancels is not None:
             try:
-                find_channel(delayed, channel.cancels, "delayed reaction")
+                cancelled = delayed[find_channel(delayed, channel.cancels, "delayed reaction")]
             except ModelError as error:
                 raise ModelError(f"{where}: cancels names no delayed reaction: {error}") from None
+            if cancelled.burst:
+                raise ModelError(
+                    f"{where} cancels {channel.cancels!r}, whose bursts complete whole; "
+                    "a part of one cannot be cancelled"
+                )
 
 
 class _Reader:
@@ -190,7 +219,7 @@ class _Reader:
         self.species = species
         self.declared = {**species, **params, **rules}
         values: dict[str, Any] = {
-            identifier: self._parsed(value, f"the value of {identifier!r}")
+            identifier: self._starting(value, f"the value of {identifier!r}")
             if isinstance(value, str | Expression) or identifier in rules
             else as_numbers(value, f"the value of {identifier!r}")
             for identifier, value in self.declared.items()
@@ -208,13 +237,16 @@ class _Reader:
             if identifier in rules:
                 self.rules[identifier] = self.formula(value, f"the rule for {identifier!r}")
 
-    def _parsed(self, formula: Formula, where: str) -> Expression:
-        expression = parse(formula, self.declared, where)
+    def _starting(self, formula: Formula, where: str) -> Expression | None:
+        return numbered([self._parsed(formula, where, random=True)], where)[0]
+
+    def _parsed(self, formula: Formula, where: str, random: bool) -> Expression:
+        expression = parse(formula, self.declared, where, random)
         require_known(sorted(expression.names), self.declared, "name", where)
         return expression
 
-    def formula(self, formula: Formula, where: str) -> Expression:
-        expression = self._parsed(formula, where)
+    def formula(self, formula: Formula, where: str, random: bool = False) -> Expression:
+        expression = self._parsed(formula, where, random)
         for identifier in expression.names & self.arrays:
             raise ModelError(f"{where} reads the array {identifier!r}; only a function can do that")
         expression = check_size(substitute(expression, self.rules))
@@ -252,9 +284,15 @@ class _Reader:
                     f"the rate of {where} reads the species {identifier!r}. A rate is multiplied "
                     "by the reactants' counts; to give the whole law, pass it as propensity="
                 )
-        delay = None
-        if reaction.delay is not None:
-            delay = self.formula(reaction.delay, f"the delay of {where}")
+        formulas = [
+            None if given is None else self.formula(given, f"the {role} of {where}", True)
+            for role, given in (("delay", reaction.delay), ("burst", reaction.burst))
+        ]
+        delay, size = numbered(formulas, where)
+        if size and not any(repeated_updates(reaction)):
+            raise ModelError(f"{where} has burst=, but makes nothing that a burst could repeat")
+        if size and size.operator == "number" and not (size.value >= 0 and size.value % 1 == 0):
+            raise ModelError(f"the burst of {where} is {size}; it must be a whole number")
         change, completion = updates(reaction)
         mass_action = reaction.rate is not None
         return Channel(
@@ -266,6 +304,7 @@ class _Reader:
             delay,
             completion,
             reaction.cancels,
+            size and Burst(size, *repeated_updates(reaction)),
         )
 
     def trigger(self, event: Event) -> ParsedEvent:
@@ -275,13 +314,15 @@ class _Reader:
         for target in event.assign:
             if target in self.rules or target in self.arrays:
                 raise ModelError(f"{where} assigns to {target!r}, which is a rule or an array")
-        delay = self.formula(0 if event.delay is None else event.delay, f"the delay of {where}")
+        formulas = [self.formula(value, where, True) for value in event.assign.values()]
+        delay = self.formula(event.delay or 0, f"the delay of {where}", True)
+        *values, delay = numbered([*formulas, delay], where)
         if delay.operator == "number" and not delay.value >= 0:
             raise ModelError(describe_bad_delay(where, delay.value))
         return ParsedEvent(
             title,
             self.formula(event.trigger, f"the trigger of {where}"),
-            tuple((target, self.formula(value, where)) for target, value in event.assign.items()),
+            tuple(zip(event.assign, values, strict=True)),
             event.fires_at_start,
             event.persistent,
             event.values_from_trigger,

@@ -27,7 +27,8 @@ class Event:
 
     Args:
         trigger: A formula such as `"time >= 25"` or `"X > 5"`.
-        assign: The new value of each species or parameter, as a number or a formula.
+        assign: The new value of each species or parameter, as a number or a formula, which may
+            have random draws.
         name: Used in messages; the trigger by default.
         fires_at_start: Whether a trigger that is already true at `t0` fires there.
         persistent: Whether it still fires if its trigger turns false before its turn.
@@ -36,7 +37,7 @@ class Event:
         delay: The time from the trigger to the assignments: a formula, read at the trigger.
         priority: A formula. Of events that are due together, the highest goes first, and those
             with none go last.
-        stop: Whether it ends a solve, after its assignments.
+        stop: Whether it ends the replicate or the solve, after its assignments.
 
     Examples:
         >>> refill = js.Network({"X": 0}, events=[js.Event("time >= 25", {"X": 50})])

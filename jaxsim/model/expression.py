@@ -11,7 +11,8 @@ class Expression:
 
     The leaves are `number`, `name`, `time` and `function` (a user's `(t, x, p)` callable), with
     their content in `value`. A `delay` is its first operand as it was its second operand ago.
-    Every other operator is a key of `evaluation.OPERATIONS`.
+    A random draw has its distribution as its operator, and a number in `value`. Every other
+    operator is a key of `evaluation.OPERATIONS`.
     """
 
     operator: str

@@ -12,6 +12,7 @@ from jaxsim.model.errors import Argument, ModelError, UnknownNameError, describe
 from jaxsim.model.events import Event
 from jaxsim.model.parsing import Formula, parse
 from jaxsim.model.reaction import Reaction, equation_text, label, sides
+from jaxsim.model.size import in_molecules
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -19,7 +20,8 @@ class Network:
     """Species, and the reactions and events that change them. It cannot be changed once made.
 
     Args:
-        species: Initial amounts: numbers, or formulas evaluated at `t0`.
+        species: Initial amounts: numbers, or formulas evaluated at `t0`. A random draw in one,
+            or in a parameter's, is made once for each replicate.
         reactions: The reaction channels, in the order in which they are selected.
         params: Numbers, arrays (for propensity functions), or formulas evaluated at `t0`.
         events: Assignments made when a trigger turns true.
@@ -29,6 +31,9 @@ class Network:
         compartments: For each species, the parameter or rule that is its volume. Only
             `concentration` uses it: a species in a formula is always an amount.
         discrete_mass_action: Have `simulate` read `k*S*S` for `2 S` as `k*S*(S - 1)`.
+        in_concentrations: Whether its amounts are not molecules, so that `simulate` warns.
+        limits: Conditions on the parameters outside which `simulate` refuses the model, each
+            with the reason to give.
         name: Shown in plots and saved with results.
 
     Examples:
@@ -46,12 +51,14 @@ class Network:
     rate_rules: Mapping[str, Formula] = field(default_factory=dict)
     compartments: Mapping[str, str] = field(default_factory=dict)
     discrete_mass_action: bool = False
+    in_concentrations: bool = False
+    limits: Mapping[str, str] = field(default_factory=dict)
     name: str = "network"
     _definition: Definition = field(init=False)
 
     def __post_init__(self) -> None:
         # Read-only copies: an edit in place would otherwise be ignored without a word.
-        for attribute in ("species", "params", "rules", "rate_rules", "compartments"):
+        for attribute in ("species", "params", "rules", "rate_rules", "compartments", "limits"):
             given = getattr(self, attribute)
             if not isinstance(given, Mapping):
                 raise ModelError(f"{attribute} must map names to values, not {given!r}")
@@ -76,7 +83,7 @@ class Network:
         Args:
             reaction: Its name or, if it has none, its equation. An imported reversible reaction
                 is two: `R1` is the forward direction alone, and `R1_reverse` the other.
-            delay: A number, or a formula of parameters. It replaces any earlier delay.
+            delay: A number, or a formula such as `"gamma(3, 2)"`. It replaces any earlier delay.
             hold: Whether a species on both sides, such as a gene, is away for the delay or stays
                 available; required if there is one. Modifiers and boundary species always stay.
             params: New parameters for `delay` to read, which a run can then set or sweep.
@@ -97,6 +104,19 @@ class Network:
         reactions = list(self.reactions)
         reactions[index] = delayed(reactions[index], delay, hold)
         return replace(self, reactions=reactions, params={**self.params, **added})
+
+    def with_size(self, size: float) -> "Network":
+        """A copy in molecules, of a model in concentrations.
+
+        Counts are `size` times the amounts, and a law `f(x)` fires at `size * f(n / size)`.
+        So the mean field is this model's times `size`, and the noise falls as `size` grows.
+
+        Examples:
+            >>> decay = js.Network({"X": 0.25}, [js.Reaction("X ->", propensity="X^2")])
+            >>> js.Stepper(decay.with_size(100)).propensities
+            {'X ->': 6.25}
+        """
+        return replace(self, **in_molecules(self._definition, self.reactions, self.events, size))
 
     def _arguments(self) -> dict[str, Any]:
         return {
@@ -142,7 +162,7 @@ def find_reaction(reactions: Sequence[Reaction], definition: Definition, name: s
 
 def check_delay(delay: Formula, declared: Collection[str], where: str) -> None:
     where = f"the delay of {where}"
-    for name in sorted(parse(delay, declared, where).names.difference(declared)):
+    for name in sorted(parse(delay, declared, where, True).names.difference(declared)):
         raise ModelError(
             f"{where}: {describe_unknown('name', name, declared)} (to add it as a parameter, pass ",
             Argument("params", "VALUE", key=name),

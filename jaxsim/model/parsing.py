@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxsim.model import expression as ex
+from jaxsim.model.draws import DRAWS, draws_in, new_draw
 from jaxsim.model.errors import ModelError
 from jaxsim.model.expression import ONE, Expression, apply, number
 
@@ -31,8 +32,20 @@ _RECIPROCALS = {
 _SYMBOL_NAMES = {"delay": "delay", "rate_of": "rateOf"}  # a file may label these as it likes
 
 
-def parse(formula: Formula, declared: Collection[str], where: str) -> Expression:
+def parse(
+    formula: Formula, declared: Collection[str], where: str, random: bool = False
+) -> Expression:
     """Read a number or infix text. Names in `declared` win over built-in ones."""
+    expression = _parse(formula, declared, where)
+    for draw in () if random else draws_in(expression):
+        raise ModelError(
+            f"{where} has the random draw {draw}. A draw can stand only in a network's delay, "
+            "burst, event assignment, initial value or parameter"
+        )
+    return expression
+
+
+def _parse(formula: Formula, declared: Collection[str], where: str) -> Expression:
     if isinstance(formula, Expression):
         return formula
     if not isinstance(formula, str):
@@ -102,7 +115,13 @@ def from_libsbml(
         if kind == "name":
             return ex.name(node.getName())
         operands = [convert(child, depth + 1) for child in _children(node, kind)]
+        if kind == "distrib_function_bernoulli" and len(operands) == 1:
+            return new_draw("binomial", ONE, *operands)
+        if (distribution := kind.removeprefix("distrib_function_")) in DRAWS:
+            return new_draw(distribution, *operands)
         if kind == "function":
+            if call is None and node.getName() in DRAWS:
+                return new_draw(node.getName(), *operands)
             if call is None:
                 raise ModelError(f"unknown function {node.getName()!r}")
             return check_size(call(node.getName(), operands))

@@ -29,8 +29,11 @@ class Reaction:
             `2 A ->` fires at `rate * A * (A - 1) / 2`.
         propensity: The whole law instead: a number, a formula, or a JAX function `(t, x, p)` of
             the time and of mappings from names to counts and to parameters.
-        delay: The time from initiation to completion: a number, or a formula of parameters.
-            Alone, it has the reactants leave at initiation and the products appear at completion.
+        delay: The time from initiation to completion: a number, or a formula such as
+            `"gamma(3, 2)"`, which is evaluated at each initiation. Alone, it has the reactants
+            leave at initiation and the products appear at completion.
+        burst: How many times over each firing makes its products: a whole number, or a formula
+            such as `"geometric(b)"`. A reactant that comes back does so once.
         then: An equation for what happens at completion. `equation` then happens whole at
             initiation.
         hold: Whether a species on both sides, such as a gene, is away for the delay or stays
@@ -56,6 +59,7 @@ class Reaction:
     hold: bool | None = None
     cancels: str | None = None
     name: str | None = None
+    burst: Formula | None = None
 
     def __post_init__(self) -> None:
         sides(self.equation)
@@ -98,6 +102,18 @@ def updates(reaction: Reaction) -> tuple[dict[str, float], dict[str, float]]:
         )
     staying = {} if reaction.hold else shared
     return _difference(staying, reactants), _difference(products, staying)
+
+
+def repeated_updates(reaction: Reaction) -> tuple[dict[str, float], dict[str, float]]:
+    """The parts of `updates` that a burst repeats."""
+    reactants, products = sides(reaction.equation)
+    net = _difference(products, reactants)
+    made = {name: gain for name, gain in net.items() if gain > 0}
+    if reaction.then is None:
+        return (made, {}) if reaction.delay is None else ({}, made)
+    later = updates(reaction)[1]
+    returned = {name: min(-net[name], later[name]) for name in later if net.get(name, 0) < 0}
+    return made, _difference(later, {name: n for name, n in returned.items() if n > 0})
 
 
 def describe_bad_delay(where: str, delay: float) -> str:

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.model.errors import Argument, ModelError, UnknownNameError, describe_unknown
+from jaxsim.model.draws import DRAWS, is_random
+from jaxsim.model.errors import Argument, ModelError, Phrase, UnknownNameError, describe_unknown
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import TIME, ZERO, Expression, apply, rewrite, substitute
 from jaxsim.model.parsing import check_size
@@ -21,6 +22,8 @@ from jaxsim.model.parsing import check_size
 Array = np.ndarray | jax.Array
 # Arrays in nested tuples and mappings, such as a loop's carry. JAX has no type for these.
 PyTree = Any
+# Gives the value of a random draw, from its node and the values of its arguments.
+Draw = Callable[[Expression, list[Any]], Any]
 # A short cut, since a small solve asks about dozens of values.
 _NEVER_TRACED = frozenset([np.ndarray, np.float64, float, int])
 
@@ -59,8 +62,21 @@ def as_numbers(value: Any, what: str) -> Any:
     return array.astype(np.float64)
 
 
-def compute(expression: Expression, values: Mapping[str, Any], time: Any) -> Any:
+def compute(
+    expression: Expression, values: Mapping[str, Any], time: Any, draw: Draw | None = None
+) -> Any:
     """Evaluate in double precision on the host, unless an input is being traced."""
+    if draw is not None and is_random(expression):
+        drawn = dict(values)
+
+        def made(node: Expression) -> Expression | None:
+            if node.operator not in DRAWS:
+                return None
+            arguments = [compute(operand, values, time, draw) for operand in node.operands]
+            drawn[f"draw {node.value}"] = draw(node, arguments)
+            return Expression("name", value=f"draw {node.value}")
+
+        return compute(rewrite(expression, made), drawn, time)
     inputs = {name: values[name] for name in expression.names}
     if is_traced(inputs, time if "time" in expression.operators else None):
         return evaluate(expression, inputs, time, jnp, jnp.result_type(float))
@@ -112,9 +128,16 @@ def _read(
 
 
 def resolve(
-    declared: Mapping[str, Any], overrides: Mapping[str, Any], t0: Any, size: int | None = None
+    declared: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    t0: Any,
+    size: int | None = None,
+    draw_for: Callable[[str], Draw] | None = None,
 ) -> Values:
-    """Apply overrides, then evaluate the formulas in `declared`, in order."""
+    """Apply overrides, then evaluate the formulas in `declared`, in order.
+
+    `draw_for` gives the draws in the formula of a name, for each of `size` replicates.
+    """
     values: dict[str, Any] = {}
     batched: set[str] = set()
     delayed = any("delay" in getattr(default, "operators", ()) for default in declared.values())
@@ -134,8 +157,18 @@ def resolve(
                 size = found[0]
                 batched.add(name)
         elif isinstance(default, Expression):
-            values[name] = compute(without_delays(default, earlier), values, t0)
-            if default.names & batched:
+            if is_random(default) and draw_for is None:
+                raise ModelError(
+                    f"{name!r} is drawn at random, as {default!r}, which only ",
+                    Phrase("simulate"),
+                    " does; give it a value in ",
+                    Argument("params="),
+                    " or, if it is a species, in ",
+                    Argument("initial="),
+                )
+            draw = draw_for(name) if draw_for and is_random(default) else None
+            values[name] = compute(without_delays(default, earlier), values, t0, draw)
+            if default.names & batched or draw:
                 batched.add(name)
         else:
             values[name] = default

@@ -242,10 +242,12 @@ def _next_in_table(targets: Sequence[str]) -> ParsedEvent:
     return _dose(due, assignments | {given.value: given + ONE}, entry("number"))
 
 
-def doses_given(definition: Definition, variables: Sequence[Any]) -> dict[str, Any]:
+def doses_given(variables: Mapping[str, Any]) -> dict[str, Any]:
     """How many each dose, and the table, has given, from a state's variables."""
-    prefix, pairs = _name("", "given"), zip(definition.variables, variables, strict=True)
-    return {name.removeprefix(prefix): x for name, x in pairs if name.startswith(prefix)}
+    prefix = _name("", "given")
+    return {
+        name.removeprefix(prefix): x for name, x in variables.items() if name.startswith(prefix)
+    }
 
 
 def doses_between(before: Mapping[str, Any], after: Mapping[str, Any], table: Any) -> list[int]:
@@ -258,3 +260,27 @@ def doses_between(before: Mapping[str, Any], after: Mapping[str, Any], table: An
 def order_of_table(values: Values, row: int) -> Any:
     order = values.by_name.get(name := _name(_TABLE, "number"), ())
     return order[row] if name in values.batched else order  # type: ignore[index]
+
+
+def doses_until(values: Values, definition: Definition, time: Array) -> dict[str, Any]:
+    """The doses' variables, as they are once all those up to `time` have been given."""
+    found: dict[str, Any] = {}
+    for name in definition.variables:
+        index = name.removeprefix(_name("", "given"))
+        if name == _BEGUN:
+            found[name] = np.ones(())
+        elif index == _TABLE:
+            times = values.by_name[_name(index, "time")]
+            xp: Any = jnp if is_traced(times, time) else np
+            past = xp.atleast_2d(times) <= xp.reshape(time, (-1, 1))
+            found[name] = past.sum(-1).astype(float)
+            found[_name(index, "next")] = xp.where(past, np.inf, xp.atleast_2d(times)).min(-1)
+        elif index != name:
+            first, every, count = (
+                values.by_name[_name(index, x)] for x in ("time", "every", "count")
+            )
+            xp = jnp if is_traced(first, every, count, time) else np
+            repeats = xp.floor(xp.maximum(time - first, 0) / xp.where(every > 0, every, np.inf))
+            found[name] = given = xp.where(first <= time, xp.minimum(repeats + 1, count), 0)
+            found[_name(index, "next")] = first + given * every
+    return found

@@ -8,12 +8,15 @@ the time become the moments at which they flip.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jaxsim.ensemble import clock
 from jaxsim.model import expression as ex
 from jaxsim.model.definition import Channel, Definition, ParsedEvent, find_channel
+from jaxsim.model.draws import CONCENTRATED, DRAWS
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import JUMPS, factors, linear_in_time, whole_exponent
 from jaxsim.model.expression import ZERO, Expression, apply
@@ -49,6 +52,15 @@ class Plan:
     rates: tuple[Lifted, ...] = ()  # the table's
 
 
+def queue_numbers(definition: Definition) -> tuple[int, ...]:
+    """Each delayed reaction's. A cancellation picks among one reaction's, so those queue apart."""
+    cancelled, known = {channel.cancels for channel in definition.channels}, dict[Any, int]()
+    return tuple(
+        known.setdefault(each.label if each.label in cancelled else each.delay, len(known))
+        for each in definition.delayed
+    )
+
+
 class Planner:
     """Builds a plan, one reaction and event at a time.
 
@@ -75,13 +87,14 @@ class Planner:
         self.source = ""
         self.completions: list[Completion] = []
         self.delays: list[Lifted] = []
-        self.queues: dict[Expression | str, int] = {}
+        self.varying_delays: list[Expression | None] = []
 
     def plan(self, dtype: str) -> Plan:
         definition = self.definition
+        queues = iter(queue_numbers(definition))
         for index, channel in enumerate(definition.channels):
             if channel.delay is not None:
-                self.add_completion(index, channel, channel.delay)
+                self.add_completion(index, channel, channel.delay, next(queues))
         laws = tuple(self.law(*numbered) for numbered in enumerate(definition.channels))
         events = tuple(self.event(trigger) for trigger in definition.triggers)
         parameters: tuple[str, ...] = ()
@@ -103,18 +116,22 @@ class Planner:
             deadlines=tuple(self.deadlines),
             fragile=tuple(index for name, index in self.index.items() if name in self.fragile),
             dtype="float64" if timed or self.needs_double else dtype,
+            delays=tuple(self.varying_delays),
+            heaps=any(self.varying_delays),
         )
         return Plan(program, self.constants, self.times, tuple(self.delays))
 
-    def add_completion(self, law: int, channel: Channel, delay: Expression) -> None:
+    def add_completion(self, law: int, channel: Channel, delay: Expression, queue: int) -> None:
         self.source = f"reaction {channel.label!r}"
-        # A cancellation picks among one reaction's completions, so those queue on their own.
-        cancelled = any(other.cancels == channel.label for other in self.definition.channels)
-        queue = self.queues.setdefault(channel.label if cancelled else delay, len(self.queues))
         if queue == len(self.delays):
-            self.delays.append(Lifted(delay, self.source))
+            fixed = self.is_fixed(delay)
+            self.delays.append(Lifted(delay if fixed else ex.number(math.inf), self.source))
+            self.varying_delays.append(None if fixed else self.lift(delay))
+            # `10 - time` must end at 10, and not a rounding after an output there.
+            self.needs_double |= "time" in delay.operators
         change = (*self.change(channel.completion), (len(self.index) + len(self.completions), -1))
-        self.completions.append(Completion(law, change, queue))
+        repeated = self.change(channel.burst.completion) if channel.burst else ()
+        self.completions.append(Completion(law, change, queue, repeated))
 
     def law(self, index: int, channel: Channel) -> CompiledReaction:
         self.source = f"reaction {channel.label!r}"
@@ -136,7 +153,11 @@ class Planner:
         sign = factors(propensity)[0][0]
         if not plain:
             sign = propensity = propensities.guard_powers(propensity, self.branches)
-        return CompiledReaction(propensity, change, sign, timed, cancels)
+        if channel.burst is None:
+            return CompiledReaction(propensity, change, sign, timed, cancels)
+        self.fragile |= channel.burst.size.names
+        burst = self.lift(channel.burst.size), self.change(channel.burst.change)
+        return CompiledReaction(propensity, change, sign, timed, cancels, *burst)
 
     def change(self, gains: Mapping[str, float]) -> Change:
         pairs = whole_gains(gains, self.source).items()
@@ -207,7 +228,7 @@ class Planner:
         return node
 
     def is_fixed(self, node: Expression) -> bool:
-        moving = {"time", "function", "reached"}
+        moving = {"time", "function", "reached", *DRAWS}
         return node.names.isdisjoint(self.changing) and node.operators.isdisjoint(moving)
 
     def constant(self, formula: Expression) -> Expression:
@@ -247,6 +268,7 @@ class Planner:
         lifted = Expression(node.operator, operands, node.value)
         # In single precision, 15 / 0.3 >= 50 is false.
         self.needs_double |= node.operator in JUMPS and not lifted.operators <= _EXACT
+        self.needs_double |= node.operator in CONCENTRATED
         return lifted
 
     def may_cancel(self, node: Expression) -> bool:

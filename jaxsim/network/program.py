@@ -17,6 +17,7 @@ from jaxsim.ensemble.clock import Clock
 from jaxsim.model.definition import ParsedEvent
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array, PyTree
+from jaxsim.results.names import STOPPED_AT
 
 Change = tuple[tuple[int, int], ...]  # (index of a count, molecules gained)
 
@@ -30,6 +31,8 @@ class CompiledReaction:
     sign: Expression
     timed: bool  # whether the propensity reads the time
     cancels: int | None  # a queue
+    burst: Expression | None = None
+    repeated: Change = ()  # by each member of a burst after the first
 
     @property
     def has_fixed_sign(self) -> bool:
@@ -44,6 +47,7 @@ class Completion:
     law: int
     change: Change
     queue: int
+    repeated: Change = ()
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,8 @@ class Program:
     fragile: tuple[int, ...]
     dtype: Any
     tree: Tree | None = None
+    delays: tuple[Expression | None, ...] = ()  # by queue; None for one that is in `Numbers`
+    heaps: bool = False  # whether completions can come due out of the order of their initiations
 
     @property
     def columns(self) -> int:
@@ -105,6 +111,21 @@ class Program:
     @property
     def shares_queues(self) -> bool:
         return len(self.queues) < len(self.completions)
+
+    @property
+    def has_sizes(self) -> bool:
+        """Whether a pending completion can stand for several."""
+        return any(completion.repeated for completion in self.completions)
+
+    @property
+    def at_initiation(self) -> list[Expression]:
+        """The formulas that are evaluated as a reaction fires."""
+        return [*filter(None, (*self.delays, *(law.burst for law in self.laws)))]
+
+    @property
+    def stop(self) -> int | None:
+        """The variable in which an event notes when it stopped the replicate."""
+        return self.variables.index(STOPPED_AT) if STOPPED_AT in self.variables else None
 
     @property
     def cancels(self) -> bool:

@@ -1,22 +1,29 @@
 """Validation of the arguments of `simulate` for a network."""
 
+import functools
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxsim.ensemble.draws import starting_draws
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.model.arguments import DTYPES, one_of, output_times, positive_count, read_replicates
 from jaxsim.model.definition import Definition, find_channel
-from jaxsim.model.errors import ModelError, Phrase
+from jaxsim.model.draws import is_random, requirements
+from jaxsim.model.errors import Argument, Message, ModelError, Phrase
 from jaxsim.model.events import Dose
 from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
+from jaxsim.network.continuing import Earlier, read_earlier
 from jaxsim.network.doses import Bolus, dosed_definition, dosed_values, read_boluses
 from jaxsim.network.table import ALGORITHMS, choose_algorithm
 from jaxsim.network.timed_events import for_reactions
+from jaxsim.results.state import State
 
 MAX_EVENTS = 2_000_000_000
 LARGEST_CAPACITY = 2**25
@@ -29,6 +36,7 @@ class Request:
     Attributes:
         declared: The model as the user wrote it.
         definition: The same with its doses and delayed events built in, as they are in `values`.
+        t0: What the clock counts from. For a run that continues, it is that of the first.
         given: The spelling of each argument that a replay needs, for error messages.
     """
 
@@ -46,6 +54,8 @@ class Request:
     max_events: int
     capacity: int | None
     given: Mapping[str, str]
+    earlier: Earlier | None = None
+    save_state: bool = False
 
     @property
     def replicates(self) -> range:
@@ -71,13 +81,25 @@ def read_request(
     algorithm: str,
     max_events: int,
     capacity: int | None,
+    state: State | None = None,
+    save_state: bool = False,
 ) -> Request:
     if not isinstance(model, Network):
         hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
         raise ModelError(f"a model is needed, not {type(model).__name__}{hint}")
     definition = model._definition
     refuse_deterministic(definition)
-    times, t0 = output_times(times, t0)
+    if definition.in_concentrations:
+        warnings.warn(
+            Message(
+                f"the units of {definition.name!r} are concentrations, and each unit of amount is "
+                "read as one molecule; give the molecules in a unit by ",
+                Phrase("model.with_size(V)"),
+                ", or load it with ",
+                Argument("to_molecules", True),
+            ),
+            stacklevel=3,
+        )
     overrides = read_overrides(
         params, initial, definition.parameters, definition.species, definition.rules
     )
@@ -85,8 +107,28 @@ def read_request(
     completions, size = _read_pending(definition, pending, size)
     if capacity is not None:
         capacity = positive_count(capacity, "capacity", LARGEST_CAPACITY)
-    timed = for_reactions(definition)
-    values = resolve(timed.start, overrides, t0, size)
+    timed, earlier, dtype = (
+        for_reactions(definition),
+        None,
+        DTYPES[one_of(precision, "precision", DTYPES)],
+    )
+    moved = not is_traced(t0) and np.any(as_numbers(t0, "t0") != 0)
+    if state is None:
+        times, t0 = output_times(times, t0)
+    else:
+        for name in filter({"initial": initial, "pending": pending}.get, ("initial", "pending")):
+            raise ModelError(
+                Argument("state="), " says how the run starts; leave out ", Argument(name)
+            )
+        earlier = read_earlier(state, definition, params, _size(timed, overrides, size), t0)
+        times, t0, size = output_times(times, earlier.time)[0], earlier.t0, earlier.size
+        overrides, dtype = earlier.values | overrides, max(dtype, earlier.dtype)
+    key, draw_for = typed_key(key), None
+    if any(is_random(value) and name not in overrides for name, value in timed.start.items()):
+        size = _size(timed, overrides, size) or 1
+        draw_for = functools.partial(starting_draws, key, range(first, first + size))
+    values = resolve(timed.start, overrides, t0, size, draw_for)
+    _check_draws(definition, values)
     boluses = read_boluses(doses, definition, values, t0)
     has_rows = values.batched or any(each.ndim > 1 for each in completions.values())
     spelled = {
@@ -95,7 +137,8 @@ def read_request(
         "initial": initial and "initial",
         "pending": pending and "pending",
         "doses": boluses and "doses",
-        "t0": not is_traced(t0) and t0 != 0 and repr(float(t0)),
+        "state": earlier and "state",
+        "t0": moved and not earlier and repr(float(t0)),
         "precision": precision == "double" and '"double"',
         "algorithm": one_of(algorithm, "algorithm", ALGORITHMS) != "auto" and f'"{algorithm}"',
         "max_events": max_events != MAX_EVENTS and str(max_events),
@@ -106,17 +149,35 @@ def read_request(
         definition=dosed_definition(timed, boluses),
         times=times,
         t0=t0,
-        key=typed_key(key),
+        key=key,
         values=dosed_values(values, boluses),
         first=first,
         pending=completions,
         doses=boluses,
-        dtype=DTYPES[one_of(precision, "precision", DTYPES)],
+        dtype=dtype,
         algorithm=choose_algorithm(definition, algorithm),
         max_events=positive_count(max_events, "max_events", MAX_EVENTS),
         capacity=capacity,
         given={name: str(text) for name, text in spelled.items() if text},
+        earlier=earlier,
+        save_state=bool(save_state),
     )
+
+
+def _size(definition: Definition, overrides: Mapping[str, Any], size: int | None) -> int | None:
+    """The number of replicates, if it was given or the overrides settle it."""
+    return resolve({name: definition.start[name] for name in overrides}, overrides, 0, size).size
+
+
+def _check_draws(definition: Definition, values: Values) -> None:
+    for name, formula in definition.start.items():
+        value = values.by_name[name]
+        if is_random(formula) and name not in values.overridden and not is_traced(value):
+            for row in np.flatnonzero(np.isnan(value))[:1]:
+                raise ModelError(
+                    f"the value of {name!r}, {formula!r}, is NaN in replicate {row}."
+                    + requirements(formula)
+                )
 
 
 def refuse_deterministic(definition: Definition) -> None:
@@ -129,10 +190,12 @@ def refuse_deterministic(definition: Definition) -> None:
             ", or write the change as reactions",
         )
     formulas = [(f"the formula for {name!r}", value) for name, value in definition.start.items()]
-    formulas += [(f"reaction {each.label!r}", each.law) for each in definition.channels]
+    formulas += [
+        (f"reaction {each.label!r}", formula)
+        for each in definition.channels
+        for formula in (each.law, *each.at_initiation)
+    ]
     for trigger in definition.triggers:
-        if trigger.stop:
-            raise ModelError(f"event {trigger.label!r} has stop=True, which only solve supports")
         formulas += [(f"event {trigger.label!r}", formula) for formula in trigger.formulas]
     for where, formula in formulas:
         if "delay" in getattr(formula, "operators", ()):
@@ -153,7 +216,11 @@ def _read_pending(
         raise ModelError("pending must map the names of delayed reactions to completion times")
     found = {}
     for name, given in (pending or {}).items():
-        find_channel(definition.delayed, name, "delayed reaction")
+        if definition.delayed[find_channel(definition.delayed, name, "delayed reaction")].burst:
+            raise ModelError(
+                f"pending[{name!r}] does not say how large its bursts are; run the model up to "
+                "the start with save_state=True, and go on from there"
+            )
         times = as_numbers(given, f"pending[{name!r}]")
         found[name] = times = times if times.ndim else times[None]
         if times.ndim > 2 or times.ndim == 2 and (size not in (None, len(times)) or not len(times)):

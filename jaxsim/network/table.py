@@ -67,7 +67,7 @@ def find_table_reactions(definition: Definition, is_fixed: IsFixed) -> list[Tabl
     found = [
         _product(index, channel, species, definition.discrete_mass_action, is_fixed)
         for index, channel in enumerate(definition.channels)
-        if channel.delay is None and channel.cancels is None
+        if channel.delay is None and channel.cancels is None and channel.burst is None
         if "function" not in channel.law.operators
     ]
     sharing = collections.Counter(each.factor for each in found)
@@ -269,6 +269,7 @@ def touched(definition: Definition) -> set[str]:
     for channel in definition.channels:
         names.update(law_inputs(channel, definition)[1], channel.reactants)
         names.update(channel.change, channel.completion)
+        names.update(*(formula.names for formula in channel.at_initiation))
     for trigger in definition.triggers:
         names.update(dict(trigger.assignments), *(each.names for each in trigger.formulas))
     return names

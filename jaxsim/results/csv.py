@@ -29,6 +29,10 @@ def write_csv(run: Run, path: Path) -> None:
     status = host.host_status(run)
     if status.any():
         columns["status"] = np.broadcast_to(status[:, None], (len(status), len(times)))
+    if (stops := run._by_row().get("stopped_at")) is not None:
+        columns["stopped_at"] = np.broadcast_to(
+            np.reshape(stops, (-1, 1)), (len(status), len(times))
+        )
     step = max(1, _CELLS_AT_ONCE // (len(times) * (len(columns) + 2)))
     with path.open("w", encoding="utf-8", newline="") as file:
         for first in range(0, len(status), step):

@@ -18,6 +18,7 @@ from jaxsim.results import netcdf
 from jaxsim.results.names import GRIDS, NEVER, STOPPED_AT, ModelNames, pending_state
 from jaxsim.results.netcdf import FORMAT_VERSION, VERSIONS
 from jaxsim.results.result import LatticeResult, Result, Solution
+from jaxsim.results.state import read_state
 
 if TYPE_CHECKING:
     import xarray
@@ -117,8 +118,15 @@ def from_dataset(dataset: "xarray.Dataset") -> Result | LatticeResult | Solution
             if f"initial_{name}" in dataset
         },
         algorithm=attributes["algorithm"],
+        _stopped_at=_placed(dataset["stopped_at"].values) if _has_stops(dataset) else None,
+        _state=read_state(dataset),
         _model=model,
     )
+
+
+def _has_stops(dataset: "xarray.Dataset") -> bool:
+    """A model may have a quantity of that name."""
+    return "stopped_at" in dataset and "role" not in dataset["stopped_at"].attrs
 
 
 def with_role(dataset: "xarray.Dataset", *roles: str) -> Iterator[tuple[str, "xarray.Variable"]]:
@@ -191,7 +199,7 @@ def _solution(dataset: "xarray.Dataset", model: ModelNames, common: dict[str, An
     names = set(paths)
     for index, (_, each) in enumerate(with_role(dataset, "pending")):
         paths[pending_state(index)] = each.values
-    if "stopped_at" in dataset and "role" not in dataset["stopped_at"].attrs:
+    if _has_stops(dataset):
         stop = dataset["stopped_at"].clip(max=NEVER).values[..., None]
         paths[STOPPED_AT] = np.repeat(stop, dataset.sizes["time"], -1)
     columns = Layout(tuple((name, each.shape[leading:]) for name, each in paths.items()))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # Other software may differ; the merged result lists all that was used.
 _LISTED = [name for name in VERSIONS if name != "jaxsim_version"]
 _TOTALLED = ("moments", "sums", "histogram")
+_PADDING = {"initial_pending": np.inf, "state": 0}  # for queues of unequal lengths
 _JSON = ("model", "parameters", "initial", "doses")
 _ARGUMENTS = {"histograms.time": "histogram_times", "time": "times"}
 
@@ -97,12 +98,11 @@ def _joined(title: str, parts: Sequence["xarray.Dataset"]) -> tuple[Any, ...]:
     first, arrays = parts[0].variables[title], [part.variables[title].values for part in parts]
     values, role = arrays[0], first.attrs.get("role")
     if "replicate" in first.dims:
-        if role == "initial_pending":
-            width = max(each.shape[1] for each in arrays)
-            gaps = [((0, 0), (0, width - each.shape[1])) for each in arrays]
-            arrays = [
-                np.pad(*each, constant_values=np.inf) for each in zip(arrays, gaps, strict=True)
-            ]
+        if role in _PADDING:
+            shape = np.max([each.shape[1:] for each in arrays], 0)
+            gaps = [[(0, 0), *((0, x) for x in shape - each.shape[1:])] for each in arrays]
+            pairs = zip(arrays, gaps, strict=True)
+            arrays = [np.pad(*each, constant_values=_PADDING[role]) for each in pairs]
         values = np.concatenate(arrays)
     elif role == "histogram":
         values = functools.reduce(add_bins, arrays)
@@ -131,7 +131,7 @@ def _difference(first: "xarray.Dataset", second: "xarray.Dataset") -> str | None
         if one.dims != other.dims:
             same = False
         elif "replicate" in one.dims:
-            same = one.shape[1:] == other.shape[1:] or role == "initial_pending"
+            same = one.shape[1:] == other.shape[1:] or role in _PADDING
         elif role in _TOTALLED or title == "outputs_recorded":
             same = one.shape == other.shape
         else:

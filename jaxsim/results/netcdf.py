@@ -21,6 +21,7 @@ from jaxsim.results.histograms import Binned
 from jaxsim.results.host import row_name
 from jaxsim.results.names import CONCENTRATION, GRIDS, SavedOrigin, firing_names, unused_name
 from jaxsim.results.provenance import describe, fingerprint
+from jaxsim.results.state import state_variables
 from jaxsim.results.status import Status
 from jaxsim.results.sums import DIGITS, LOW_BITS, MomentSums, Statistics, digits_for, statistics
 from jaxsim.version import __version__
@@ -79,7 +80,9 @@ def to_dataset(run: Run) -> "xarray.Dataset":
 
 
 def _ensemble_variables(run: Ensemble, others: Mapping[str, Any]) -> dict[str, Any]:
-    return _sites(run, others) | _starting_pending(run) | histogram_variables(run._histograms)
+    variables = _sites(run, others) | _starting_pending(run) | histogram_variables(run._histograms)
+    state = getattr(run, "_state", None)
+    return variables if state is None else variables | state_variables(state)
 
 
 def _reported(run: Run) -> dict[str, tuple[str, str]]:

@@ -97,6 +97,13 @@ def _describe_reaction(channel: Channel) -> dict[str, Any]:
     }
     if channel.delay is not None:
         description |= {"delay": channel.delay, "completion": dict(channel.completion)}
+    if channel.burst is not None:
+        size, change, completion = channel.burst
+        description["burst"] = {
+            "size": size,
+            "change": dict(change),
+            "completion": dict(completion),
+        }
     if channel.cancels is not None:
         description["cancels"] = channel.cancels
     return description

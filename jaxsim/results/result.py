@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from numpy.typing import ArrayLike
 
 from jaxsim.model.dde import Layout
-from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
+from jaxsim.model.errors import Argument, ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.lattice.definition import TOTALS
 from jaxsim.model.values import Array, as_numbers
 from jaxsim.results import grid_plots
@@ -24,6 +24,7 @@ from jaxsim.results.host import require_one_run
 from jaxsim.results.names import CONCENTRATION, NEVER, STOPPED_AT, firing_names, pending_state
 from jaxsim.results.netcdf import to_dataset, write_netcdf
 from jaxsim.results.plots import plot_curves, plot_ensemble
+from jaxsim.results.state import State
 from jaxsim.results.sums import Statistics
 
 if TYPE_CHECKING:
@@ -75,6 +76,22 @@ class Result(Ensemble, _Saved):
     """
 
     algorithm: str = static()
+    _stopped_at: jax.Array | None = None
+    _state: State | None = None
+
+    @property
+    def stopped_at(self) -> jax.Array:
+        """When an event with `stop=True` ended each replicate; infinite if none did."""
+        if self._stopped_at is None:
+            return jnp.where(self.status == 0, jnp.inf, jnp.nan)
+        return jnp.asarray(self._stopped_at, float)
+
+    @property
+    def state(self) -> State:
+        """The replicates at the last output time, for `simulate` to go on from."""
+        if self._state is None:
+            raise ModelError("the state was not kept; run with ", Argument("save_state", True))
+        return self._state
 
     @property
     def initial(self) -> Mapping[str, Array]:
@@ -142,6 +159,10 @@ class Result(Ensemble, _Saved):
         size = as_numbers(self.params[self._model.volume_of(inside)], "a volume")
         return Statistics(*(each / size[..., None] for each in amount))
 
+    def _by_row(self) -> dict[str, Array]:
+        stops = {} if self._stopped_at is None else {"stopped_at": self._stopped_at}
+        return super()._by_row() | stops
+
     def _settings(self) -> dict[str, object]:
         return super()._settings() | {"algorithm": self.algorithm}
 
@@ -151,7 +172,7 @@ class Result(Ensemble, _Saved):
 class LatticeResult(Ensemble, _Saved):
     """An ensemble of lattices, read by name: `run["tumor"]` is `(replicates, times)` counts.
 
-    It has the attributes of a `Result`, but for `algorithm`.
+    It has the attributes of a `Result`, but for `algorithm`, `state` and `stopped_at`.
 
     Examples:
         >>> death = lt.Phase([lt.Die("cell", prob=1)])

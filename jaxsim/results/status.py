@@ -30,3 +30,6 @@ class Status(enum.IntEnum):
     TOLERANCE_NOT_MET = 14
     AUDIT_FAILED = 15
     BAD_EVENT_DELAY = 16
+    BAD_DELAY = 17
+    BAD_BURST = 18
+    BAD_DRAW = 19  # in an event

@@ -2,7 +2,7 @@
 
 A lane is one replicate's place in the vectors that `vmap` makes. On a CPU, the random bits of a
 whole block are drawn in one pass, and its steps are compiled as one piece of machine code. Saving
-outputs and storing delayed completions wait for the end of the block.
+outputs, and storing the completions of fixed delays, wait for the end of the block.
 """
 
 import functools
@@ -15,11 +15,12 @@ import jax.numpy as jnp
 
 from jaxsim.backend.hints import Stage, inline, one_cpu_kernel, stored_once
 from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.draws import Keyed
 from jaxsim.ensemble.keys import Words, pack, unpack
 from jaxsim.model.values import Array, PyTree
 from jaxsim.network.program import Numbers, Program
 from jaxsim.ssa import table
-from jaxsim.ssa.delays import Addition, Ring
+from jaxsim.ssa.heaps import Store
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
 from jaxsim.ssa.state import Entry, State, TableCounts
 
@@ -61,15 +62,15 @@ def step_lanes(
     numbers: Numbers,
     horizon: Clock,
     state: State,
-    ring: Ring | None,
+    store: Store | None,
     uniforms: Uniforms,
     stage: Stage = inline,
-) -> tuple[State, Addition | None]:
-    """Take one step in every lane. Returns the states, and the completions to add to the ring."""
-    fronts = ring.fronts(state, stage) if ring else ()
+) -> tuple[State, Any]:
+    """Take one step in every lane. Returns the states, and the completions to add to the store."""
+    fronts = store.fronts(state, stage) if store else ()
     step_all = jax.vmap(functools.partial(step, program, stage=stage), (axes, 0, 0, 0, 0))
     after = step_all(numbers, horizon, state, fronts, uniforms)
-    return after, ring.addition(state, after) if ring else None
+    return after, store.addition(state, after) if store else None
 
 
 def step_and_store(
@@ -79,14 +80,16 @@ def step_and_store(
     keys: Words,
     horizon: Clock,
     state: State,
-    ring: Ring | None,
-) -> tuple[State, Ring | None]:
-    """One step of a thread, which can write to its ring at once."""
+    store: Store | None,
+) -> tuple[State, Store | None]:
+    """One step of a thread, which can write to its store at once."""
     uniforms = uniforms_from(random_words(keys, state.steps, program.dtype), len(program.laws))
-    state, added = step_lanes(step, program, None, numbers, horizon, state, ring, uniforms)
-    if ring is None or added is None:
-        return state, ring
-    return ring.settle(state, ring.sparing(added), cancellation_word(keys, state.steps - 1))
+    uniforms = uniforms._replace(draws=Keyed(keys, state.steps))
+    state, added = step_lanes(step, program, None, numbers, horizon, state, store, uniforms)
+    if store is None or added is None:
+        return state, store
+    spared: Any = store.sparing(added)
+    return store.settle(state, spared, cancellation_word(keys, state.steps - 1))
 
 
 def _step_table(
@@ -97,10 +100,10 @@ def _step_table(
     rates: table.Rates,
     horizon: Clock,
     lanes: tuple[State, TableCounts],
-    ring: Ring | None,
+    store: Store | None,
     uniforms: Sequence[Uniforms],
     stage: Stage,
-) -> tuple[tuple[State, TableCounts], Addition | None]:
+) -> tuple[tuple[State, TableCounts], Any]:
     """The same step, which here picks a branch of the table where it would pick a reaction."""
     (state, table_counts), rows = lanes, numbers.table
     assert rows is not None
@@ -109,7 +112,7 @@ def _step_table(
     axes = table.with_branches(axes, [0] * len(sums.levels[0]), 0)
     numbers = table.with_branches(numbers, sums.levels[0], limit)
     state, added = step_lanes(
-        step, program, axes, numbers, horizon, state, ring, uniforms[0], stage
+        step, program, axes, numbers, horizon, state, store, uniforms[0], stage
     )
     leaf = table.descend(program, rows, rates, sums, state.action, uniforms[1:], stage)
     return table.fire(program, rows, state, table_counts, leaf, stage), added
@@ -124,8 +127,8 @@ def run_block(
     keys: Words,
     horizon: Clock,
     state: State,
-    ring: Ring | None,
-) -> tuple[State, Ring | None]:
+    store: Store | None,
+) -> tuple[State, Store | None]:
     """Take `form.block` steps in every lane. A lane that halts idles until the block ends."""
     hinted = form.hinted and form.on_cpu
     stage = stored_once if hinted else inline
@@ -138,40 +141,47 @@ def run_block(
     def draw(keys: Words, steps: jax.Array) -> list[list[Words]]:
         return [random_words(keys, steps, program.dtype, level) for level in range(len(choices))]
 
-    def take(
-        lanes: PyTree, ring: Ring | None, draws: list[list[Words]]
-    ) -> tuple[Any, Addition | None]:
-        uniforms = [*map(uniforms_from, draws, choices)]
+    def take(carry: PyTree, draws: list[list[Words]]) -> tuple[Any, Any]:
+        """Heaps are carried, since they are written at every step. A ring is only read."""
+        state, table_counts, heaps = carry
+        held, uniforms = heaps or store, [*map(uniforms_from, draws, choices)]
+        uniforms[0] = uniforms[0]._replace(draws=Keyed(keys, state.steps))
         if rates is not None:
-            return _step_table(
-                step, program, axes, numbers, rates, horizon, lanes, ring, uniforms, stage
+            lanes = state, table_counts
+            (state, table_counts), added = _step_table(
+                step, program, axes, numbers, rates, horizon, lanes, held, uniforms, stage
             )
-        state = lanes[0]
-        after, added = step_lanes(
-            step, program, axes, numbers, horizon, state, ring, uniforms[0], stage
-        )
-        return (after, None), added
+        else:
+            state, added = step_lanes(
+                step, program, axes, numbers, horizon, state, held, uniforms[0], stage
+            )
+        if heaps is None:
+            return (state, table_counts, None), added
+        state, heaps = heaps.settle(state, added, cancellation_word(keys, state.steps - 1))
+        return (state, table_counts, heaps), None
 
-    lanes = (state._replace(table_counts=None), table_counts)
+    carry = (state._replace(table_counts=None), table_counts, store if program.heaps else None)
     if form.on_cpu:
         counters = state.steps[None, :] + jnp.arange(form.block, dtype=jnp.int32)[:, None]
         draws = draw((keys[0][None, :], keys[1][None, :]), counters)
         packed = [[*map(pack, level)] for level in draws]
-        (state, table_counts), added = (one_cpu_kernel if hinted else inline)(
+        kernel = functools.partial(one_cpu_kernel, updates=getattr(store, "cells", None))
+        (state, table_counts, heaps), added = (kernel if hinted else inline)(
             lambda: jax.lax.scan(
-                lambda lanes, row: take(lanes, ring, jax.tree.map(unpack, row)), lanes, packed
+                lambda carry, row: take(carry, jax.tree.map(unpack, row)), carry, packed
             )
         )
     else:
-        (state, table_counts), added = _scan_on_accelerator(
-            lambda lanes: take(lanes, ring, draw(keys, lanes[0].steps)), lanes, form.block
+        (state, table_counts, heaps), added = _scan_on_accelerator(
+            lambda carry: take(carry, draw(keys, carry[0].steps)), carry, form.block
         )
-        added = ring.sparing(added) if ring and added else None
-    if ring is not None and added is not None:
-        state, ring = ring.settle(state, added, cancellation_word(keys, state.steps - 1))
+        added = store.sparing(added) if store and added else None
+    store = heaps or store
+    if store is not None and added is not None:
+        state, store = store.settle(state, added, cancellation_word(keys, state.steps - 1))
     return state._replace(
         table_counts=table_counts and table_counts._replace(counts=table_counts.counts.T)
-    ), ring
+    ), store
 
 
 def _scan_on_accelerator(take: Callable[[Any], Any], lanes: PyTree, steps: int) -> Any:
@@ -179,7 +189,8 @@ def _scan_on_accelerator(take: Callable[[Any], Any], lanes: PyTree, steps: int) 
     shape = lanes[1] and lanes[1].counts.shape
 
     def reshaped(lanes: PyTree, shape: Any) -> Any:
-        return lanes[0], lanes[1] and lanes[1]._replace(counts=lanes[1].counts.reshape(shape))
+        state, counts, heaps = lanes
+        return state, counts and counts._replace(counts=counts.counts.reshape(shape)), heaps
 
     def turn(flat: Array, _: None) -> Any:
         after, added = take(reshaped(flat, shape))

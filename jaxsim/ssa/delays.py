@@ -1,8 +1,8 @@
 """Delayed reactions: the queues of pending completions, and the ring buffers that hold them.
 
-A reaction that starts at time t completes at t + tau (Barrio et al. 2006). The delay tau is fixed,
-so completions come due in the order in which they started, and each queue is first in, first out.
-Reactions with the same delay share a queue.
+A reaction that starts at time t completes at t + tau (Barrio et al. 2006). Reactions with the same
+delay share a queue. If tau is fixed, completions come due in the order in which they started, and
+the queue is first in, first out. Otherwise see `heaps`.
 
 A step only reads the ring buffer, since a write inside the loop would stop XLA from compiling the
 loop as one piece. What a block of steps adds is stored when the block ends.
@@ -22,14 +22,14 @@ from jaxsim.backend.control import choose
 from jaxsim.backend.hints import Stage
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
-from jaxsim.network.program import Numbers, Program
-from jaxsim.ssa.state import Entry, Queue, State, Stop
+from jaxsim.network.program import Program
+from jaxsim.ssa.state import Entry, Queue, State, Stop, blank_entry
 
 # More than a block can add, so that one block never writes a slot twice.
 FEWEST_SLOTS = 64
 _SHIFTED_AT_ONCE = 8
 # Rings that start a power of two apart would compete for the same lines of the cache.
-_GAP = 16
+GAP = 16
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -64,17 +64,20 @@ def _any(conditions: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(operator.or_, conditions)
 
 
-def update_queues(program: Program, numbers: Numbers, state: State, action: jax.Array) -> State:
+def update_queues(
+    program: Program, state: State, action: jax.Array, delays: Sequence[Clock], size: jax.Array
+) -> State:
     """The queues after `action`. A zero delay has completed already, and joins none."""
     updated = []
-    for queue, held, delay in zip(state.queues, program.queues, numbers.delays, strict=True):
+    for queue, held, delay in zip(state.queues, program.queues, delays, strict=True):
         initiated = {index: action == program.completions[index].law for index in held}
         joins = _any(initiated.values()) & (delay.high != 0)
         leaves = _any(action == len(program.laws) + index for index in held)
         which = queue.latest.completion
         for index in held if which is not None else ():
             which = jnp.where(initiated[index], index, which)
-        latest = choose(joins, Entry(clock.add(state.clock, delay), which), queue.latest)
+        entry = Entry(clock.add(state.clock, delay), which, size if program.has_sizes else None)
+        latest = choose(joins, entry, queue.latest)
         updated.append(Queue(queue.head + leaves, queue.tail + joins, queue.stored, latest))
     cancelling = state.cancelling
     for index, law in enumerate(program.laws):
@@ -88,23 +91,26 @@ class Addition(NamedTuple):
     entry: Entry
 
 
-def ring_cells(program: Program, slots: int) -> int:
-    """How many entries one lane's rings take."""
-    return len(program.queues) * (slots + _GAP)
+def queue_cells(program: Program, slots: int) -> int:
+    """How many entries one lane's queues take."""
+    return len(program.queues) * (slots + GAP)
 
 
 def entry_bytes(program: Program) -> int:
-    return 2 * np.dtype(program.dtype).itemsize + 4 * program.shares_queues
+    return np.dtype(program.dtype).itemsize * (2 + program.shares_queues + program.has_sizes)
 
 
-def empty_ring(program: Program, lanes: int, slots: int) -> "Ring | None":
-    if not program.queues:
-        return None
+def empty_ring(program: Program, lanes: int, slots: int) -> "Ring":
     # The last place of the last gap takes the writes of lanes that have nothing to store.
-    size = lanes * ring_cells(program, slots)
-    times = jnp.zeros(size, program.dtype)
-    which = jnp.zeros(size, jnp.int32) if program.shares_queues else None
-    return Ring(Entry(Clock(times, times), which), lanes, len(program.queues), slots)
+    entries = blank_entry(program, (lanes * queue_cells(program, slots),))
+    return Ring(entries, lanes, len(program.queues), slots)
+
+
+def with_first(table: jax.Array, queue: int, values: Any, fresh: jax.Array) -> jax.Array:
+    """`table`, whose axes begin with lanes, queues and slots, with one queue's first entries."""
+    place = (slice(None), queue, slice(values.shape[2 - table.ndim]))
+    new = jnp.broadcast_to(values, table[place].shape)
+    return table.at[place].set(choose(fresh, new, table[place]))
 
 
 @jax.tree_util.register_dataclass
@@ -122,9 +128,7 @@ class Ring:
     slots: int = field(metadata={"static": True})
 
     def place(self, queue: Any, position: jax.Array, wanted: Any = True) -> jax.Array:
-        first = (jnp.arange(self.lanes, dtype=jnp.int32) * self.queues + queue) * (
-            self.slots + _GAP
-        )
+        first = (jnp.arange(self.lanes, dtype=jnp.int32) * self.queues + queue) * (self.slots + GAP)
         place = jnp.broadcast_to(first, position.shape) + (position & (self.slots - 1))
         return jnp.where(wanted, place, len(self.entries.due.high) - 1)
 
@@ -141,13 +145,22 @@ class Ring:
 
     def begin(self, pending: Sequence[Entry], fresh: jax.Array) -> "Ring":
         """Store what is pending at the start, in the lanes that take a new replicate."""
+        tables = self._tables()
         for queue, entries in enumerate(pending):
-            shape = (self.lanes, entries.due.high.shape[-1])
-            if shape[1]:
-                position = jax.lax.broadcasted_iota(jnp.int32, shape[::-1], 0)
-                entries = jax.tree.map(lambda part, to=shape: jnp.broadcast_to(part, to).T, entries)
-                self = self.write(self.place(queue, position, fresh[None, :]), entries)
-        return self
+            if entries.due.high.shape[-1]:
+                tables = jax.tree.map(
+                    lambda old, new, queue=queue: with_first(old, queue, new, fresh),
+                    tables,
+                    entries,
+                )
+        return Ring(jax.tree.map(jnp.ravel, tables), self.lanes, self.queues, self.slots)
+
+    def _tables(self) -> Entry:
+        return jax.tree.map(lambda part: part.reshape(self.lanes, self.queues, -1), self.entries)
+
+    def contents(self) -> Entry:
+        """As `(lanes, queues, slots)`. A queue starts at its head, and wraps around."""
+        return jax.tree.map(lambda table: table[..., : self.slots], self._tables())
 
     def fronts(self, state: State, stage: Stage) -> tuple[Entry, ...]:
         """The first entry of each queue, due never if there is none."""
@@ -193,11 +206,16 @@ class Ring:
 
         gap = head + cancelled_rank(word, length)
         ring, _ = jax.lax.while_loop(lambda loop: (loop[1] > head).any(), shift, (self, gap))
-        queues = tuple(
-            queue._replace(head=queue.head + ((target == index) & (length > 0)))
-            for index, queue in enumerate(state.queues)
-        )
-        return state._replace(queues=queues, cancelling=jnp.full_like(target, -1)), ring
+        return after_cancelling(state), ring
+
+
+def after_cancelling(state: State) -> State:
+    target, _, length = cancelled_queue(state)
+    queues = tuple(
+        queue._replace(head=queue.head + ((target == index) & (length > 0)))
+        for index, queue in enumerate(state.queues)
+    )
+    return state._replace(queues=queues, cancelling=jnp.full_like(target, -1))
 
 
 def cancelled_queue(state: State) -> tuple[jax.Array, jax.Array, jax.Array]:

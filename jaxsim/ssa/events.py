@@ -14,7 +14,9 @@ from jaxsim.backend.control import choose
 from jaxsim.backend.hints import Stage
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.draws import Draws
 from jaxsim.model.definition import value_and_size
+from jaxsim.model.draws import is_random
 from jaxsim.model.values import PyTree
 from jaxsim.network.doses import OPENING
 from jaxsim.network.event_queue import EventQueue, any_of, empty_queue, next_event
@@ -24,7 +26,9 @@ from jaxsim.ssa.state import Evaluator, EventState, State
 WHOLE_IN_SINGLE = 2**24
 
 
-def fire(read: Evaluator, allowed: jax.Array, stage: Stage) -> tuple[jax.Array, State]:
+def fire(
+    read: Evaluator, allowed: jax.Array, draws: Draws | None, stage: Stage
+) -> tuple[jax.Array, State]:
     """Whether any event triggers now, and the state after all that then happen at this time.
 
     They count as a step for each round: those that trigger together, those that they trigger, and
@@ -37,11 +41,18 @@ def fire(read: Evaluator, allowed: jax.Array, stage: Stage) -> tuple[jax.Array, 
     triggered = any_of([now if event.is_update else now & ~before for event, now, before in edges])
 
     def execute(loop: PyTree) -> Any:
-        (counts, variables, event_state), queue, rounds, _ = loop
+        (counts, variables, event_state), queue, rounds, wanted = loop
         current = state._replace(counts=counts, variables=variables, event_state=event_state)
-        after, queue, chosen = _execute_next(
-            Evaluator(program, read.numbers, current), queue, stage
-        )
+        now = Evaluator(program, read.numbers, current)
+        # Each execution has draws of its own, and within it each event.
+        turn = draws and draws.branch(queue.executed + queue.updates)
+        readers = [
+            now.drawing(turn.branch(index), wanted, stage)
+            if turn and any(map(is_random, event.formulas))
+            else now
+            for index, event in enumerate(events)
+        ]
+        after, queue, chosen = _execute_next(now, readers, queue, stage)
         assert after.event_state is not None
         opens = any_of(
             [x for event, x in zip(events, chosen, strict=True) if event.label == OPENING]
@@ -70,7 +81,7 @@ def _truths(read: Evaluator, stage: Stage) -> list[jax.Array]:
 
 
 def _execute_next(
-    read: Evaluator, queue: EventQueue, stage: Stage
+    read: Evaluator, readers: list[Evaluator], queue: EventQueue, stage: Stage
 ) -> tuple[State, EventQueue, list[jax.Array]]:
     events, state = read.program.events, read.state
     parts = [[value_and_size(formula) for _, formula in event.assignments] for event in events]
@@ -79,7 +90,7 @@ def _execute_next(
         queue,
         _truths(read, stage),
         [read(event.priority) if event.priority else -jnp.inf for event in events],
-        stage(lambda: [[read(value) for value, _ in own] for own in parts]),
+        stage(lambda: [[by(x) for x, _ in own] for by, own in zip(readers, parts, strict=True)]),
         stage,
     )
     for index, event in enumerate(events):
@@ -92,6 +103,10 @@ def _execute_next(
         # Doses are numbered on from the events.
         number = len(events) + read(event.dose).astype(jnp.int32) if event.dose else index
         event_state = changed.event_state._replace(last_event=jnp.int32(number))
+        if any(map(is_random, event.formulas)):
+            lost = any_of([jnp.isnan(value) for value in choice.values[index]])
+            status = jnp.where(lost, Status.BAD_DRAW.value, event_state.status)
+            event_state = event_state._replace(status=status)
         if event.fails:
             event_state = event_state._replace(status=jnp.int32(Status.BAD_EVENT_DELAY))
         state = choose(choice.chosen[index], changed._replace(event_state=event_state), state)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxsim.backend.control import choose
 from jaxsim.ensemble.clock import Clock, to_float
 from jaxsim.model.definition import Definition
+from jaxsim.model.draws import requirements
 from jaxsim.model.errors import Argument, Message, PythonOnly
 from jaxsim.network.program import Numbers, Program
 from jaxsim.network.request import LARGEST_CAPACITY, Request
@@ -51,6 +52,7 @@ def _room(program: Program, numbers: Numbers, state: State) -> list[jax.Array]:
 
 def within_limits(program: Program, numbers: Numbers, state: State) -> jax.Array:
     room = _room(program, numbers, state)
+    room += [] if state.fault is None else [-state.fault]
     return functools.reduce(operator.or_, room, numbers.step_limit - state.steps) >= 0
 
 
@@ -116,6 +118,8 @@ def diagnose(program: Program, numbers: Numbers, state: State, recorded: jax.Arr
         ending = report((pending < 0).any(), Status.NOTHING_TO_CANCEL, reaction=reaction)
         full = jnp.stack(_room(program, numbers, state)).min() < 0
         ending = report(full, Status.BUFFER_FULL, reaction=reaction)
+    if state.fault is not None:
+        ending = report(state.fault != 0, state.fault, reaction=reaction)
     if (event_state := state.event_state) is not None:
         event = jnp.where(state.last_reaction == EVENTS, event_state.last_event, -1)
         species = table.declared_species(program, event_state.subject)
@@ -201,6 +205,21 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
         return Message(
             f"the propensity of {culprit} is {size}. Check its law and parameters.", advice
         )
+    if status == Status.BAD_DRAW:
+        formulas = definition.triggers[ending.event].formulas
+        return f"{culprit} assigns NaN.{requirements(*formulas)}"
+    if status == Status.BAD_DELAY and channel and channel.delay:
+        return (
+            f"the delay of {culprit}, {channel.delay!r}, came out negative or NaN."
+            + requirements(channel.delay)
+        )
+    if status == Status.BAD_BURST and channel and channel.burst:
+        return Message(
+            f"the burst of {culprit}, {channel.burst.size!r}, is not a whole number from 0 to "
+            "2^24, or to about 2^30 with ",
+            Argument("precision", "double"),
+            "." + requirements(channel.burst.size),
+        )
     if status == Status.BUFFER_FULL and capacity is not None:
         return Message(
             f"{culprit} has more pending completions than ",
@@ -238,6 +257,7 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
             f"{culprit} sets {species!r} to a value that is not a whole number. "
             "Round it, for example with floor()."
         ),
+        Status.BAD_ARGUMENT: "it had failed in the run that it continues.",
         Status.EVENT_LOOP: f"{ENDLESS}, the last being {culprit}.",
         Status.BAD_EVENT_DELAY: f"{culprit} {BAD_DELAY}.",
         Status.NEEDS_DOUBLE_PRECISION: (

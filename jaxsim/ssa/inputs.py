@@ -14,12 +14,13 @@ import numpy as np
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.chunks import Chunk
 from jaxsim.model.arguments import LARGEST_COUNT, in_order
-from jaxsim.model.errors import Argument, Message, ModelError
+from jaxsim.model.errors import Argument, Message, ModelError, Phrase
 from jaxsim.model.reaction import describe_bad_delay
 from jaxsim.model.values import Array, PyTree, compute, is_traced
 from jaxsim.network.planning import Lifted, Plan
 from jaxsim.network.program import MostlyShared, Numbers, Program
-from jaxsim.network.request import LARGEST_CAPACITY, Request
+from jaxsim.network.request import LARGEST_CAPACITY, MAX_EVENTS, Request
+from jaxsim.ssa.continuing import continuation
 from jaxsim.ssa.delays import FEWEST_SLOTS
 from jaxsim.ssa.loop import PerReplicate, Shared
 from jaxsim.ssa.state import Entry
@@ -72,14 +73,28 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[PerReplicate, tupl
 
     delays = [value_of(delay) for delay in plan.delays]
     valid = [_check_delay(*pair, dtype) for pair in zip(delays, plan.delays, strict=True)]
+    for condition, reason in request.declared.limits:
+        valid.append(holds := compute(condition, values.by_name, t0) != 0)
+        if not is_traced(holds) and not holds.all():
+            where = _where(~holds, holds.ndim > 0)
+            raise ModelError(f"{request.declared.name!r} needs {condition}{where}: {reason}")
     for name, value in values.by_name.items():
         if name in values.overridden and not is_traced(value) and np.isnan(value).any():
             raise ModelError(f"{name!r} is NaN{_where(np.isnan(value), name in values.batched)}")
     pending = starting_queues(program, request, delays)
     valid += pending.valid
-    if is_traced(request.times, t0):
-        valid.append(in_order(request.times, t0))
     step_limit: Any = np.int32(request.max_events)
+    variables, resumed, start = values.by_name, None, t0
+    if request.earlier is not None:
+        resumed, changed, waiting, queues, can_go_on = continuation(program, request, delays)
+        pending, variables = Starting(waiting, queues, []), {**variables, **changed}
+        xp: Any = jnp if is_traced(can_go_on, resumed) else np
+        step_limit = xp.minimum(resumed.steps, MAX_EVENTS - step_limit) + step_limit
+        step_limit = xp.where(can_go_on, step_limit, np.int32(-1))
+        # Under `jit`, the state's time has been rounded.
+        start = request.earlier.time - 2.0**-22 * abs(request.earlier.time)
+    if is_traced(request.times, start):
+        valid.append(in_order(request.times, start))
     for condition in filter(is_traced, valid):
         step_limit = jnp.where(condition, step_limit, -1)
     constants = {key: _real(value_of(c), dtype, c.source) for key, c in plan.constants.items()}
@@ -106,8 +121,9 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[PerReplicate, tupl
     own = PerReplicate(
         numbers,
         (*(counts[name] for name in program.species), *pending.counts),
-        tuple(_real(values.by_name[name], dtype, repr(name)) for name in program.variables),
+        tuple(_real(variables[name], dtype, repr(name)) for name in program.variables),
         pending.queues,
+        resumed,
     )
     batched = has_rows(own)
     # A parameter that is an array has axes of its own.
@@ -182,6 +198,8 @@ def whole_count(value: Array, species: str) -> Any:
             hint = Message(
                 " If the amounts of an imported model are in moles, load it with ",
                 Argument("to_molecules", True),
+                ", or give the molecules in one unit by ",
+                Phrase("model.with_size(V)"),
                 ".",
             )
         raise ModelError(
@@ -216,7 +234,9 @@ def starting_queues(program: Program, request: Request, delays: Sequence[Any]) -
         which = np.repeat(np.array(held, np.int32), [part.shape[-1] for part in parts])
         order = module.argsort(times, stable=True)
         due = clock.elapsed(module.take_along_axis(times, order, -1), request.t0, program.dtype)
-        queues.append(Entry(due, module.asarray(which)[order] if program.shares_queues else None))
+        which = module.asarray(which)[order]
+        size = module.ones_like(which) if program.has_sizes else None
+        queues.append(Entry(due, which if program.shares_queues else None, size))
     return Starting(counts, tuple(queues), valid)
 
 
@@ -229,10 +249,15 @@ def _check_pending(label: str, times: Array, t0: Array, delay: Array) -> Any:
     if module is np and not valid.all():
         row, column = np.argwhere(~valid)[0]
         times, delay = np.broadcast_arrays(times, delay)
+        end = t0 + delay[row, column]
         raise ModelError(
             f"pending[{label!r}] has the time {times[row, column]:g}; a completion that is pending "
-            f"at the start must lie between t0 = {t0:g} and t0 + delay = "
-            f"{t0 + delay[row, column]:g}"
+            "at the start must lie "
+            + (
+                f"between t0 = {t0:g} and t0 + delay = {end:g}"
+                if end < np.inf
+                else f"at t0 = {t0:g} or later"
+            )
         )
     return valid.all(-1) if len(valid) > 1 else valid.all()
 
@@ -244,6 +269,7 @@ def first_slots(program: Program, request: Request) -> int:
     if request.capacity is not None:
         wanted = request.capacity * max(map(len, program.queues))
     at_start = sum(times.shape[-1] for times in request.pending.values())
+    at_start = request.earlier.arrays["due"].shape[2] if request.earlier else at_start
     wanted = max(wanted, at_start, FEWEST_SLOTS)
     if wanted > LARGEST_CAPACITY:
         raise ModelError(

@@ -24,16 +24,19 @@ from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words
 from jaxsim.model.arguments import LARGEST_COUNT
+from jaxsim.model.draws import draws_in
 from jaxsim.model.expression import Expression
 from jaxsim.network.program import CompiledReaction, Completion, Numbers, Program
+from jaxsim.results.names import NEVER
 from jaxsim.ssa import failures
 from jaxsim.ssa.blocks import LoopShape, Step, run_block
-from jaxsim.ssa.delays import Ring, empty_ring, entry_bytes, ring_cells
+from jaxsim.ssa.delays import entry_bytes, queue_cells
 from jaxsim.ssa.failures import Ending, success
-from jaxsim.ssa.state import AT_HORIZON, FAILED, NOTHING, Entry, State, start
+from jaxsim.ssa.heaps import Store, empty_store
+from jaxsim.ssa.state import AT_HORIZON, FAILED, NOTHING, Entry, Resumed, State, has_stopped, start
 from jaxsim.ssa.table import declared_counts
 
-_CPU_RING_BYTES = 2**28
+_CPU_STORE_BYTES = 2**28
 # On a CPU, a table's counts and sums should about fit the second cache.
 _CPU_TABLE_CELLS = 2**18
 
@@ -45,6 +48,7 @@ class PerReplicate(NamedTuple):
     counts: tuple[Any, ...]
     variables: tuple[Any, ...]
     pending: tuple[Entry, ...]  # by queue, in order of time
+    resumed: Resumed | None = None
 
 
 class Shared(NamedTuple):
@@ -54,12 +58,20 @@ class Shared(NamedTuple):
     wanted: Any  # how many of those; the last is repeated after them
 
 
+class Final(NamedTuple):
+    """A replicate as it ended, with its `(queues, slots)` pending entries if those are wanted."""
+
+    state: State
+    entries: Entry | None
+
+
 class Saved(NamedTuple):
     """What is recorded: `(replicates, outputs, ...)` arrays, and how each replicate ended."""
 
     counts: jax.Array
     variables: jax.Array
     ending: Ending
+    final: Any = None  # a `Final` during the run, and what `finished` keeps of it afterwards
 
 
 class Lanes(NamedTuple):
@@ -72,7 +84,7 @@ class Carry(NamedTuple):
     lanes: Lanes
     started: jax.Array
     saved: Saved
-    ring: Ring | None
+    store: Store | None
 
 
 @dataclass(frozen=True)
@@ -84,6 +96,7 @@ class Tile:
     form: LoopShape
     chunk_size: int
     slots: int = 0  # of each queue
+    keeps_state: bool = False
 
     def begin(self, chunk: Chunk) -> Carry:
         program, lanes = self.program, self.form.lanes
@@ -98,8 +111,13 @@ class Tile:
             jnp.full(reals, jnp.nan, program.dtype),
             jax.tree.map(lambda leaf: jnp.zeros(self.chunk_size, leaf.dtype), ending),
         )
-        ring = empty_ring(program, lanes, self.slots)
-        return Carry(Lanes(rows + self.chunk_size, rows, state), jnp.int32(0), saved, ring)
+        store = empty_store(program, lanes, self.slots, self.form.on_cpu)
+        final = jax.tree.map(
+            lambda leaf: jnp.zeros((self.chunk_size, *leaf.shape[1:]), leaf.dtype),
+            self.final(state, store),
+        )
+        saved = saved._replace(final=final)
+        return Carry(Lanes(rows + self.chunk_size, rows, state), jnp.int32(0), saved, store)
 
     def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
         """Run until the chunk is done or `budget` blocks are spent."""
@@ -138,14 +156,21 @@ class Tile:
         return carry, Report(has_work(carry), done, carry.saved.ending.status)
 
     def finish(self, carry: Carry) -> Saved:
-        return carry.saved
+        return completed(self.program, self.keeps_state, carry.saved)
+
+    def final(self, state: State, store: Store | None) -> Final | None:
+        if self.keeps_state:
+            return Final(state, store.contents() if store else None)
+        return None if self.program.stop is None else Final(state, None)
 
     def _start(self, own: PerReplicate, axes: PerReplicate) -> State:
         begin = functools.partial(start, self.program)
         each = jax.vmap(
-            begin, (axes.numbers, axes.counts, axes.variables), axis_size=self.form.lanes
+            begin,
+            (axes.numbers, axes.counts, axes.variables, axes.resumed),
+            axis_size=self.form.lanes,
         )
-        return each(own.numbers, own.counts, own.variables)
+        return each(own.numbers, own.counts, own.variables, own.resumed)
 
     def diagnose(self, own: PerReplicate, axes: PerReplicate, lanes: Lanes) -> Ending:
         each = jax.vmap(functools.partial(failures.diagnose, self.program), (axes.numbers, 0, 0))
@@ -180,8 +205,8 @@ class Tile:
         own, axes = chunk.take(row)
         fresh = Lanes(row, jnp.zeros_like(row), self._start(own, axes))
         started = jnp.minimum(carry.started + empty.sum(dtype=jnp.int32), chunk.count)
-        ring = carry.ring and carry.ring.begin(own.pending, empty)
-        return Carry(choose(empty, fresh, carry.lanes), started, carry.saved, ring)
+        store = carry.store and carry.store.begin(own.pending, empty)
+        return Carry(choose(empty, fresh, carry.lanes), started, carry.saved, store)
 
     def advance(
         self, chunk: Chunk, own: PerReplicate, axes: PerReplicate, keys: Words, carry: Carry
@@ -191,7 +216,7 @@ class Tile:
         halted = jnp.minimum(state.action, AT_HORIZON)
         state = state._replace(action=jnp.where(running, NOTHING, halted))
         horizon = jax.tree.map(lambda part: part.at[output].get(mode="clip"), times)
-        state, ring = run_block(
+        state, store = run_block(
             self.step,
             self.program,
             self.form,
@@ -200,12 +225,20 @@ class Tile:
             keys,
             horizon,
             state,
-            carry.ring,
+            carry.store,
         )
 
         due = running & (state.action == AT_HORIZON)
         saved = self.record(saved, Lanes(row, output, state), due)
-        return Carry(Lanes(row, output + due, state), carry.started, saved, ring)
+        output = jnp.where(due, self.next_output(chunk, Lanes(row, output, state)), output)
+        return Carry(Lanes(row, output, state), carry.started, saved, store)
+
+    def next_output(self, chunk: Chunk, lanes: Lanes) -> jax.Array:
+        """A replicate that has stopped is recorded once, and `completed` fills in the rest."""
+        if self.program.stop is None:
+            return lanes.output + 1
+        stopped = has_stopped(self.program, lanes.state)
+        return jnp.where(stopped, chunk.shared.wanted, lanes.output + 1)
 
     def record(self, saved: Saved, lanes: Lanes, due: jax.Array) -> Saved:
         """Write the counts of the lanes that are `due` into their rows of the output."""
@@ -226,25 +259,54 @@ class Tile:
         lanes = carry.lanes
         finished = self.finished(chunk, lanes)
         row = jnp.where(finished, lanes.row, self.chunk_size)
-        ending = jax.tree.map(
+        ending, final = jax.tree.map(
             lambda table, values: table.at[row].set(values, mode="drop"),
-            carry.saved.ending,
-            self.diagnose(own, axes, lanes),
+            (carry.saved.ending, carry.saved.final),
+            (self.diagnose(own, axes, lanes), self.final(lanes.state, carry.store)),
         )
         lanes = lanes._replace(row=jnp.where(finished, self.chunk_size, lanes.row))
-        return carry._replace(lanes=lanes, saved=carry.saved._replace(ending=ending))
+        return carry._replace(lanes=lanes, saved=carry.saved._replace(ending=ending, final=final))
+
+
+def completed(program: Program, keeps_state: bool, saved: Saved) -> Saved:
+    """With the outputs after a stop filled in, and `final` as a mapping of what a result keeps."""
+    return saved if saved.final is None else _completed(program, keeps_state, saved)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _completed(program: Program, keeps_state: bool, saved: Saved) -> Saved:
+    state, entries = saved.final
+    kept: dict[str, Any] = {}
+    if keeps_state:
+        if entries is not None and not program.heaps:
+            heads, slots = jnp.stack([x.head for x in state.queues], 1), entries.due.high.shape[2]
+            order = (heads[..., None] + np.arange(slots, dtype=np.int32)[None, None]) % slots
+            entries = jax.tree.map(lambda part: jnp.take_along_axis(part, order, 2), entries)
+        kept["state"] = Final(state, entries)
+    if program.stop is not None:
+        stopped, sound = has_stopped(program, state), saved.ending.status == 0
+        time = jnp.where(stopped, state.variables[program.stop], jnp.inf)
+        kept["stopped_at"] = jnp.where(sound, time, jnp.nan)
+        before = (saved.variables[..., program.stop] > NEVER / 2).sum(1, dtype=jnp.int32)
+        outputs = np.arange(saved.counts.shape[1], dtype=np.int32)[None]
+        source = jnp.minimum(outputs, before[:, None])[..., None]
+        counts, variables = (jnp.take_along_axis(each, source, 1) for each in saved[:2])
+        saved = saved._replace(counts=counts, variables=variables)
+    return saved._replace(final=kept)
 
 
 def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, chunk_size: int) -> Tile:
     """The tile whose lanes and blocks suit this network and kind of device."""
     # A lane stops for the rest of its block at each cancellation.
-    block = 8 if program.cancels else 32
+    block = 8 if program.cancels and not program.heaps else 32
     if not on_cpu:
-        indexable = LARGEST_COUNT // max(ring_cells(program, slots), _table_cells(program), 1)
+        indexable = LARGEST_COUNT // max(
+            queue_cells(program, slots) * (4 if program.heaps else 1), _table_cells(program), 1
+        )
         unchecked = 8 if program.tree is None else 1
         form = LoopShape(min(chunk_size, indexable), block, on_cpu=False, unchecked=unchecked)
         return Tile(step, program, form, chunk_size, slots)
-    most = max(_CPU_RING_BYTES // max(len(program.queues) * slots * entry_bytes(program), 1), 1)
+    most = max(_CPU_STORE_BYTES // max(len(program.queues) * slots * entry_bytes(program), 1), 1)
     if program.tree is not None:
         most = min(
             most, max(1 << (_CPU_TABLE_CELLS // _table_cells(program)).bit_length() >> 1, 16)
@@ -265,7 +327,7 @@ def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, chunk_size
 def lane_bytes(program: Program, slots: int) -> int:
     """What a replicate needs while it runs, allowing for a copy."""
     cells = 32 + program.columns + len(program.variables) + _table_cells(program)
-    return 2 * (ring_cells(program, slots) * entry_bytes(program) + 8 * cells)
+    return 2 * (queue_cells(program, slots) * entry_bytes(program) + 8 * cells)
 
 
 def _table_cells(program: Program) -> int:
@@ -279,7 +341,7 @@ def _cpu_lanes(chunk_size: int) -> int:
 
 
 def _formulas(program: Program) -> list[Expression]:
-    formulas = [law.propensity for law in program.laws]
+    formulas = [law.propensity for law in program.laws] + program.at_initiation
     for event in program.events:
         formulas += event.formulas
     return formulas
@@ -290,6 +352,7 @@ def _operations(program: Program) -> int:
     updates: list[CompiledReaction | Completion] = [*program.laws, *program.completions]
     formulas = _formulas(program)
     operations = 4 * sum(each.size for each in formulas) + 4 * sum(len(u.change) for u in updates)
+    operations += 400 * sum(len(draws_in(each)) for each in formulas)
     if program.timed or any("function" in each.operators for each in formulas):
         return 20 * operations + 5000
     return operations

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxsim.ensemble.draws import Draws
 from jaxsim.ensemble.keys import Words, double_uniform, single_uniform, threefry
 from jaxsim.network.program import overreach
 
@@ -26,14 +27,14 @@ class Uniforms(NamedTuple):
     time: Any
     coarse: Any
     fine: Any
+    draws: Draws | None = None  # for delays, bursts and events
 
 
 def random_words(key: Words, step: jax.Array, dtype: DTypeLike, level: int = 0) -> list[Words]:
     """The bits of one choice: one pair of words in single precision, and two in double.
 
     A step makes the choice of level 0, and one more at each level of a table. Level n has the
-    streams 4n and 4n + 1, and a cancellation has stream 2. A new kind of draw needs a stream that
-    none of these uses.
+    streams 4n and 4n + 1, and a cancellation has stream 2. `ensemble.draws` uses the rest.
     """
     streams = range(4 * level, 4 * level + np.dtype(dtype).itemsize // 4)
     return [threefry(key, (step.astype(jnp.uint32), np.uint32(stream))) for stream in streams]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.compilers import Compiler
-from jaxsim.backend.devices import arithmetic, device_for, tracing
+from jaxsim.backend.devices import arithmetic, device_for, require_memory, tracing
 from jaxsim.backend.kernels import on_host_if_asked, preferring_kernels
 from jaxsim.ensemble.chunks import Chunk, Workload
 from jaxsim.ensemble.driver import run_job, shared_between_processes, with_growing_buffer
@@ -28,7 +28,7 @@ from jaxsim.ensemble.saving import (
 from jaxsim.model import expression as ex
 from jaxsim.model.arguments import LARGEST_COUNT, numbered_from, padded_outputs
 from jaxsim.model.definition import Definition
-from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.errors import Argument, Message, ModelError, SimulationError
 from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
@@ -36,12 +36,13 @@ from jaxsim.model.values import Array, PyTree, is_traced
 from jaxsim.network.planning import Plan
 from jaxsim.network.program import Program
 from jaxsim.network.request import Request, read_request
-from jaxsim.network.table import plan_for, without_idle_species
+from jaxsim.network.table import without_idle_species
 from jaxsim.results.base import Places, along_paths, has_jumps
 from jaxsim.results.names import CONCENTRATION, ModelNames
 from jaxsim.results.result import Result
 from jaxsim.results.status import Status
 from jaxsim.ssa.blocks import Step
+from jaxsim.ssa.continuing import plan_of, saved_state
 from jaxsim.ssa.failures import describe_failure
 from jaxsim.ssa.inputs import first_slots, initial_counts, most_slots, mostly_shared, whole_ensemble
 from jaxsim.ssa.loop import Tile, lane_bytes, make_tile
@@ -145,7 +146,7 @@ def simulate_network(
         initial = initial_counts(request)
     if request.algorithm == "unrolled":
         request = dataclasses.replace(request, definition=without_idle_species(request.definition))
-    plan = plan_for(request.definition, request.dtype, request.algorithm)
+    plan = plan_of(request)
     batched = values.batched.intersection(definition.start)
     reader = reader_for(definition, saving, batched)
     busy = set(request.definition.species)
@@ -162,10 +163,15 @@ def simulate_network(
         raise SimulationError(describe_failure(request, failed, ending), replicate=failed)
     with on_host_if_asked(), device_for(dtype):
         fields = result_fields(kept, saving, reader, request.times)
+    final, state = kept.rows.final or {}, None
+    stopped_at = final.get("stopped_at")
+    if request.save_state:
+        with on_host_if_asked(), arithmetic(plan.program.dtype):
+            state = saved_state(plan.program, request, final["state"], kept.rows.status, idle)
     return Result(
         times=request.times,
         key=request.key,
-        t0=request.t0,
+        t0=request.earlier.time if request.earlier else request.t0,
         params={name: values.by_name[name] for name in definition.parameters},
         _initial=initial,
         replicates=request.replicates,
@@ -175,6 +181,8 @@ def simulate_network(
         _doses=tuple({dose.species: dose.numbers} for dose in request.doses),
         _model=ModelNames.of(definition),
         _batched=batched,
+        _stopped_at=None if stopped_at is None else jnp.asarray(stopped_at, float),
+        _state=state,
         **fields,
     )
 
@@ -195,6 +203,10 @@ def make_job(
     if compiler is not None and on_cpu == (compiler is Compiler.HOST):
         return Threads(step, program, compiler, chunk_size, slots)
     return make_tile(step, program, slots, on_cpu, chunk_size)
+
+
+def _make_keeping_state(*arguments: Any) -> Tile | Threads:
+    return dataclasses.replace(make_job(*arguments), keeps_state=True)
 
 
 def _self_test() -> np.ndarray:
@@ -249,9 +261,15 @@ def _run(
         with numbered_from(replicates.start):
             everything = whole_ensemble(plan, request, slots, room)
         structure, running = (step, program, slots, compiler), lane_bytes(program, slots)
-        work = Workload(make_job, structure, row_bytes, running)
+        make: Callable[..., Tile | Threads] = make_job
+        each = row_bytes
+        if request.save_state:
+            make, each = _make_keeping_state, row_bytes + running
+            advice = Message("ask for fewer replicates, or a smaller ", Argument("capacity"))
+            require_memory(len(replicates) * running // 2, advice)
+        work = Workload(make, structure, each, running)
         if compiler is Compiler.HOST:  # It too runs all of a chunk at once.
-            work = Workload(make_job, structure, row_bytes + running, cpu_lanes=LARGEST_COUNT)
+            work = Workload(make, structure, each + running, cpu_lanes=LARGEST_COUNT)
         run = functools.partial(run_job, work, everything, fatal, progress)
         kept = run_and_keep(run, saving, reader, inputs, program.dtype)
         return kept, kept.rows.status

@@ -1,18 +1,24 @@
 """The state of one replicate, and the evaluation of a network's formulas in that state."""
 
+import copy
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxsim.backend.hints import Stage
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.draws import Draws
+from jaxsim.model.draws import DRAWS
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.network.program import Numbers, Program
 from jaxsim.network.propensities import GUARDS, call_propensity
+from jaxsim.results.names import NEVER
 from jaxsim.ssa.selection import unfused
 
 # What a step did, where it was not the reaction of that index or, counting on from the reactions,
@@ -50,6 +56,7 @@ class State(NamedTuple):
     cancelling: jax.Array | None  # the queue that has still to lose an entry, or -1
     window: jax.Array | None  # how far ahead propensities that read the time are bounded
     table_counts: "TableCounts | None"
+    fault: jax.Array | None = None  # the `Status` of a delay or a burst that was not valid
 
 
 class TableCounts(NamedTuple):
@@ -65,6 +72,7 @@ class Entry(NamedTuple):
 
     due: Clock
     completion: Any  # None unless reactions share a queue
+    size: Any = None  # of its burst
 
 
 class Queue(NamedTuple):
@@ -92,14 +100,41 @@ class EventState(NamedTuple):
     subject: jax.Array  # the species that one of them could not set
 
 
+class Resumed(NamedTuple):
+    """What a run that continues starts from, besides its counts, variables and completions."""
+
+    clock: Clock
+    steps: Any
+    was_true: tuple[Any, ...]
+    window: Any
+
+
+def blank_entry(program: Program, shape: tuple[int, ...]) -> Entry:
+    time, zero = jnp.zeros(shape, program.dtype), jnp.zeros(shape, jnp.int32)
+    return Entry(
+        Clock(time, time),
+        zero if program.shares_queues else None,
+        zero if program.has_sizes else None,
+    )
+
+
+def has_stopped(program: Program, state: State) -> jax.Array:
+    assert program.stop is not None
+    return state.variables[program.stop] < NEVER / 2
+
+
 def start(
-    program: Program, numbers: Numbers, counts: tuple[Any, ...], variables: tuple[Any, ...]
+    program: Program,
+    numbers: Numbers,
+    counts: tuple[Any, ...],
+    variables: tuple[Any, ...],
+    resumed: Resumed | None = None,
 ) -> State:
-    """The state at `t0`."""
+    """The state at `t0`, or where an earlier run ended."""
     zero, nothing = jnp.zeros((), jnp.int32), jnp.int32(NOTHING)
     time = jnp.zeros((), program.dtype)
     pending = counts[len(program.species) :]
-    entry = Entry(Clock(time, time), zero if program.shares_queues else None)
+    entry = blank_entry(program, ())
     lengths = [sum((pending[index] for index in members), zero) for members in program.queues]
     state = State(
         counts=counts,
@@ -114,6 +149,7 @@ def start(
         cancelling=nothing if program.cancels else None,
         window=time + _FIRST_WINDOW if program.timed else None,
         table_counts=None,
+        fault=zero if program.at_initiation else None,
     )
     if numbers.table_counts is not None:
         table_counts = numbers.table_counts.joined()
@@ -121,6 +157,9 @@ def start(
     # Read here, since a completion that is pending for `t0` can turn a trigger true.
     read = Evaluator(program, numbers, state)
     truths = [(read(event.condition) != 0) & (not event.fires_at_start) for event in program.events]
+    if resumed is not None:
+        truths, window = list(resumed.was_true), resumed.window if program.timed else None
+        state = state._replace(clock=resumed.clock, steps=resumed.steps, window=window)
     return state._replace(
         event_state=EventState(tuple(truths), nothing, zero, zero) if truths else None
     )
@@ -128,6 +167,8 @@ def start(
 
 class Evaluator:
     """Evaluates a program's formulas in one state."""
+
+    draw: Callable[..., jax.Array] | None = None
 
     def __init__(self, program: Program, numbers: Numbers, state: State, time: Any = None) -> None:
         self.program, self.numbers, self.state = program, numbers, state
@@ -139,6 +180,12 @@ class Evaluator:
 
     def __call__(self, formula: Expression) -> jax.Array:
         return evaluate(formula, self.values, self.time, jnp, self.program.dtype, self._special)
+
+    def drawing(self, draws: Draws | None, wanted: jax.Array, stage: Stage) -> "Evaluator":
+        """One that also makes random draws. They are of use only where they are `wanted`."""
+        read = copy.copy(self)
+        read.draw = draws and functools.partial(draws.draw, wanted=wanted, stage=stage)
+        return read
 
     def propensities(self) -> list[jax.Array]:
         return [self(law.propensity) for law in self.program.laws]
@@ -158,6 +205,8 @@ class Evaluator:
     def _special(self, node: Expression) -> Any:
         if node.operator == "reached":
             return clock.between(self.state.clock, self.moment(node)) <= 0
+        if node.operator in DRAWS and self.draw is not None:
+            return self.draw(node, [*map(self, node.operands)])
         if node.operator in GUARDS:
             return GUARDS[node.operator](*map(self, node.operands))
         params = {name: self.values[name] for name in self.program.parameters}

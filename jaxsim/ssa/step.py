@@ -31,9 +31,11 @@ from jaxsim.backend.control import choose
 from jaxsim.backend.hints import Stage, inline
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
-from jaxsim.network.program import Numbers, Program
+from jaxsim.ensemble.draws import Draws
+from jaxsim.network.program import Change, Numbers, Program
 from jaxsim.ssa import delays, events, thinning
 from jaxsim.ssa.failures import state_is_sound, within_limits
+from jaxsim.ssa.initiation import initiate
 from jaxsim.ssa.selection import Uniforms, largest_total, select, unfused
 from jaxsim.ssa.state import (
     AT_HORIZON,
@@ -45,6 +47,7 @@ from jaxsim.ssa.state import (
     Evaluator,
     State,
     Stop,
+    has_stopped,
 )
 
 
@@ -71,7 +74,9 @@ def step(
     total = stage(lambda: Evaluator(program, numbers, state).total())
     rate = stage(lambda: thinning.total_bound(program, numbers, state)) if program.timed else total
     wait = -jnp.log(uniforms.time) / rate
-    others = Interruptions(program, numbers, horizon, state, fronts, wait, rate, stage)
+    others = Interruptions(
+        program, numbers, horizon, state, fronts, wait, rate, uniforms.draws, stage
+    )
 
     def decide() -> jax.Array:
         propensities = Evaluator(program, numbers, others.at_proposal).propensities()
@@ -81,7 +86,9 @@ def step(
         return others.overrule(action, total)
 
     action = stage(decide)
-    return carry_out(program, numbers, others.advance(action), action)
+    return carry_out(
+        program, numbers, others.advance(action), action, fronts, uniforms.draws, stage
+    )
 
 
 class Interruptions:
@@ -106,6 +113,7 @@ class Interruptions:
         fronts: Sequence[Entry],
         wait: jax.Array,
         rate: jax.Array,
+        draws: Draws | None,
         stage: Stage,
     ) -> None:
         self.program, self.numbers, self.horizon, self.state = program, numbers, horizon, state
@@ -124,7 +132,7 @@ class Interruptions:
         if program.events:
             allowed = (state.action > AT_HORIZON) & state_is_sound(program, state)
             self.triggered, self.after_events = events.fire(
-                read, self._unless_completing(allowed), stage
+                read, self._unless_completing(allowed), draws, stage
             )
         if program.timed:
             limit = delays.earliest([self.stop, Stop(horizon, NOTHING)]).moment
@@ -149,6 +157,9 @@ class Interruptions:
         if program.completions:
             # Completions at one time are a batch: nothing looks at the state between them.
             action = jnp.where(self.completing, self.stops[0].action, action)
+        if program.stop is not None:
+            ended = has_stopped(program, state) & state_is_sound(program, state)
+            action = jnp.where(ended, AT_HORIZON, action)
         action = jnp.where(within_limits(program, numbers, state), action, FAILED)
         if program.completions:
             action = jnp.where(delays.must_pause(state), PAUSED, action)
@@ -179,18 +190,38 @@ class Interruptions:
         return condition & ~self.completing if self.program.completions else condition
 
 
-def carry_out(program: Program, numbers: Numbers, state: State, action: jax.Array) -> State:
+def carry_out(
+    program: Program,
+    numbers: Numbers,
+    state: State,
+    action: jax.Array,
+    fronts: Sequence[Entry],
+    draws: Draws | None,
+    stage: Stage = inline,
+) -> State:
     """Add the stoichiometry of a reaction or a completion to the counts, and count the step."""
-    counts = list(state.counts)
+    counts, drawn = list(state.counts), initiate(program, numbers, state, action, draws, stage)
+
+    def add(happened: jax.Array, change: Change, times: Any = 1) -> None:
+        for count, gain in change:
+            gained = counts[count] + np.int32(gain) * times
+            counts[count] = jnp.where(happened, gained, counts[count])
+
     for index, gains in _gains_by_count(program).items():
         counts[index] = _changed(counts[index], gains, action)
+    for index, law in enumerate(program.laws):
+        if law.repeated:
+            add(action == index, law.repeated, drawn.size - 1)
     for index, completion in enumerate(program.completions):
-        at_once = (action == completion.law) & (numbers.delays[completion.queue].high == 0)
+        at_once = (action == completion.law) & (drawn.delays[completion.queue].high == 0)
         happened = at_once | (action == len(program.laws) + index)
-        for count, gain in completion.change:
-            counts[count] = jnp.where(happened, counts[count] + np.int32(gain), counts[count])
+        add(happened, completion.change)
+        if completion.repeated:
+            size = jnp.where(at_once, drawn.size, fronts[completion.queue].size)
+            add(happened, completion.repeated, size - 1)
     moved = action > AT_HORIZON
-    return delays.update_queues(program, numbers, state, action)._replace(
+    return delays.update_queues(program, state, action, drawn.delays, drawn.size)._replace(
+        fault=drawn.fault,
         counts=tuple(counts),
         steps=state.steps + moved,
         reactions=state.reactions + (action >= 0),

@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsim.backend.devices import arithmetic
+from jaxsim.backend.hints import inline
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.draws import Injected
 from jaxsim.model.definition import find_channel
+from jaxsim.model.draws import MOST_DRAWS, is_random
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.events import Dose
 from jaxsim.model.network import Network
@@ -22,12 +26,25 @@ from jaxsim.network.doses import doses_given
 from jaxsim.network.program import Numbers, Program
 from jaxsim.network.request import MAX_EVENTS, read_request
 from jaxsim.network.table import plan_for
+from jaxsim.results.status import Status
 from jaxsim.ssa.blocks import step_lanes
-from jaxsim.ssa.delays import Ring, cancelled_queue, empty_ring
+from jaxsim.ssa.delays import cancelled_queue
 from jaxsim.ssa.failures import describe_fault, diagnose
+from jaxsim.ssa.heaps import Store, empty_store
 from jaxsim.ssa.inputs import first_slots, gather, most_slots
 from jaxsim.ssa.selection import COARSE_BITS, Uniforms
-from jaxsim.ssa.state import AT_HORIZON, EVENTS, FAILED, NOTHING, Evaluator, State, start
+from jaxsim.ssa.state import (
+    AT_HORIZON,
+    EVENTS,
+    FAILED,
+    NOTHING,
+    Entry,
+    Evaluator,
+    Queue,
+    State,
+    has_stopped,
+    start,
+)
 from jaxsim.ssa.step import carry_out, step
 from jaxsim.ssa.trace import kind_of, reaction_names
 
@@ -40,7 +57,7 @@ class _Lane(NamedTuple):
     """A tile of one lane."""
 
     state: State
-    ring: Ring | None
+    store: Store | None
 
 
 class Stepper:
@@ -49,6 +66,9 @@ class Stepper:
     After every call, all that happens at the current time has happened. A call that fails raises
     `SimulationError` and changes nothing. The arguments are those of `simulate`, except that the
     precision is double by default.
+
+    A random draw is the quantile at `u_draw`. Where a reaction or an event has several, give a list
+    in the order in which they are written, with a delay's before a burst's.
 
     Examples:
         >>> stepper = js.Stepper(js.Network({"A": 4, "B": 0}, [js.Reaction("A -> B", rate=0.5)]))
@@ -85,6 +105,11 @@ class Stepper:
             max_events=MAX_EVENTS,
             capacity=capacity,
         )
+        for name, value in request.declared.start.items():
+            if is_random(value) and name not in request.values.overridden:
+                raise ModelError(
+                    f"a Stepper has no key with which to draw {name!r}; give it a value"
+                )
         if request.values.size or request.traced:
             raise ModelError("a Stepper is one replicate: give one plain value for each name")
         self._plan = plan_for(request.definition, request.dtype, request.algorithm)
@@ -93,13 +118,18 @@ class Stepper:
         with self._setting():
             own = gather(self._plan, request, slots)[0]
             state = start(program, own.numbers, own.counts, own.variables)
-            ring = empty_ring(program, 1, slots)
-            ring = ring and ring.begin(own.pending, jnp.ones(1, bool))
+            store = empty_store(program, 1, slots)
+            store = store and store.begin(own.pending, jnp.ones(1, bool))
             self._numbers = own.numbers
-            self._lane = self._settled(_Lane(jax.tree.map(lambda leaf: leaf[None], state), ring))[0]
+            self._lane = self._settled(_Lane(jax.tree.map(lambda leaf: leaf[None], state), store))[
+                0
+            ]
 
     @contextlib.contextmanager
-    def _setting(self) -> Iterator[None]:
+    def _setting(self, u_draw: ArrayLike | None = None) -> Iterator[None]:
+        given = np.ravel([] if u_draw is None else as_numbers(u_draw, "u_draw"))[:MOST_DRAWS]
+        self._u_draw = np.full((1, MOST_DRAWS), np.nan, self._program.dtype)
+        self._u_draw[0, : len(given)] = [_uniform(each, "u_draw") for each in given]
         eager = len(self._program.laws) > _MOST_COMPILED
         with arithmetic(self._program.dtype), jax.disable_jit(eager):
             yield
@@ -125,15 +155,25 @@ class Stepper:
     def queue(self, reaction: str) -> list[float]:
         """When each pending completion of a delayed reaction is due, earliest first."""
         index = find_channel(self._request.definition.delayed, reaction, "delayed reaction")
-        home, (state, ring) = self._program.completions[index].queue, self._lane
-        assert ring is not None
-        with self._setting():
-            entries = ring.read(ring.place(home, _positions(state, home)))
+        entries = self._entries(self._lane, self._program.completions[index].queue)
         times = self._request.t0 + clock.to_float(entries.due)
-        own = True if entries.completion is None else np.asarray(entries.completion) == index
-        return times[np.broadcast_to(own, times.shape)].tolist()
+        own = True if entries.completion is None else entries.completion == index
+        return sorted(times[np.broadcast_to(own, times.shape)].tolist())
 
-    def step(self, u_time: float, u_select: float, u_cancel: float | None = None) -> str:
+    def _entries(self, lane: _Lane, index: int) -> Entry:
+        assert lane.store is not None
+        head, tail = (each.item() for each in lane.state.queues[index][:2])
+        places = (np.arange(head, tail) - head * self._program.heaps) % lane.store.slots
+        with arithmetic(self._program.dtype):
+            return jax.tree.map(lambda x: np.asarray(x)[0, index, places], lane.store.contents())
+
+    def step(
+        self,
+        u_time: float,
+        u_select: float,
+        u_cancel: float | None = None,
+        u_draw: ArrayLike | None = None,
+    ) -> str:
         """Propose a reaction after `-ln(u_time) / a0`, and do whatever happens first.
 
         The reaction is the first whose cumulative propensity is at least `u_select * a0`. If it
@@ -144,7 +184,7 @@ class Stepper:
         """
         u_time = max(_uniform(u_time, "u_time"), float(np.finfo(self._program.dtype).tiny))
         u_select = _uniform(u_select, "u_select")
-        with self._setting():
+        with self._setting(u_draw):
             self._make_room()
             before = self._lane
             far = clock.split(np.array([_FAR]), self._program.dtype)
@@ -160,23 +200,30 @@ class Stepper:
         return kind_of(self._request.definition, EVENTS if action < 0 and fired else action)
 
     def initiate(
-        self, reaction: str, *, at: float | None = None, u_cancel: float | None = None
+        self,
+        reaction: str,
+        *,
+        at: float | None = None,
+        u_cancel: float | None = None,
+        u_draw: ArrayLike | None = None,
     ) -> None:
         """Fire a reaction whatever its propensity, now or after advancing to the time `at`."""
         index = find_channel(self._request.definition.channels, reaction)
-        with self._setting():
+        with self._setting(u_draw):
             self._make_room()
             before = self._lane if at is None else self._advanced(at)
-            state, added = _force(self._program, self._numbers, before, np.int32(index))
-            self._lane = self._settled(self._stored(_Lane(state, before.ring), added, u_cancel))[0]
+            state, added = _force(
+                self._program, self._numbers, before, np.int32(index), Injected(self._u_draw)
+            )
+            self._lane = self._settled(self._stored(_Lane(state, before.store), added, u_cancel))[0]
 
-    def advance(self, time: float) -> None:
+    def advance(self, time: float, u_draw: ArrayLike | None = None) -> None:
         """Move to `time` through the completions, doses and events on the way, with no reaction."""
-        with self._setting():
+        with self._setting(u_draw):
             self._lane = self._advanced(time)
 
     def _doses_given(self, lane: _Lane) -> float:
-        given = doses_given(self._request.definition, lane.state.variables)
+        given = doses_given(dict(zip(self._program.variables, lane.state.variables, strict=True)))
         return sum(count.item() for count in given.values())
 
     def _advanced(self, time: float) -> _Lane:
@@ -186,7 +233,8 @@ class Stepper:
         horizon = clock.elapsed(time[None], t0, dtype, clock.AFTER_EVERYTHING)
         lane = self._settled(self._lane, horizon)[0]
         now = clock.elapsed(time[None], t0, dtype)
-        if clock.between(lane.state.clock, now) <= 0:
+        stopped = self._program.stop is not None and has_stopped(self._program, lane.state)
+        if stopped or clock.between(lane.state.clock, now) <= 0:
             return lane
         return self._settled(lane._replace(state=lane.state._replace(clock=now)))[0]
 
@@ -205,21 +253,27 @@ class Stepper:
         if dtype == "float32":
             coarse = math.floor(coarse * 2**COARSE_BITS) / 2**COARSE_BITS
         parts = (u_time, coarse, max(u_select, _SMALLEST_UNIFORM) - coarse)
-        uniforms = Uniforms(*(np.array([part], dtype) for part in parts))
+        uniforms = Uniforms._make([*np.array(parts, dtype)[:, None], Injected(self._u_draw)])
         state, added = _step(self._program, self._numbers, horizon, lane, uniforms)
         if state.action == FAILED:
             ending = diagnose(self._program, self._numbers, _alone(state), jnp.int32(0))
-            raise SimulationError("the step failed ", describe_fault(self._request, ending))
-        return self._stored(_Lane(state, lane.ring), added, u_cancel)
+            drew = ending.status in (Status.BAD_DELAY, Status.BAD_BURST, Status.BAD_DRAW)
+            hint = " Each random draw needs a uniform in u_draw." * drew
+            raise SimulationError("the step failed ", describe_fault(self._request, ending), hint)
+        return self._stored(_Lane(state, lane.store), added, u_cancel)
 
     def _stored(self, lane: _Lane, added: Any, u_cancel: float | None) -> _Lane:
-        if lane.ring is None:
+        if lane.store is None:
             return lane
         length = cancelled_queue(lane.state)[2].item() if self._program.cancels else 0
         if length > 1 and u_cancel is None:
             raise ModelError(f"this reaction cancels one of {length} completions; pass u_cancel")
         rank = 0 if u_cancel is None else int(_uniform(u_cancel, "u_cancel") * length)
-        return _Lane(*_settle(lane.ring, lane.state, added, np.array([rank], np.uint32)))
+        if length > 1 and self._program.heaps and lane.state.cancelling is not None:
+            queue = lane.state.cancelling.item()
+            due = clock.to_float(self._entries(lane, queue).due)[:length]
+            rank = np.argsort(due, kind="stable")[rank]
+        return _Lane(*_settle(lane.store, lane.state, added, np.array([rank], np.uint32)))
 
     def _missed(self, before: State, after: State) -> bool:
         still = clock.between(before.clock, after.clock) == 0
@@ -230,13 +284,16 @@ class Stepper:
         if old is None or all(queue.tail - queue.head < old.slots for queue in state.queues):
             return
         slots = min(8 * old.slots, most_slots(self._request, old.slots))
-        ring = empty_ring(self._program, 1, slots)
-        assert ring is not None
-        for queue in range(ring.queues):
-            held = _positions(state, queue)
-            ring = ring.write(ring.place(queue, held), old.read(old.place(queue, held)))
+        store = empty_store(self._program, 1, slots)
+        assert store is not None
+        held = [self._entries(self._lane, index) for index in range(len(state.queues))]
+        store = store.begin(held, jnp.ones(1, bool))
+        queues = (
+            Queue(0 * x.head, x.tail - x.head, x.tail - x.head, x.latest) for x in state.queues
+        )
+        state = state._replace(queues=tuple(queues))
         self._numbers = gather(self._plan, self._request, slots)[0].numbers
-        self._lane = _Lane(state, ring)
+        self._lane = _Lane(state, store)
 
     def __repr__(self) -> str:
         return f"<Stepper at t = {self.time:g}: {self.counts}>"
@@ -253,23 +310,24 @@ def _alone(state: State) -> State:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[0], state)
 
 
-def _positions(state: State, queue: int) -> jax.Array:
-    head, tail = state.queues[queue].head.item(), state.queues[queue].tail.item()
-    return jnp.arange(head, tail, dtype=jnp.int32)[:, None]
-
-
 @jax.jit(static_argnums=0)
 def _step(
     program: Program, numbers: Numbers, horizon: Clock, lane: _Lane, uniforms: Uniforms
 ) -> tuple[State, Any]:
     state = lane.state._replace(action=jnp.full(1, NOTHING, jnp.int32))
-    return step_lanes(step, program, None, numbers, horizon, state, lane.ring, uniforms)
+    return step_lanes(step, program, None, numbers, horizon, state, lane.store, uniforms)
 
 
 @jax.jit(static_argnums=0)
-def _force(program: Program, numbers: Numbers, lane: _Lane, action: Any) -> tuple[State, Any]:
-    state = jax.vmap(functools.partial(carry_out, program, numbers), (0, None))(lane.state, action)
-    return state, lane.ring and lane.ring.addition(lane.state, state)
+def _force(
+    program: Program, numbers: Numbers, lane: _Lane, action: Any, draws: Injected
+) -> tuple[State, Any]:
+    fronts = lane.store.fronts(lane.state, inline) if lane.store else ()
+    each = jax.vmap(functools.partial(carry_out, program, numbers), (0, None, 0, 0))
+    state = each(lane.state, action, fronts, draws)
+    return state, lane.store and lane.store.addition(lane.state, state)
 
 
-_settle = jax.jit(Ring.settle)
+@jax.jit
+def _settle(store: Store, state: State, added: Any, word: Any) -> tuple[State, Store]:
+    return store.settle(state, added, word)

@@ -18,7 +18,7 @@ from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words
 from jaxsim.network.program import Program
 from jaxsim.ssa.blocks import LoopShape, Step, step_and_store
-from jaxsim.ssa.loop import Carry, Lanes, PerReplicate, Saved, Shared, Tile
+from jaxsim.ssa.loop import Carry, Lanes, PerReplicate, Saved, Shared, Tile, completed
 from jaxsim.ssa.state import AT_HORIZON, NOTHING
 
 _STEPS_OF_A_BLOCK = 64  # the unit of a budget
@@ -35,6 +35,7 @@ class Threads:
     compiler: Compiler
     chunk_size: int
     slots: int = 0
+    keeps_state: bool = False
 
     @property
     def tile(self) -> Tile:
@@ -43,8 +44,9 @@ class Threads:
     def begin(self, chunk: Chunk) -> Carry:
         def one(own: PerReplicate) -> Carry:
             carry = self.tile.begin(_alone(chunk, own))
-            ring = carry.ring and carry.ring.begin(own.pending, jnp.ones(1, bool))
-            return carry._replace(lanes=carry.lanes._replace(row=carry.lanes.output), ring=ring)
+            store = carry.store and carry.store.begin(own.pending, jnp.ones(1, bool))
+            lanes = carry.lanes._replace(row=carry.lanes.output)
+            return carry._replace(lanes=lanes, saved=carry.saved._replace(final=None), store=store)
 
         own, axes = chunk.take(jnp.arange(self.chunk_size, dtype=jnp.int32))
         return with_exact_division(lambda: jax.vmap(one, (axes,), axis_size=self.chunk_size)(own))
@@ -69,7 +71,9 @@ class Threads:
         return carry, Report(running(carry), done, carry.saved.ending.status[:, 0])
 
     def finish(self, carry: Carry) -> Saved:
-        return jax.tree.map(lambda leaf: leaf[:, 0], carry.saved)
+        tile = dataclasses.replace(self.tile, keeps_state=self.keeps_state)
+        saved = carry.saved._replace(final=jax.vmap(tile.final)(carry.lanes.state, carry.store))
+        return completed(self.program, self.keeps_state, jax.tree.map(lambda x: x[:, 0], saved))
 
     def launch(self, chunk: Chunk, carry: Carry, steps: jax.Array) -> Carry:
         """Take up to so many steps in each thread."""
@@ -92,19 +96,19 @@ class Threads:
 
         def record(lanes: Lanes, saved: Saved, _: Clock) -> tuple[Lanes, Saved, Clock]:
             saved = tile.record(saved, lanes, jnp.ones(1, bool))
-            lanes = lanes._replace(output=lanes.output + 1)
+            lanes = lanes._replace(output=tile.next_output(chunk, lanes))
             return lanes, saved, _horizon(chunk.shared, lanes)
 
         def turn(loop: tuple[Carry, Clock, jax.Array]) -> tuple[Carry, Clock, jax.Array]:
-            (lanes, started, saved, ring), horizon, steps = loop
+            (lanes, started, saved, store), horizon, steps = loop
             state = lanes.state._replace(action=jnp.full(1, NOTHING, jnp.int32))
-            state, ring = step_and_store(
-                self.step, self.program, own.numbers, keys, horizon, state, ring
+            state, store = step_and_store(
+                self.step, self.program, own.numbers, keys, horizon, state, store
             )
             lanes, saved, horizon = _if(
                 state.action[0] == AT_HORIZON, record, lanes._replace(state=state), saved, horizon
             )
-            return Carry(lanes, started, saved, ring), horizon, steps - 1
+            return Carry(lanes, started, saved, store), horizon, steps - 1
 
         carry, _, _ = lax.while_loop(
             lambda loop: ~tile.finished(chunk, loop[0].lanes)[0] & (loop[2] > 0),

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.control import choose
-from jaxsim.backend.devices import arithmetic, default_device, tracing
+from jaxsim.backend.devices import arithmetic, default_device
 from jaxsim.backend.division import with_exact_division
 from jaxsim.backend.hints import inline
 from jaxsim.backend.kernels import on_host_if_asked
@@ -23,16 +23,16 @@ from jaxsim.ensemble import clock
 from jaxsim.ensemble.chunks import Chunk, Report, Workload
 from jaxsim.ensemble.clock import Clock, to_float
 from jaxsim.ensemble.driver import run_job, with_growing_buffer
-from jaxsim.model.arguments import LARGEST_COUNT, positive_count
+from jaxsim.model.arguments import positive_count
 from jaxsim.model.definition import Definition
 from jaxsim.model.errors import Argument, Message, ModelError
 from jaxsim.network.doses import OPENING, doses_between, doses_given, order_of_table
 from jaxsim.network.planning import Plan
 from jaxsim.network.program import Program
 from jaxsim.network.request import Request
-from jaxsim.network.table import plan_for
 from jaxsim.results.status import Status
 from jaxsim.ssa import delays, table
+from jaxsim.ssa.continuing import plan_of
 from jaxsim.ssa.delays import cancelled_rank
 from jaxsim.ssa.failures import Ending, describe_fault, event_label
 from jaxsim.ssa.inputs import first_slots, most_slots, whole_ensemble
@@ -99,12 +99,12 @@ class _Replay:
     def log(self, chunk: Chunk, carry: Carry) -> tuple[Carry, Log]:
         def one(carry: Carry, _: None) -> tuple[Carry, Log]:
             after = self._step(chunk, carry)
-            return after, self.row(chunk, carry.lanes.state, after)
+            return after, self.row(chunk, carry, after)
 
         return jax.lax.scan(one, carry, length=_ROWS_AT_ONCE)
 
-    def row(self, chunk: Chunk, before: State, after: Carry) -> Log:
-        program, state = self.job.program, after.lanes.state
+    def row(self, chunk: Chunk, earlier: Carry, after: Carry) -> Log:
+        program, before, state = self.job.program, earlier.lanes.state, after.lanes.state
         own, axes = chunk.take(after.lanes.row)
         keys = chunk.keys(after.lanes.row)
         read = jax.vmap(functools.partial(table.declared_propensities, program), (axes.numbers, 0))
@@ -112,14 +112,16 @@ class _Replay:
         draws = random_words(keys, before.steps, program.dtype)
         due = upcoming = clock.never(state.clock)
         u_cancel = jnp.full(1, jnp.nan, program.dtype)
-        if after.ring is not None:
-            upcoming = delays.next_completion(program, after.ring.fronts(state, inline)).moment
+        if after.store is not None:
+            upcoming = delays.next_completion(program, after.store.fronts(state, inline)).moment
         for old, new in zip(before.queues, state.queues, strict=True):
             due = choose(new.tail != old.tail, new.latest.due, due)
         for index, law in enumerate(program.laws):
             if law.cancels is not None:
                 length = before.queues[law.cancels].tail - before.queues[law.cancels].head
                 rank = cancelled_rank(cancellation_word(keys, before.steps), length)
+                if program.heaps and earlier.store is not None:
+                    rank = _rank_in_time(earlier.store.contents().due, law.cancels, rank, length)
                 chosen = (rank.astype(program.dtype) + 0.5) / length.astype(program.dtype)
                 u_cancel = jnp.where(state.action == index, chosen, u_cancel)
         uniforms = uniforms_from(draws, len(program.laws))
@@ -140,55 +142,60 @@ class _Replay:
         )
 
 
+def _rank_in_time(due: Clock, queue: int, place: jax.Array, length: jax.Array) -> jax.Array:
+    """How many entries of a heap are due before the one in this place."""
+    due = Clock(*(part[0, queue] for part in due))
+    sooner = clock.between(due, Clock(*(part[place[0]] for part in due))) > 0
+    return (sooner & (np.arange(len(sooner)) < length[0])).sum(keepdims=True)
+
+
 _log, _logged_row = jax.jit(_Replay.log, static_argnums=0), jax.jit(_Replay.row, static_argnums=0)
 
 
-def replay(plan: Plan, request: Request, replicate: int, last: int | None) -> tuple[Log, Ending]:
+def replay(plan: Plan, request: Request, last: int | None) -> tuple[Log, Ending]:
     """The steps, after a row for the state before them and before one for the state at the end."""
     with on_host_if_asked():
-        run = functools.partial(_replay, plan, request, replicate, last)
-        return with_kernel_if_possible(run, plan.program)
+        return with_kernel_if_possible(
+            functools.partial(_replay, plan, request, last), plan.program
+        )
 
 
 def _replay(
-    plan: Plan, request: Request, replicate: int, last: int | None, compiler: Compiler | None
+    plan: Plan, request: Request, last: int | None, compiler: Compiler | None
 ) -> tuple[Log, Ending]:
     def attempt(slots: int, _: Sequence[Status]) -> tuple[Any, Any]:
-        chunk = _only(whole_ensemble(plan, request, slots), replicate)
+        chunk = whole_ensemble(plan, request, slots)
         job, end = _run(plan, slots, compiler, chunk)
         return (chunk, job, end), end.saved.ending.status
 
     slots = first_slots(plan.program, request)
     (chunk, job, end), _ = with_growing_buffer(attempt, slots, most_slots(request, slots), False)
     ending = jax.tree.map(lambda column: np.asarray(column)[0], end.saved.ending)
-    steps = end.lanes.state.steps.item()
-    skipped = 0 if last is None else max(steps - last, 0)
+    steps, resumed = end.lanes.state.steps.item(), chunk.per_replicate.resumed
+    first = 0 if resumed is None else resumed.steps.item()
+    skipped = first if last is None else max(steps - last, first)
     columns = plan.program.columns + len(request.definition.channels)
     most = min(MOST_ROWS, _MOST_CELLS // max(columns, 1))
     if steps - skipped > most:
         raise ModelError(
-            f"this path has {steps:,} steps, and its trace holds at most {most:,}; pass ",
+            f"this path has {steps - first:,} steps, and its trace holds at most {most:,}; pass ",
             Argument("last="),
             " to see its end, or end the times earlier",
         )
     # The limit on steps stops the fast loop just where the log is to begin.
-    numbers = chunk.per_replicate.numbers._replace(step_limit=np.int32(skipped - 1))
+    numbers = chunk.per_replicate.numbers._replace(
+        step_limit=np.full_like(chunk.per_replicate.numbers.step_limit, skipped - 1)
+    )
     early = dataclasses.replace(chunk, per_replicate=chunk.per_replicate._replace(numbers=numbers))
     carry = _restarted(_run(plan, job.job.slots, compiler, early)[1])
-    parts = [_logged_row(job, chunk, carry.lanes.state, carry)]
+    parts = [_logged_row(job, chunk, carry, carry)]
     while not job.tile.finished(chunk, carry.lanes):
         carry, log = _log(job, chunk, carry)
         moved = np.asarray(log.state.action) > AT_HORIZON
         parts.append(jax.tree.map(lambda leaf, rows=moved: np.asarray(leaf)[rows], log))
-    parts.append(_logged_row(job, chunk, end.lanes.state, _restarted(end)))
-    return jax.tree.map(lambda *columns: np.concatenate(columns), *parts), ending
-
-
-def _only(everything: Chunk, replicate: int) -> Chunk:
-    own = everything.map_rows(lambda leaf: leaf[replicate : replicate + 1])
-    return dataclasses.replace(
-        everything, per_replicate=own, first=np.int32(replicate), count=np.int32(1)
-    )
+    parts.append(_logged_row(job, chunk, end, _restarted(end)))
+    log = jax.tree.map(lambda *columns: np.concatenate(columns), *parts)
+    return log._replace(state=log.state._replace(steps=log.state.steps - first)), ending
 
 
 def _run(plan: Plan, slots: int, compiler: Compiler | None, chunk: Chunk) -> tuple[_Replay, Carry]:
@@ -214,23 +221,20 @@ def _restarted(carry: Carry) -> Carry:
     return carry._replace(lanes=carry.lanes._replace(row=jnp.zeros(1, jnp.int32), state=state))
 
 
-def trace_network(request: Request, replicate: int, last: int | None) -> "pandas.DataFrame":
+def trace_network(request: Request, last: int | None) -> "pandas.DataFrame":
+    """`request` is for one replicate."""
     import pandas
 
-    if tracing() or request.traced:
-        raise ModelError("trace returns a table, so it cannot run under jit or vmap")
-    largest = (request.values.size or LARGEST_COUNT) - 1
-    replicate = positive_count(replicate, "replicate", largest, smallest=0)
     last = None if last is None else positive_count(last, "last")
-    plan = plan_for(request.definition, request.dtype, request.algorithm)
+    plan = plan_of(request)
     with arithmetic(plan.program.dtype):
-        log, ending = replay(plan, request, replicate, last)
-    table = pandas.DataFrame(_columns(request, plan.program, log, replicate))
+        log, ending = replay(plan, request, last)
+    table = pandas.DataFrame(_columns(request, plan.program, log))
     # The first row is the start only if no step was left out.
     table = table.iloc[int(log.state.steps[0] > 0) : len(table) - (not ending.status)]
     table = table.reset_index(drop=True)
     failure = (
-        Message(f"replicate {replicate} failed ", describe_fault(request, ending))
+        Message(f"replicate {request.first} failed ", describe_fault(request, ending))
         if ending.status
         else None
     )
@@ -238,7 +242,7 @@ def trace_network(request: Request, replicate: int, last: int | None) -> "pandas
     return table
 
 
-def _columns(request: Request, program: Program, log: Log, replicate: int) -> dict[str, Any]:
+def _columns(request: Request, program: Program, log: Log) -> dict[str, Any]:
     definition, state = request.definition, log.state
     reactions = reaction_names(definition)
     delayed = [
@@ -249,8 +253,8 @@ def _columns(request: Request, program: Program, log: Log, replicate: int) -> di
     kinds[0], kinds[-1] = "start", "failure"
     subjects = np.array([*reactions, *delayed, ""], object)[np.maximum(log.action, -1)]
     if state.event_state is not None:
-        given = doses_given(definition, state.variables)
-        order = order_of_table(request.values, replicate)
+        given = doses_given(dict(zip(definition.variables, state.variables, strict=True)))
+        order = order_of_table(request.values, 0)
         for row in np.flatnonzero(state.action == EVENTS):
             before, after = ({key: x[at] for key, x in given.items()} for at in (row - 1, row))
             doses = [f"dose {number}" for number in doses_between(before, after, order)]

@@ -14,7 +14,7 @@ from jaxsim.api import simulate, stochastic
 from jaxsim.backend.devices import require_memory, tracing
 from jaxsim.ensemble.progress import Progress, part_of, shown_progress
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
-from jaxsim.model.errors import Argument, Message, ModelError, SimulationError
+from jaxsim.model.errors import Argument, Message, ModelError, Phrase, PythonOnly, SimulationError
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network
 from jaxsim.model.values import is_traced
@@ -147,6 +147,17 @@ def plan_sweep(model: Any, sets: Any, replicates: int, **arguments: Any) -> Swee
         raise ModelError(f"a model is needed, not {type(model).__name__}; see jaxsim.load")
     if tracing() or is_traced(list(arguments.values())):
         raise ModelError("sweep returns a dataset, so it cannot run under jit or vmap")
+    if arguments.get("state") is not None or arguments.get("save_state"):
+        raise ModelError(
+            "a sweep takes no ",
+            Argument("state"),
+            " and no ",
+            Argument("save_state"),
+            "; ",
+            Phrase("simulate"),
+            " takes both",
+            PythonOnly(", with a value for each replicate in params"),
+        )
     names = Settable.of(model)
     sets = sets if isinstance(sets, Sets) else read_sets(sets, names)
     replicates = positive_count(replicates, "replicates", LARGEST_COUNT // len(sets))

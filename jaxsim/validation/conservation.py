@@ -62,6 +62,8 @@ def _jumps(definition: Definition) -> Iterator[dict[str, int]]:
             first[queue := next(own)] = 1
             yield whole_gains(channel.completion, source) | {queue: -1}
         yield first
+        for part in channel.burst[1:] if channel.burst else ():
+            yield whole_gains(part, source)
     for trigger in definition.triggers:
         yield from ({name: 1} for name, _ in trigger.assignments if name in definition.species)
 

@@ -102,7 +102,7 @@ def test_a_failure_is_replayed_with_its_doses():
 
 
 def test_a_failed_solve_exits_1_names_flags_and_writes_nothing():
-    outcome = jaxsim("solve mackey_glass --max-steps 5 --out y.csv")
+    outcome = jaxsim("solve mackey_glass --method explicit --max-steps 5 --out y.csv")
     assert outcome.exit_code == 1 and not Path("y.csv").exists()
     assert all(flag in outcome.stderr for flag in ("--max-steps 5", "--method stiff", "--rtol"))
     assert not any(word in outcome.stderr for word in ("throw", "max_steps", "member"))

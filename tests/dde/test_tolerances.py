@@ -39,7 +39,7 @@ def test_rounding_does_not_pile_up_over_many_single_precision_steps():
         history={"slow": 1.5, "fast": 0},
     )
     with jax.enable_x64(False):
-        solution = js.solve(model, [50])
+        solution = js.solve(model, [50], method="explicit")
     assert solution.steps > 100_000
     np.testing.assert_allclose(solution["slow"], 1.5 * np.exp(-0.005), 1e-5)
 

@@ -166,7 +166,7 @@ class Packages:
                 self._required.add(package)
             used = name != "required" and not name.startswith("listOf")
             essential = name in _FLUX_BALANCE if package == "fbc" else package in self._required
-            if used and essential and package != "comp":
+            if used and essential and package not in ("comp", "distrib"):
                 raise ModelError(f"the SBML package {package!r} is not supported")
 
 

@@ -1,11 +1,13 @@
 """What each SBML symbol starts at, and what it means in terms of amounts of molecules."""
 
+import contextlib
 import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from jaxsim.model.draws import renumbered
 from jaxsim.model.errors import ModelError, describe_unknown, refuse_repeats
 from jaxsim.model.expression import ONE, ZERO, Expression, apply, name, number, rewrite, substitute
 from jaxsim.model.parsing import AVOGADRO, from_libsbml
@@ -43,7 +45,8 @@ class Formulas:
             raise ModelError(
                 f"the function {function!r} takes {len(names)} arguments, not {len(arguments)}"
             )
-        return substitute(body, dict(zip(names, arguments, strict=True)))
+        # Each call makes its own draws, whereas an argument that is used twice is drawn once.
+        return substitute(renumbered(body), dict(zip(names, arguments, strict=True)))
 
     def _define(self, function: str) -> tuple[list[str], Expression]:
         if function not in self._definitions:
@@ -58,7 +61,7 @@ class Formulas:
         if _STAND_IN.search(definition.getAnnotationString()):
             raise ModelError(
                 f"the function {function!r} is a placeholder for a random draw, "
-                "which is not supported"
+                "which is not supported; use the functions of SBML's package 'distrib'"
             )
         names = [
             definition.getArgument(index).getName() for index in range(definition.getNumArguments())
@@ -204,6 +207,20 @@ class Quantities:
     def assume_empty(self, identifier: str) -> Expression:
         self.assumed["an initial amount of 0"][identifier] = None
         return ZERO
+
+    def in_concentrations(self) -> bool:
+        """Whether the file's units say that a species which reacts is in moles for each volume."""
+        for identifier, species in self.species.items():
+            unit = species.getSubstanceUnits() or _default(
+                self._model, self._model.getSubstanceUnits()
+            )
+            # Level 2 has moles by default, which a model that gives amounts may not mean.
+            stated = unit or species.getLevel() == 2 and species.isSetInitialConcentration()
+            if stated and self.compartment_dividing(identifier) and identifier not in self.clamped:
+                with contextlib.suppress(ModelError):
+                    if species_unit(self._model, species) > 1:
+                        return not self.to_molecules
+        return False
 
     def compartment_dividing(self, identifier: str) -> str | None:
         """The compartment of a species that stands for a concentration."""

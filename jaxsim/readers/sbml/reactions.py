@@ -49,7 +49,7 @@ def read_reactions(
         if delay := delay_of(reaction):
             require_known([*delay.reactants, *delay.products], quantities.species, "species", where)
             known = {*quantities.initial, *quantities.rules, *quantities.local[identifier]}
-            length = parse(delay.length, known, f"the delay of {where}")
+            length = parse(delay.length, known, f"the delay of {where}", random=True)
             later = {
                 "delay": substitute(length, quantities.local[identifier]),
                 "then": tuple(counted(Counter(side)) for side in delay[1:]),
@@ -130,8 +130,15 @@ def _written_out(
     return law
 
 
+_BIOSCRAPE_DELAYS = {
+    "fixed": "{delay}",
+    "gaussian": "normal({mean}, {std})",
+    "gamma": "gamma({k}, {theta})",
+}
+
+
 class Delay(NamedTuple):
-    length: str  # a number or a parameter's id
+    length: str  # a formula
     reactants: list[str]  # these two are of the completion
     products: list[str]
 
@@ -141,9 +148,11 @@ def delay_of(reaction: "libsbml.Reaction") -> Delay | None:
     kind = settings.get("type", "none").lower()
     if kind == "none":
         return None
-    if kind != "fixed" or not settings.get("delay"):
+    try:
+        length = _BIOSCRAPE_DELAYS[kind].format_map({k: v for k, v in settings.items() if v})
+    except KeyError:
         raise ModelError(
-            f"not supported: bioscrape's {kind} delay with no fixed length (in {where})"
-        )
+            f"not supported: bioscrape's {kind} delay with these settings (in {where})"
+        ) from None
     sides = (re.findall(r"[^,]+", settings.get(side, "")) for side in ("reactants", "products"))
-    return Delay(settings["delay"], *sides)
+    return Delay(length, *sides)

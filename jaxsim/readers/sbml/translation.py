@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from jaxsim.model.definition import ParsedEvent
+from jaxsim.model.draws import DISTRIBUTIONS, is_random
 from jaxsim.model.errors import ModelError
 from jaxsim.model.events import Event
 from jaxsim.model.expression import Expression, name, number
@@ -64,6 +65,7 @@ def translate(
             if identifier in declared and species.getCompartment() in declared
         },
         discrete_mass_action=discrete_mass_action,
+        in_concentrations=quantities.in_concentrations(),
         name=name,
     )
     _refuse_random_order(network._definition.triggers)
@@ -153,7 +155,7 @@ class _State:
             and identifier not in self.species
         }
         skeleton = Network(self.species, (), self.params, rules=self.rules)
-        self._start = resolve(skeleton._definition.start, {}, 0.0).by_name
+        self._start = resolve(skeleton._definition.start, {}, 0.0, None, lambda _: _typical).by_name
 
     def parameter_values(self) -> dict[str, float]:
         steady = (each for each in self.params if each not in self._quantities.rates)
@@ -161,7 +163,7 @@ class _State:
 
     def _at_start(self, formula: Expression) -> float:
         """The value at time 0, had nothing changed before it."""
-        return float(compute(without_delays(formula, {}), self._start, 0.0))
+        return float(compute(without_delays(formula, {}), self._start, 0.0, _typical))
 
     def fix(self, formula: Expression, what: str) -> float:
         """The value of a formula that is built into the reactions' equations.
@@ -174,9 +176,9 @@ class _State:
         while waiting:
             current = waiting.pop()
             names = current.names - seen
-            if "time" in current.operators or names & changing:
+            if "time" in current.operators or names & changing or is_random(current):
                 raise ModelError(
-                    f"{what} depends on the time, a species, a rate rule or an event; "
+                    f"{what} depends on the time, a species, a rate rule, an event or a draw; "
                     "variable stoichiometry is not supported"
                 )
             for identifier in sorted(names):
@@ -217,6 +219,12 @@ class _State:
         formulas = [event.assign[species] for event in self._events if species in event.assign]
         amounts = [self._at_start(cast(Expression, formula)) for formula in formulas]
         return all(_is_count(float(amount)) for amount in (self._start[species], *amounts))
+
+
+def _typical(draw: Expression, arguments: list[Any]) -> Any:
+    """Stands for a draw while the model is read: its mean, which is rounded for a count."""
+    mean = compute(DISTRIBUTIONS[draw.operator].mean(*map(number, arguments)), {}, 0.0)
+    return mean.round() if draw.operator in ("poisson", "binomial") else mean
 
 
 def _is_count(amount: float) -> bool:

@@ -1,4 +1,4 @@
-"""The built-in suite: four processes with exact moments, delayed reactions, DDEs and lattices.
+"""The built-in suite: four processes with exact moments, delays, cells, DDEs and lattices.
 
 Populations are large enough for a rate that is off by 1% to show in 10,000 replicates, except
 in dimerisation, which is small so that `P^2` differs from `P (P - 1)`.
@@ -12,6 +12,7 @@ from jaxsim import api
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.validation.case import Case, Known, MomentCase, model_case
+from jaxsim.validation.cases.cells import cell_cases
 from jaxsim.validation.cases.delays import delay_cases
 from jaxsim.validation.cases.equations import equation_cases
 from jaxsim.validation.cases.lattices import lattice_cases
@@ -33,6 +34,7 @@ def builtin_cases() -> list[Case]:
         dimerization(monomers=30, binding=0.04, unbinding=0.3),
         StreamCase(),
         *delay_cases(),
+        *cell_cases(),
         *equation_cases(),
         *lattice_cases(),
     ]

@@ -30,7 +30,9 @@ def delay_cases() -> list[MomentCase]:
     ]
 
 
-def _case(name: str, model: Network, times: np.ndarray, exact: dict[str, np.ndarray]) -> MomentCase:
+def law_case(
+    name: str, model: Network, times: np.ndarray, exact: dict[str, np.ndarray]
+) -> MomentCase:
     references = [Reference.from_law(quantity, times, law) for quantity, law in exact.items()]
     return MomentCase(name, model, references)
 
@@ -54,7 +56,7 @@ def delayed_birth(birth: float, tau: float, decay: float) -> MomentCase:
         "X": poisson_law(birth * _survivors(decay, times - window)),
         "pending.birth": poisson_law(birth * window),
     }
-    return _case("delayed-birth", model, times, exact)
+    return law_case("delayed-birth", model, times, exact)
 
 
 def delayed_conversion(start: int, rate: float, tau: float) -> MomentCase:
@@ -70,7 +72,7 @@ def delayed_conversion(start: int, rate: float, tau: float) -> MomentCase:
         "B": binomial_law(start, 1 - unfinished),
         "pending.convert": binomial_law(start, unfinished - waiting),
     }
-    return _case("delayed-conversion", model, times, exact)
+    return law_case("delayed-conversion", model, times, exact)
 
 
 def held_gene(rate: float, tau: float) -> MomentCase:
@@ -81,7 +83,7 @@ def held_gene(rate: float, tau: float) -> MomentCase:
         {"rate": rate, "tau": tau},
     )
     times = tau * np.array([1, 1.5, 2.5, 5, 10, 20])
-    return _case("held-gene", model, times, {"N": renewals(rate, tau, times)})
+    return law_case("held-gene", model, times, {"N": renewals(rate, tau, times)})
 
 
 def bursts() -> MomentCase:
@@ -90,7 +92,7 @@ def bursts() -> MomentCase:
     frequency, size, tau = (model.params[name] for name in ("frequency", "size", "tau"))
     rates = frequency / (1 + size) * (size / (1 + size)) ** np.arange(_MOST_IN_BURSTS)
     law = compound_poisson(rates, np.minimum(_GENE_TIMES, tau))
-    return _case("delayed-bursts", model, _GENE_TIMES, {"N": law})
+    return law_case("delayed-bursts", model, _GENE_TIMES, {"N": law})
 
 
 def telegraph() -> MomentCase:
@@ -100,7 +102,7 @@ def telegraph() -> MomentCase:
     window = np.minimum(_GENE_TIMES, tau)
     starts_on = on * _survivors(on + off, _GENE_TIMES - window)
     law = switched_poisson(on, off, rate, starts_on, window)
-    return _case("delayed-telegraph", model, _GENE_TIMES, {"N": law})
+    return law_case("delayed-telegraph", model, _GENE_TIMES, {"N": law})
 
 
 def cancellation(
@@ -126,7 +128,7 @@ def cancellation(
         "A": poisson_law(arrival * _survivors(leaving, times)),
         "I": poisson_law(converted),
     }
-    return _case("cancellation", model, times, exact)
+    return law_case("cancellation", model, times, exact)
 
 
 def _reach(mean: float) -> int:

@@ -103,6 +103,8 @@ def _refuse_memory(model: Network) -> None:
         raise NoReferenceError(
             f"reaction {channel.label!r} is delayed, so there is no master equation"
         )
+    for channel in filter(lambda each: each.burst, definition.channels):
+        raise NoReferenceError(f"the master equation is not solved with bursts ({channel.label!r})")
     for trigger in definition.triggers:
         raise NoReferenceError(f"the master equation is not solved with events ({trigger.label!r})")
     for channel in definition.channels:

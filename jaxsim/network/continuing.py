@@ -1,0 +1,115 @@
+"""Validation of the `state` argument, with which a run goes on from an earlier one."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.model.definition import Definition
+from jaxsim.model.draws import is_random
+from jaxsim.model.errors import Argument, Message, ModelError, PythonOnly
+from jaxsim.model.expression import Expression, substitute
+from jaxsim.model.values import is_traced
+from jaxsim.network.planning import queue_numbers
+from jaxsim.network.timed_events import for_reactions
+from jaxsim.results.state import State, StateNames, from_bits, longest_queue, with_slots
+
+_FEWEST_SLOTS = 16  # so that similar states share compiled code
+
+
+class Earlier(NamedTuple):
+    """A state, with a row for each replicate of the new run."""
+
+    arrays: Mapping[str, Any]
+    values: dict[str, Any]  # the counts, and the parameters that it has to remember
+    given: frozenset[str]  # the parameters that the new call sets
+    t0: Any
+    time: Any
+    valid: Any  # whether each replicate can go on
+    size: int
+    dtype: str
+
+
+def names_of(definition: Definition) -> StateNames:
+    def remembered(start: Any) -> bool:
+        read = substitute(start, definition.rules).names if isinstance(start, Expression) else ()
+        return is_random(start) or not set(definition.species).isdisjoint(read)
+
+    timed = for_reactions(definition)
+    return StateNames(
+        definition.species,
+        tuple(channel.label for channel in definition.delayed),
+        timed.variables,
+        tuple(name for name in definition.parameters if remembered(definition.start[name])),
+        tuple(trigger.label for trigger in timed.triggers),
+        queue_numbers(definition),
+    )
+
+
+def read_earlier(
+    state: State, definition: Definition, params: Any, size: int | None, t0: Any
+) -> Earlier:
+    if not isinstance(state, State):
+        raise ModelError(
+            f"state must be the `state` of a run with save_state=True, not {type(state).__name__}"
+        )
+    names, state, traced = names_of(definition), state._in_rows(), is_traced(state)
+    for kind, ours, theirs in zip(names._fields, names, state._names, strict=True):
+        if ours != theirs:
+            raise ModelError(
+                f"the state is from another model: its {kind} are {list(theirs[:8])}, and those "
+                f"of {definition.name!r} are {list(ours[:8])}"
+            )
+    if not len(state) or len(state) > 1 and size not in (None, len(state)):
+        raise ModelError(
+            f"the state has {len(state)} replicates, and the run has {size or 0}",
+            PythonOnly("; pick or repeat some with state[rows]"),
+        )
+    size, arrays, xp = size or len(state), state._arrays, jnp if traced else np
+    origins, ends = state._times()
+    together = (origins == origins[0]) & (ends == ends[0])
+    if not traced:
+        _check(state, together, params, t0)
+        slots = max(1 << longest_queue(state).bit_length(), _FEWEST_SLOTS)
+        arrays = with_slots(arrays, slots)
+    arrays = {name: xp.broadcast_to(x, (size, *x.shape[1:])) for name, x in arrays.items()}
+
+    values = (
+        dict(zip(names.species, arrays["counts"].T, strict=False)) if "counts" in arrays else {}
+    )
+    if names.parameters:
+        kept = from_bits(arrays["parameters"], jnp.result_type(float) if traced else np.float64)
+        for name, column in zip(names.parameters, kept.T, strict=True):
+            values[name] = column if traced or np.ptp(column) else np.asarray(column[0])
+    return Earlier(
+        arrays,
+        values,
+        frozenset(params or ()),
+        xp.asarray(origins[0]),
+        xp.asarray(ends[0]),
+        together & (arrays["status"] == 0),
+        size,
+        "float64" if arrays["clocks"].shape[-1] == 2 else "float32",
+    )
+
+
+def _check(state: State, together: np.ndarray, params: Any, t0: Any) -> None:
+    if not together.all():
+        raise ModelError("the replicates of the state are from runs that start or end apart")
+    if not is_traced(t0) and t0 not in (0, state.time, state._times()[0][0]):
+        raise ModelError(
+            f"the state is at t = {float(state.time):g}, where the run goes on; leave out ",
+            Argument("t0"),
+        )
+    if params is None and np.any(state._arrays["had_params"]):
+        warnings.warn(
+            Message(
+                "the state is from a run with ",
+                Argument("params="),
+                ", and this run has the model's own values; give the same again to keep them",
+                PythonOnly(", or params={} if that is meant"),
+            ),
+            stacklevel=5,
+        )

@@ -1,0 +1,232 @@
+"""Queues of completions that come due in any order, as binary heaps (Williams 1964).
+
+Entry i is due no later than entries 2i + 1 and 2i + 2, so the next completion is entry 0. To remove
+an entry, its hole sinks to a leaf and the last entry rises from there; a new entry rises from the
+end. Either takes about log2(n) moves. Unlike a ring, a heap is written at every step.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxsim.backend.control import choose
+from jaxsim.backend.hints import Stage
+from jaxsim.ensemble import clock
+from jaxsim.model.values import PyTree
+from jaxsim.network.program import Program
+from jaxsim.ssa import delays
+from jaxsim.ssa.delays import GAP, Ring
+from jaxsim.ssa.state import Entry, State, blank_entry
+
+# One heap's moves each wait for the last. A CPU overlaps those of so many.
+_GROUP = 16
+
+
+class Edit(NamedTuple):
+    """Each lane's change to one queue, which then has `length` entries, not counting a new one."""
+
+    queue: jax.Array
+    length: jax.Array
+    hole: jax.Array  # the entry that is removed; `length` for a new one; or -1 for no change
+    adds: Any
+    new: jax.Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Heaps:
+    """A heap for each lane and queue, laid end to end. An entry's fields are adjacent floats.
+
+    An accelerator edits all lanes `side_by_side`. A CPU picks out those with a like edit.
+    """
+
+    cells: jax.Array
+    program: Program = field(metadata={"static": True})
+    lanes: int = field(metadata={"static": True})
+    slots: int = field(metadata={"static": True})
+    side_by_side: bool = field(metadata={"static": True})
+
+    @property
+    def _width(self) -> int:
+        return 2 + self.program.shares_queues + self.program.has_sizes
+
+    def _table(self) -> jax.Array:
+        return self.cells.reshape(self.lanes, -1, self.slots + GAP, self._width)
+
+    def _packed(self, entry: Entry) -> jax.Array:
+        return jnp.stack([part.astype(self.cells.dtype) for part in jax.tree.leaves(entry)], -1)
+
+    def _unpacked(self, cells: jax.Array) -> Entry:
+        blanks, structure = jax.tree.flatten(blank_entry(self.program, ()))
+        return jax.tree.unflatten(
+            structure, (cells[..., i].astype(x.dtype) for i, x in enumerate(blanks))
+        )
+
+    def begin(self, pending: Sequence[Entry], fresh: jax.Array) -> "Heaps":
+        """Store what is pending at the start. A sorted list is a heap as it stands."""
+        table = self._table()
+        for queue, entries in enumerate(pending):
+            if entries.due.high.shape[-1]:
+                table = delays.with_first(table, queue, self._packed(entries), fresh)
+        return dataclasses.replace(self, cells=table.ravel())
+
+    def contents(self) -> Entry:
+        """As `(lanes, queues, slots)`."""
+        return self._unpacked(self._table()[:, :, : self.slots])
+
+    def fronts(self, state: State, stage: Stage) -> tuple[Entry, ...]:
+        def front(index: int) -> Entry:
+            root, queue = self._unpacked(self._table()[:, index, 0]), state.queues[index]
+            due = choose(queue.head < queue.tail, root.due, clock.never(root.due))
+            return root._replace(due=due)
+
+        return stage(lambda: tuple(map(front, range(len(state.queues)))))
+
+    def addition(self, before: State, after: State) -> Edit:
+        """What one step added or completed; it changes one queue at most."""
+        found = None
+        for index, (old, new) in enumerate(zip(before.queues, after.queues, strict=True)):
+            adds, length = new.tail != old.tail, old.tail - new.head
+            hole = jnp.where(adds, length, jnp.where(new.head != old.head, 0, -1))
+            here = Edit(jnp.full_like(hole, index), length, hole, adds, self._packed(new.latest))
+            found = here if found is None else choose(hole >= 0, here, found)
+        assert found is not None
+        return found
+
+    def sparing(self, edit: Edit) -> Any:
+        return edit
+
+    def settle(self, state: State, edit: Edit, word: jax.Array) -> tuple[State, "Heaps"]:
+        """Make the edit, and carry out a cancellation, which `word` chooses."""
+        queues = tuple(queue._replace(stored=queue.tail) for queue in state.queues)
+        state, heaps = state._replace(queues=queues), self._edited(edit)
+        if state.cancelling is None:
+            return state, heaps
+        queue, _, length = delays.cancelled_queue(state)
+        hole = jnp.where(length > 0, delays.cancelled_rank(word, length), -1)
+        removal = Edit(queue, length - 1, hole, jnp.zeros_like(edit.adds), edit.new)
+        return delays.after_cancelling(state), heaps._edited(removal)
+
+    def _edited(self, edit: Edit) -> "Heaps":
+        size, lanes = self.slots + GAP, jnp.arange(self.lanes, dtype=jnp.int32)
+        root, cells = (lanes * len(self.program.queues) + edit.queue) * size, self.cells
+        if self.side_by_side or self.lanes == 1:
+            cells = _apply(cells, root, edit, size - 1, _scatter if self.side_by_side else _in_turn)
+        else:
+            for adds in False, True:
+                cells = _in_groups(cells, root, edit, size - 1, adds)
+        return dataclasses.replace(self, cells=cells)
+
+
+Store = Ring | Heaps
+_part = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+
+
+def empty_store(program: Program, lanes: int, slots: int, on_cpu: bool = True) -> Store | None:
+    if not program.queues:
+        return None
+    if not program.heaps:
+        return delays.empty_ring(program, lanes, slots)
+    width = 2 + program.shares_queues + program.has_sizes
+    cells = jnp.zeros(lanes * delays.queue_cells(program, slots) * width, program.dtype)
+    return Heaps(cells, program, lanes, slots, not on_cpu)
+
+
+def _precedes(first: jax.Array, second: jax.Array) -> jax.Array:
+    (high, low), (other_high, other_low) = ((each[:, 0], each[:, 1]) for each in (first, second))
+    return (high < other_high) | (high == other_high) & (low < other_low)
+
+
+def _apply(
+    cells: jax.Array, root: jax.Array, edit: Edit, spare: int, put: Callable[..., jax.Array]
+) -> jax.Array:
+    """Make an edit in each of several heaps. Those that are done write to their `spare` place.
+
+    Each turn of a loop writes and then reads, or XLA would copy all the cells.
+    """
+    width = edit.new.shape[1]
+
+    def read(cells: jax.Array, place: jax.Array, count: int = 1) -> jax.Array:
+        return jax.vmap(lambda start: _part(cells, start, count * width))((root + place) * width)
+
+    def write(cells: jax.Array, place: jax.Array, entry: jax.Array, active: jax.Array) -> jax.Array:
+        return put(cells, (root + jnp.where(active, place, spare)) * width, entry)
+
+    def has_child(hole: jax.Array) -> jax.Array:
+        return (hole >= 0) & (2 * hole + 1 < edit.length)
+
+    def sink(loop: PyTree) -> PyTree:
+        cells, hole, children = loop
+        left, right = children[:, :width], children[:, width:]
+        second = (2 * hole + 2 < edit.length) & _precedes(right, left)
+        cells = write(cells, hole, choose(second, right, left), has_child(hole))
+        hole = jnp.where(has_child(hole), 2 * hole + 1 + second, hole)
+        return cells, hole, read(cells, 2 * hole + 1, 2)
+
+    hole, moving = edit.hole, edit.new
+    if edit.adds is not True:
+        first = cells, hole, read(cells, 2 * hole + 1, 2)
+        cells, hole, _ = lax.while_loop(lambda loop: has_child(loop[1]).any(), sink, first)
+        moving = choose(edit.adds, moving, read(cells, edit.length))
+
+    def rise(loop: PyTree) -> PyTree:
+        cells, hole, parent = loop
+        rises = (hole > 0) & _precedes(moving, parent)
+        cells = write(cells, hole, choose(rises, parent, moving), hole >= 0)
+        hole = jnp.where(rises, (hole - 1) >> 1, -1)
+        return cells, hole, read(cells, (hole - 1) >> 1)
+
+    first = cells, hole, read(cells, (hole - 1) >> 1)
+    return lax.while_loop(lambda loop: (loop[1] >= 0).any(), rise, first)[0]
+
+
+def _in_groups(cells: jax.Array, root: jax.Array, edit: Edit, spare: int, adds: bool) -> jax.Array:
+    chosen = (edit.hole >= 0) & (edit.adds == adds)
+
+    def note(lane: jax.Array, loop: PyTree) -> PyTree:
+        order, count = loop
+        return _put(order, lane[None], count), count + _part(chosen, lane, 1)[0]
+
+    order = jnp.zeros(len(chosen) + _GROUP, jnp.int32)
+    order, count = _repeat(len(chosen), note, (order, jnp.int32(0)))
+
+    def apply(group: jax.Array, cells: jax.Array) -> jax.Array:
+        lanes = _part(order, group * _GROUP, _GROUP)
+        own_root, own = jax.tree.map(lambda part: _take(part, lanes), (root, edit))
+        real = group * _GROUP + jnp.arange(_GROUP, dtype=jnp.int32) < count
+        own = own._replace(hole=jnp.where(real, own.hole, -1), adds=adds)
+        return _apply(cells, own_root, own, spare, _in_turn)
+
+    return _repeat(lax.div(count + (_GROUP - 1), jnp.int32(_GROUP)), apply, cells)
+
+
+def _scatter(cells: jax.Array, starts: jax.Array, rows: jax.Array) -> jax.Array:
+    places = starts[:, None] + jnp.arange(rows.shape[1], dtype=jnp.int32)[None]
+    return cells.at[places].set(rows, unique_indices=True, wrap_negative_indices=False)
+
+
+def _in_turn(cells: jax.Array, starts: jax.Array, rows: jax.Array) -> jax.Array:
+    """The same as a loop, which can be part of one CPU kernel."""
+
+    def put(row: jax.Array, cells: jax.Array) -> jax.Array:
+        return _put(cells, _part(rows, row, 1)[0], _part(starts, row, 1)[0])
+
+    return put(jnp.int32(0), cells) if len(rows) == 1 else _repeat(len(rows), put, cells)
+
+
+def _repeat(times: Any, body: Callable[[jax.Array, Any], Any], first: PyTree) -> PyTree:
+    return lax.fori_loop(jnp.int32(0), jnp.int32(times), body, first)
+
+
+def _take(array: jax.Array, places: jax.Array) -> jax.Array:
+    return array.at[places].get(mode="clip", wrap_negative_indices=False)
+
+
+def _put(array: jax.Array, values: jax.Array, start: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(array, values, start, 0, allow_negative_indices=False)

@@ -1,0 +1,68 @@
+"""What is evaluated as a reaction fires: the size of its burst, and a delay that is not fixed.
+
+Both read the state in which it fires, before any of its changes.
+"""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.backend.hints import Stage
+from jaxsim.ensemble.clock import Clock
+from jaxsim.ensemble.draws import Draws
+from jaxsim.model.arguments import LARGEST_COUNT
+from jaxsim.network.program import Numbers, Program
+from jaxsim.results.status import Status
+from jaxsim.ssa.events import WHOLE_IN_SINGLE
+from jaxsim.ssa.state import Evaluator, State
+
+
+class Initiation(NamedTuple):
+    delays: list[Clock]  # by queue
+    size: Any  # 1 unless the reaction has a burst
+    fault: jax.Array | None
+
+
+def initiate(
+    program: Program,
+    numbers: Numbers,
+    state: State,
+    action: jax.Array,
+    draws: Draws | None,
+    stage: Stage,
+) -> Initiation:
+    delays, size, fault = list(numbers.delays), jnp.int32(1), state.fault
+    if fault is None:
+        return Initiation(delays, size, None)
+    read = Evaluator(program, numbers, state)
+
+    for queue, formula in enumerate(program.delays):
+        if formula is not None:
+            laws = (program.completions[index].law for index in program.queues[queue])
+            fires = functools.reduce(operator.or_, (action == law for law in laws))
+            delay = stage(functools.partial(read.drawing(draws, fires, stage), formula))
+            fault = jnp.where(fires & ~(delay >= 0), Status.BAD_DELAY.value, fault)
+            delays[queue] = Clock(delay, jnp.zeros_like(delay))
+
+    for index, law in enumerate(program.laws):
+        if law.burst is not None:
+            fires = action == index
+            drawn = stage(functools.partial(read.drawing(draws, fires, stage), law.burst))
+            whole = jnp.round(drawn)
+            rounding = 2.0**-22 if drawn.dtype == np.float32 else 1e-12
+            valid = jnp.abs(drawn - whole) <= rounding * jnp.minimum(whole, 2**19)
+            valid &= whole < _largest_burst(program, index)
+            fault = jnp.where(fires & ~valid, Status.BAD_BURST.value, fault)
+            size = jnp.where(fires & valid, whole.astype(jnp.int32), size)
+    return Initiation(delays, size, fault)
+
+
+def _largest_burst(program: Program, index: int) -> int:
+    """Its last digit must be exact, and its products must not wrap around."""
+    later = [pair for each in program.completions if each.law == index for pair in each.repeated]
+    gain = max(abs(gain) for _, gain in (*program.laws[index].repeated, *later))
+    return min(LARGEST_COUNT // 2 // gain, WHOLE_IN_SINGLE if program.dtype == "float32" else 2**31)
