@@ -54,6 +54,7 @@ nav:
       - networks.md
       - sbml.md
       - delays.md
+      - single-cells.md
       - lattice.md
       - sweeps.md
       - results.md

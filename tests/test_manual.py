@@ -125,7 +125,7 @@ def test_an_example_runs(folder, path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@each(sorted(ROOT.glob("validation/*.ipynb")))
+@each(sorted(ROOT.glob("[ev]*/*.ipynb")))
 @pytest.mark.in_ci("dsmts")
 def test_a_notebook_runs_and_draws(folder, path):
     notebook = nbclient.execute(nbformat.read(path, as_version=4), timeout=1200)
@@ -133,7 +133,7 @@ def test_a_notebook_runs_and_draws(folder, path):
     assert any("image/png" in output.get("data", ()) for output in outputs)
 
 
-@each(sorted(ROOT.glob("validation/*.ipynb")))
+@each(sorted(ROOT.glob("[ev]*/*.ipynb")))
 def test_a_notebook_is_saved_with_its_outputs(path):
     cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))

@@ -28,6 +28,7 @@ from jaxsim.model.draws import DISTRIBUTIONS, draws_in, requirements
 from jaxsim.model.errors import ModelError, Phrase
 from jaxsim.model.evaluation import linear_in_time
 from jaxsim.model.expression import ZERO, Expression, apply, number
+from jaxsim.results.names import NEVER
 
 _TERMS = 32
 # The range of the a_k, in units of the spread. A lognormal's tail needs more as sigma grows.
@@ -102,11 +103,15 @@ def convolve(
 
     def after(lag: jax.Array) -> jax.Array:
         # A negative lag fails the solve, where numbers that are traced could not be refused.
-        return started(jnp.where(read(delay.valid) != 0, jnp.maximum(offset + lag, 0), -1))
+        lag = jnp.where(read(delay.valid) != 0, jnp.maximum(offset + lag, 0), -1)
+        if delay.offset != ZERO or delay.distribution == "uniform":
+            return started(lag)
+        # The solver would iterate on a lag of zero, whereas one that is never reached is free.
+        return jnp.where(lag == 0, started(0), started(jnp.where(lag == 0, NEVER, lag)))
 
     if delay.distribution == "exponential":
         done = z * (arguments[0] / factor)
-        return done, (started(0) if delay.offset == ZERO else after(0 * offset)) - done
+        return done, after(0 * offset) - done
     if delay.distribution == "uniform":
         low, high = (factor * each for each in arguments)
         spreads, first = high - low > _NO_SPREAD * (offset + high), after(low)
@@ -121,13 +126,17 @@ def convolve(
     rates, integrals = (jnp.asarray(each, z.dtype) for each in _bases(delay.distribution))
     lengths = scale * _NODES.astype(z.dtype)
     masses = at(shortest + lengths) * lengths * _SPACING
-    c = jnp.where(spreads, (integrals[family] * masses[None]).sum(1), 0)
+    c, areas = (integrals[family] * masses[None]).sum(1), integrals[family][:, -1]
+    # The least change that makes the mean exact, and with it what is pending at a steady state.
+    c += areas * ((mean - shortest) / scale - (c * areas).sum()) / (areas * areas).sum()
+    c = jnp.where(spreads, c, 0)
 
     a, rate = rates[family], after(factor * jnp.where(spreads, shortest, mean))
     g, pace = jnp.sqrt(2 * a), jnp.where(spreads, 1 / jnp.where(spreads, factor * scale, 1), 0)
     matrix = pace * (np.tri(_TERMS, k=-1, dtype=z.dtype) * g[:, None] * g[None] + jnp.diag(a))
-    slope = g * rate - (matrix * z[None]).sum(1)
-    return rate - (c * slope).sum(), slope
+    # Gathered by what they multiply, so that the terms that cancel are constants.
+    direct, weights = 1 - (c * g).sum(), (c[:, None] * matrix).sum(0)
+    return direct * rate + (weights * z).sum(), g * rate - (matrix * z[None]).sum(1)
 
 
 @functools.cache

@@ -26,6 +26,7 @@ from jaxsim.model.dde import Layout
 from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.draws import mean_of
 from jaxsim.model.errors import ModelError, Phrase
+from jaxsim.model.evaluation import whole_exponent
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array, before_start
 from jaxsim.network.timed_events import for_equations
@@ -90,7 +91,21 @@ def _flows(definition: Definition) -> tuple[list[_Flow], list[tuple[Expression, 
                     Phrase("simulate"),
                 )
             flows.append(_Flow(_flux(channel) * (mean - ex.ONE), change, delay, repeated))
+    if conditions:
+        flows = [each._replace(flux=_with_real_roots(each.flux, definition)) for each in flows]
     return flows, conditions
+
+
+def _with_real_roots(flux: Expression, definition: Definition) -> Expression:
+    """A convolution's error can leave an amount just below zero, where it has no root."""
+
+    def rule(node: Expression) -> Expression | None:
+        if node.operator not in ("power", "sqrt") or whole_exponent(node) is not None:
+            return None
+        amounts = node.names.intersection(definition.species)
+        return ex.substitute(node, {x: ex.apply("max", ex.name(x), ex.ZERO) for x in amounts})
+
+    return ex.rewrite(flux, rule)
 
 
 def system_of_network(definition: Definition, overridden: frozenset[str]) -> System:
@@ -166,7 +181,6 @@ def system_of_network(definition: Definition, overridden: frozenset[str]) -> Sys
         conditions=tuple(conditions),
         unscaled=(
             *started,
-            *filters,
             *(name for name in definition.variables if name not in definition.rate_rules),
         ),
         hidden_from_functions=frozenset([*started, *definition.rules]),

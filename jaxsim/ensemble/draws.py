@@ -18,12 +18,20 @@ from jax import lax
 
 from jaxsim.backend.devices import arithmetic
 from jaxsim.backend.hints import Stage, inline
-from jaxsim.ensemble.keys import Words, double_uniform, replicate_key, single_uniform, threefry
+from jaxsim.ensemble.keys import (
+    Words,
+    double_uniform,
+    replicate_key,
+    single_uniform,
+    threefry,
+    words_once,
+)
 from jaxsim.model import expression as ex
 from jaxsim.model.draws import DISTRIBUTIONS, MOST_DRAWS
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import Draw, is_traced
+from jaxsim.results.state import from_bits, to_bits
 
 # Gives two uniforms for each number of an attempt.
 Attempts = Callable[[Any], Sequence[jax.Array]]
@@ -45,13 +53,16 @@ class Keyed(NamedTuple):
         key = threefry(self.key, (self.step.astype(jnp.uint32), stream))
         return Keyed(key, jnp.zeros_like(self.step))
 
-    def uniforms(self, number: int, attempt: Any, dtype: Any) -> list[jax.Array]:
+    def uniforms(self, number: int, attempt: Any, dtype: Any, stage: Stage) -> list[jax.Array]:
         """Two of them, from streams of the form 4n + 3."""
         place = (jnp.asarray(attempt, jnp.uint32) * MOST_DRAWS + number) * 8 + 3
         counter = self.step.astype(jnp.uint32)
         if dtype == np.float32:
-            return [*map(single_uniform, threefry(self.key, (counter, place)))]
-        return [double_uniform(threefry(self.key, (counter, place + more))) for more in (0, 4)]
+            words = words_once(lambda: threefry(self.key, (counter, place)), stage)
+            return [*map(single_uniform, words)]
+        return stage(
+            lambda: [double_uniform(threefry(self.key, (counter, place + n))) for n in (0, 4)]
+        )
 
     def draw(
         self, node: Expression, arguments: Sequence[jax.Array], wanted: Any, stage: Stage = inline
@@ -60,7 +71,7 @@ class Keyed(NamedTuple):
         valid = _are_valid(node.operator, arguments)
 
         def attempts(attempt: Any) -> Sequence[jax.Array]:
-            return stage(lambda: self.uniforms(node.value, attempt, arguments[0].dtype))
+            return self.uniforms(node.value, attempt, arguments[0].dtype, stage)
 
         if node.operator in _QUANTILES:
             found = _QUANTILES[node.operator](attempts(0)[0], *arguments)
@@ -85,8 +96,11 @@ class Injected(NamedTuple):
             found = _QUANTILES[node.operator](u, *arguments)
         else:
             quantile = functools.partial(_scipy_quantile, node.operator)
-            shape = jax.ShapeDtypeStruct((), u.dtype)
-            found = jax.pure_callback(quantile, shape, u, *arguments, vmap_method="broadcast_all")
+            # As bits, since the callback's thread may not have double precision.
+            bits = [*map(to_bits, (u, *arguments))]
+            shape = jax.ShapeDtypeStruct(bits[0].shape, np.uint32)
+            found = jax.pure_callback(quantile, shape, *bits, vmap_method="broadcast_all")
+            found = from_bits(found, u.dtype)
         return jnp.where(_are_valid(node.operator, arguments), found, jnp.nan)
 
 
@@ -121,14 +135,15 @@ def _at_start(node: Expression, key: jax.Array, numbers: jax.Array, salt: Any, g
     return jax.vmap(one)(numbers, given)
 
 
-def _scipy_quantile(distribution: str, u: Any, first: Any, *second: Any) -> np.ndarray:
+def _scipy_quantile(distribution: str, *bits: Any) -> Any:
     from scipy import stats
 
+    u, first, *second = (from_bits(each, np.float64) for each in bits)
     if distribution == "gamma":
-        found = np.where(first > 0, stats.gamma.ppf(u, first), 0 * u) * np.asarray(second[0])
+        found = np.where(first > 0, stats.gamma.ppf(u, first), 0 * u) * second[0]
     else:
         found = (stats.poisson if distribution == "poisson" else stats.binom).ppf(u, first, *second)
-    return np.asarray(found, u.dtype)
+    return to_bits(np.asarray(found, f"f{4 * bits[0].shape[-1]}"))
 
 
 def _are_valid(distribution: str, arguments: Sequence[jax.Array]) -> jax.Array:

@@ -4,6 +4,7 @@ The generator is Threefry (Salmon et al. 2011), as in JAX. No state passes from 
 next, so a path cannot depend on how replicates are spread over lanes, threads or devices.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxsim.backend.hints import Stage, inline
 from jaxsim.model.errors import ModelError
 
 Words = tuple[jax.Array, jax.Array]
@@ -65,6 +67,10 @@ def pack(words: Words) -> jax.Array:
 def unpack(packed: jax.Array) -> Words:
     left, right = (jax.lax.bitcast_convert_type(p, jnp.uint32) for p in (packed.real, packed.imag))
     return left, right
+
+
+def words_once(compute: Callable[[], Words], stage: Stage) -> Words:
+    return compute() if stage is inline else unpack(stage(lambda: pack(compute())))
 
 
 def _as_float(bits: jax.Array, dtype: DTypeLike) -> jax.Array:

@@ -96,7 +96,7 @@ def in_three_parts(time: Array) -> Array:
 def to_bits(values: Array) -> Array:
     """Floats as words, on a new last axis of one or two."""
     if not is_traced(values):
-        return np.ascontiguousarray(values)[..., None].view(np.uint32)
+        return np.ascontiguousarray(np.asarray(values)[..., None]).view(np.uint32)
     words = jax.lax.bitcast_convert_type(values, jnp.uint32)
     return words.reshape(*values.shape, values.dtype.itemsize // 4)
 

@@ -212,12 +212,10 @@ def _scatter(cells: jax.Array, starts: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _in_turn(cells: jax.Array, starts: jax.Array, rows: jax.Array) -> jax.Array:
-    """The same as a loop, which can be part of one CPU kernel."""
-
-    def put(row: jax.Array, cells: jax.Array) -> jax.Array:
-        return _put(cells, _part(rows, row, 1)[0], _part(starts, row, 1)[0])
-
-    return put(jnp.int32(0), cells) if len(rows) == 1 else _repeat(len(rows), put, cells)
+    """The same for a few rows, in a form that can be part of one CPU kernel."""
+    for start, row in zip(starts, rows, strict=True):
+        cells = _put(cells, row, start)
+    return cells
 
 
 def _repeat(times: Any, body: Callable[[jax.Array, Any], Any], first: PyTree) -> PyTree:

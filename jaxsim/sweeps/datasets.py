@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +28,11 @@ _CELLS_AT_ONCE = 1_000_000
 _TABLED = ("path", "pending", "moments")
 
 
-def by_set(result: Any, count: int) -> "xarray.Dataset":
-    """A run of `count` sets, with `set` first wherever they can differ."""
+def by_set(result: Any, count: int, drawn: Collection[str]) -> "xarray.Dataset":
+    """A run of `count` sets, with `set` first wherever they can differ.
+
+    The starting values of `drawn` names also differ within a set.
+    """
     import xarray
 
     data = result.to_xarray()
@@ -41,7 +44,7 @@ def by_set(result: Any, count: int) -> "xarray.Dataset":
         role, axes, values = variable.attrs.get("role"), variable.dims, variable.values
         if axes[:1] == ("replicate",):
             axes, values = ("set", *axes), values.reshape(count, -1, *values.shape[1:])
-            if role in _INPUTS:
+            if role in _INPUTS and variable.attrs["quantity"] not in drawn:
                 axes, values = ("set", *axes[2:]), values[:, 0]
         elif role in ("moments", "histogram") or name == "outputs_recorded":
             axes, values = ("set", *axes), values[None]

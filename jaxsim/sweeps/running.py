@@ -14,6 +14,7 @@ from jaxsim.api import simulate, stochastic
 from jaxsim.backend.devices import require_memory, tracing
 from jaxsim.ensemble.progress import Progress, part_of, shown_progress
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
+from jaxsim.model.draws import is_random
 from jaxsim.model.errors import Argument, Message, ModelError, Phrase, PythonOnly, SimulationError
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network
@@ -114,7 +115,18 @@ class Sweep:
         except (SimulationError, ModelError) as error:
             error.args = (self._naming_the_set(error.message),)
             raise
-        return datasets.by_set(result, len(chosen))
+        return datasets.by_set(result, len(chosen), self._drawn(arguments))
+
+    def _drawn(self, arguments: Mapping[str, Any]) -> set[str]:
+        given = {*(arguments.get("params") or ()), *(arguments.get("initial") or ())}
+        start = self.model._definition.start if isinstance(self.model, Network) else {}
+        drawn: set[str] = set()
+        for name, formula in start.items():
+            if name not in given and (
+                is_random(formula) or drawn & getattr(formula, "names", set())
+            ):
+                drawn.add(name)
+        return drawn
 
     def sorted(self, values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         """As `params` and `initial`, but for one that would be empty."""

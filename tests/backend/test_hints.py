@@ -26,8 +26,9 @@ def sorting(x):
 
 def test_a_program_whose_hints_are_refused_runs_without_them():
     x = np.array([2, 3, 1], np.float32)
-    with pytest.raises(jax.errors.JaxRuntimeError):
-        jax.jit(sorting)(x)
+    if jax.__version_info__ < (0, 12):  # Later versions may leave such a hint out themselves.
+        with pytest.raises(jax.errors.JaxRuntimeError):
+            jax.jit(sorting)(x)
     assert_array_equal(hints.compile_for_cpu(jax.jit(sorting), x)(x), [-3, -2, -1])
     assert_array_equal(hints.jit_for_cpu(sorting, 0)(x), [-3, -2, -1])
     assert_array_equal(jax.jit(lambda x: hints.hinted_if_accepted(sorting, x))(x), [-3, -2, -1])

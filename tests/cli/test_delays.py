@@ -73,7 +73,7 @@ def test_show_chooses_the_panels():
         ("run --delay lose=nan", "NaN"),
         ("run --delay lose=tau", "pass --set tau=VALUE"),
         ("run --delay lose=lag --set lag=-1", "negative"),
-        ("run --delay lose=M", "changes during a run"),
+        ("solve --delay lose=M", "no mean field"),
         ("run --capacity 0", "--capacity"),
         ("run --show M", "needs --plot"),
         ("run --delay lose=1 --show lose --plot run.png", "did you mean 'pending.lose'"),
@@ -116,3 +116,26 @@ def test_a_saved_trace_is_the_path_of_the_run_and_has_no_formulas():
     assert (steps["kind"] == "completion").sum() == steps["X"].iloc[-1] == run["X"] > 20
     assert set(steps["reaction"].dropna()) == {"'-> X"}
     assert len(jaxsim(f"trace {shared} --replicate 2 --last 4").stdout.splitlines()) == 1 + 4
+
+
+@pytest.mark.slow
+def test_draws_bursts_and_a_stop_go_on_from_a_saved_state():
+    cell = "run gene.ant --delay 'make=gamma(2, lag)' --no-hold make --burst 'make=poisson(2)' "
+    cell += "--set 'k=uniform(4, 6)' --stop 'M > 15' --points 1"
+    for options in (
+        "--until 6 --replicates 5:25 --out whole.nc",
+        "--until 2 --replicates 5:25 --save-state --out first.nc",
+        "--until 6 --continue first.nc --out second.nc",
+    ):
+        outcome = jaxsim(f"{cell} {options}")
+        assert outcome.exit_code == 0, outcome.output
+    whole, second = js.load_result("whole.nc"), js.load_result("second.nc")
+    np.testing.assert_array_equal(second["M"], whole["M"])
+    assert np.ptp(second.params["k"]) > 1
+    assert f"{np.isfinite(whole.stopped_at).sum()} of 20 replicates stopped" in outcome.stdout
+    assert "has no state" in jaxsim(f"{cell} --continue whole.nc").stderr
+
+
+def test_a_size_multiplies_the_amounts():
+    assert jaxsim("solve gene.ant --size 100 --until 30 --out sized.csv").exit_code == 0
+    assert pd.read_csv("sized.csv")["M"].iloc[-1] == pytest.approx(500)

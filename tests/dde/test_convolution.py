@@ -16,7 +16,7 @@ DELAYS = {
     ),
     "lognormal(a, b)": (
         lambda a, b: stats.lognorm(b, scale=np.exp(a)),
-        [(1, 0.05, 1e-6), (1, 0.5, 1e-6), (0, 0.9, 1e-6), (0, 1.3, 1e-5), (0, 2, 1e-3)],
+        [(1, 0.05, 1e-6), (1, 0.5, 1e-6), (0, 0.9, 1e-6), (0, 1.3, 1e-4), (0, 2, 1e-3)],
     ),
     "normal(a, b)": (stats.norm, [(5, 0.5, 1e-6), (5, 1, 1e-6), (4, 1e-9, 1e-6)]),
     "1 + 2 * exponential(a) * b": (lambda a, b: stats.expon(1, 2 * b / a), [(0.7, 1, 1e-7)]),

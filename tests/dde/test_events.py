@@ -57,13 +57,11 @@ def test_the_rocking_suitcase():
 
 
 @pytest.mark.slow
-def test_a_network_stops_after_an_event_s_delay_and_only_in_a_solve():
+def test_a_network_stops_after_an_event_s_delay():
     stop = js.Event("X > 3", {"X": 100}, delay=2, stop=True)
     model = js.Network({"X": 0}, [js.Reaction("-> X", rate=2)], events=[stop])
     solution = js.solve(model, [3, 9])
     assert_allclose([*solution["X"], solution.stopped_at], [6, 100, 3.5])
-    with pytest.raises(js.ModelError, match="stop=True"):
-        js.simulate(model, [9], key=jax.random.key(0))
 
 
 @pytest.mark.parametrize(

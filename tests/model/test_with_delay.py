@@ -63,7 +63,7 @@ def test_only_the_named_channel_is_delayed(model, reaction, hold, initiation, co
         (("flip", None), {}, "a number or a formula"),
         (("flip", [1, 2]), {}, "a number or a formula"),
         (("flip", "tau"), {}, "params={'tau'"),
-        (("flip", "A"), {}, "changes during a run"),
+        (("flip", "delay(A, 1)"), {}, "length of time alone"),
         (("flip", "k"), {"params": {"k": 2}}, "already has 'k'"),
         (("flip", "tau"), {"params": ["tau"]}, "must map"),
     ],

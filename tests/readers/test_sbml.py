@@ -1,6 +1,7 @@
 """What SBML constructs become, and what is refused."""
 
 import pickle
+import warnings
 import zipfile
 
 import antimony
@@ -8,6 +9,7 @@ import jax
 import libsbml
 import numpy as np
 import pytest
+from statistical import assert_moments
 
 import jaxsim as js
 from jaxsim.model.evaluation import evaluate
@@ -342,7 +344,7 @@ def test_a_delay_in_bioscrape_s_annotation(load):
     def annotated(kind):
         note = (
             "<annotation><BioscrapeAnnotation><DelayType>"
-            f" type={kind} reactants= products=Y,Y delay=k"
+            f" type={kind} reactants= products=Y,Y delay=k k=3 theta=k"
             "</DelayType></BioscrapeAnnotation></annotation>"
         )
         reaction = decay().replace("<listOfReactants>", note + "<listOfReactants>")
@@ -350,8 +352,35 @@ def test_a_delay_in_bioscrape_s_annotation(load):
 
     (channel,) = load(annotated("fixed"))._definition.channels
     assert (channel.change, str(channel.delay), channel.completion) == ({"X": -1}, "k", {"Y": 2})
-    with pytest.raises(js.ModelError, match="bioscrape's gamma delay"):
-        load(annotated("gamma"))
+    assert str(load(annotated("gamma"))._definition.channels[0].delay) == "gamma(3, k)"
+    with pytest.raises(js.ModelError, match="bioscrape's gaussian delay"):
+        load(annotated("gaussian"))
+
+
+def test_draws_of_the_package_distrib(load):
+    """A function draws anew at each call, but an argument that it reads twice is one draw."""
+    formulas = {"same": "nothing(normal(0, 1))", "apart": "noisy(0) - noisy(0)"}
+    text = document(
+        package("distrib", "true"),
+        FunctionDefinitions=function("nothing", "x - x") + function("noisy", "normal(x, 1)"),
+        Parameters=K + "".join(K.replace('"k"', f'"{name}"') for name in formulas),
+        InitialAssignments="".join(
+            element("initialAssignment", f'symbol="{name}"', each)
+            for name, each in formulas.items()
+        ),
+    )
+    params = js.simulate(load(text), [0], key=jax.random.key(0), replicates=5000).params
+    assert not params["same"].any()
+    assert_moments(params["apart"], 0, 2)
+
+
+def test_concentrations_warn_until_they_are_given_a_size(load):
+    text = document(model='substanceUnits="mole"')
+    with pytest.warns(UserWarning, match="each unit of amount is read as one molecule"):
+        js.Stepper(load(text).with_delay("decay", 1))
+    with warnings.catch_warnings(action="error"):
+        assert js.Stepper(load(text).with_size(10)).propensities["decay"] == pytest.approx(50)
+        js.Stepper(load(document(model='substanceUnits="item"')))
 
 
 def archive(path, models, masters=()):

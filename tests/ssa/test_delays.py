@@ -110,7 +110,7 @@ def test_there_must_be_something_to_cancel():
         ({"delay": float("nan")}, "NaN"),
         ({"then": "X ->"}, "then= but no delay="),
         ({"cancels": "other"}, "cancels names no delayed reaction"),
-        ({"delay": "X"}, "must be fixed"),
+        ({"burst": 2.5}, "must be a whole number"),
         ({"delay": 1, "equation": "X -> 2 X"}, "hold=True"),
     ],
 )

@@ -157,3 +157,9 @@ def test_a_sweep_needs_a_stochastic_model_and_no_tracing():
         js.sweep("sir", TIMES, GRID, key=KEY)
     with pytest.raises(js.ModelError, match="under jit"):
         jax.jit(lambda key: sweep(key=key))(KEY)
+
+
+def test_a_drawn_parameter_has_a_value_for_each_replicate():
+    model = js.Network({"X": 0}, params={"top": 1, "k": "uniform(0, top)", "twice": "2 * k"})
+    data = js.sweep(model, [0], {"top": [1, 100]}, replicates=3, key=jax.random.key(0))
+    assert data["twice"].dims == ("top", "replicate") and len(np.unique(data["k"])) == 6
