@@ -20,7 +20,7 @@ test-slow: $(VENV)/.installed-dev
 # The engines' contracts, through the kernels that a GPU would be given.
 test-kernels: $(VENV)/.installed-dev
 	JAXSIM_KERNELS=host $(BIN)/python -m pytest -n 2 --dist worksteal \
-	    $(or $(TESTS),tests/ssa tests/dde tests/ensemble/test_saving.py \
+	    $(or $(TESTS),tests/ssa tests/leap tests/dde tests/ensemble/test_saving.py \
 	    tests/validation/test_dsmts_processes.py)
 
 test-exhaustive: $(VENV)/.installed-dev
@@ -38,6 +38,7 @@ docs: $(VENV)/.installed-docs
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/ssa.py
 	$(BIN)/python benchmarks/delays.py
+	$(BIN)/python benchmarks/leaping.py
 	$(BIN)/python benchmarks/dde.py
 	$(BIN)/python benchmarks/gradients.py
 	$(BIN)/python benchmarks/lattice.py

@@ -4,6 +4,8 @@ Each function gives one runner for each setting worth trying. A runner takes a n
 and returns the final counts of each, so that the benchmark can show that the work is the same.
 """
 
+import math
+
 import numpy as np
 
 from jaxsim.model.reaction import sides
@@ -15,9 +17,9 @@ def mass_action(model) -> list[tuple[float, dict[str, int], dict[str, int]]]:
         reactants, products = (
             {name: int(count) for name, count in side.items()} for side in sides(reaction.equation)
         )
-        if max(reactants.values(), default=1) > 1:
-            raise ValueError("simulators differ on the rate constant of a repeated reactant")
-        reactions.append((model.params[reaction.rate], reactants, products))
+        # rebop and GillesPy2 count the ordered choices of like molecules.
+        orderings = math.prod(map(math.factorial, reactants.values()))
+        reactions.append((model.params[reaction.rate] / orderings, reactants, products))
     return reactions
 
 
@@ -58,8 +60,13 @@ def roadrunner_runners(model, times):
 
     lines = [f"species {name} = {count}" for name, count in model.species.items()]
     for rate, reactants, products in mass_action(model):
+        terms = [
+            f"({name} - {less})" if less else name
+            for name, n in reactants.items()
+            for less in range(n)
+        ]
         equation = f"{' + '.join(_listed(reactants))} => {' + '.join(_listed(products))}"
-        lines.append(f"{equation}; {' * '.join([repr(rate), *reactants])}")
+        lines.append(f"{equation}; {' * '.join([repr(rate), *terms])}")
     if antimony.loadAntimonyString("\n".join(lines)) < 0:
         raise ValueError(antimony.getLastError())
     simulator = stochastic_roadrunner(antimony.getSBMLString(antimony.getMainModuleName()))
@@ -72,7 +79,7 @@ def roadrunner_runners(model, times):
     return [lambda replicates: [once() for _ in range(replicates)]]
 
 
-def gillespy2_runners(model, times):
+def gillespy2_model(model, times):
     import gillespy2
 
     system = gillespy2.Model(name=model.name)
@@ -85,7 +92,13 @@ def gillespy2_runners(model, times):
             gillespy2.Reaction(f"r{index}", reactants=reactants, products=products, rate=constant)
         )
     system.timespan(times)
-    solver = gillespy2.SSACSolver(model=system)
+    return system
+
+
+def gillespy2_runners(model, times):
+    import gillespy2
+
+    solver = gillespy2.SSACSolver(model=gillespy2_model(model, times))
 
     def run(replicates):
         results = solver.run(number_of_trajectories=replicates, seed=1)

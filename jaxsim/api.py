@@ -16,6 +16,8 @@ from jaxsim.ensemble.saving import read_save_options
 from jaxsim.lattice import request as lattice_request
 from jaxsim.lattice.simulation import simulate_lattice
 from jaxsim.lattice.stepper import trace_lattice
+from jaxsim.leap.advice import advising
+from jaxsim.leap.stepping import LEAPING
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import Argument, ModelError, Phrase
@@ -123,6 +125,7 @@ class _SimulateOptions(TypedDict, total=False):
     audit: bool
     state: State | None
     save_state: bool
+    tolerance: float | None
 
 
 @overload
@@ -157,8 +160,9 @@ def simulate(
     audit: bool = False,
     state: State | None = None,
     save_state: bool = False,
+    tolerance: float | None = None,
 ) -> Result | LatticeResult:
-    """Run independent exact replicates of a model, for a `Result` or a `LatticeResult`.
+    """Run independent replicates of a model, for a `Result` or a `LatticeResult`.
 
     Args:
         model: A `Network` or a lattice model.
@@ -183,7 +187,10 @@ def simulate(
         histogram_times: Some of `times`; by default all.
         precision: "single" or "double", for the arithmetic. Counts are always integers.
         algorithm: "unrolled" compiles every reaction, and "table" keeps product laws in a table,
-            which suits a large network. Both are exact. "auto" chooses by the model alone.
+            which suits a large network. Both are exact, and "auto" chooses between them by the
+            model alone. "leap" is tau-leaping, which is approximate, and fast at large counts.
+        tolerance: For "leap", the share by which a propensity may change in a leap; by default
+            0.03.
         throw: Whether a failed replicate raises `SimulationError`. If not, and under `jit`,
             it has a nonzero `status`, and counts of -1 from the failure on.
         max_events: A replicate that needs more steps than this, by default 2e9, fails.
@@ -215,6 +222,7 @@ def simulate(
             algorithm=algorithm != "auto",
             state=state is not None,
             save_state=save_state,
+            tolerance=tolerance,
         )
         asked = lattice_request.read_request(
             model,
@@ -247,9 +255,14 @@ def simulate(
         capacity=capacity,
         state=state,
         save_state=save_state,
+        tolerance=tolerance,
     )
     with showing as report:
-        return simulate_network(request, keep(request.times), throw, report)
+        if request.tolerance:
+            return simulate_network(request, keep(request.times), throw, report, LEAPING)
+        return simulate_network(
+            request, keep(request.times), throw, advising(request.declared, report)
+        )
 
 
 def _refuse_for_lattice(**arguments: Any) -> None:
@@ -307,6 +320,10 @@ def trace(
             asked = read(replicates=replicates, **given)
             given = _for_one(given, dict.fromkeys(given, asked.varied), asked.replicates, replicate)
         return trace_lattice(read(replicates=None, **given), replicate, last)
+    if algorithm == "leap":
+        raise ModelError(
+            "a trace has a row for each reaction, so it cannot have ", Argument("algorithm", "leap")
+        )
     given["pending"] = pending
     common |= {"doses": doses, "algorithm": algorithm, "max_events": max_events}
     read_network = functools.partial(read_request, stochastic(model), times, **common)

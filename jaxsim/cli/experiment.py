@@ -307,6 +307,7 @@ class Algorithm(enum.StrEnum):
     auto = "auto"
     unrolled = "unrolled"
     table = "table"
+    leap = "leap"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -319,8 +320,12 @@ class Simulation(Experiment):
     ] = Precision.single
     algorithm: Annotated[
         Algorithm,
-        typer.Option(help="Compile every reaction, or keep a large network in a table."),
+        typer.Option(
+            help="Compile every reaction, or keep a large network in a table; both are exact. "
+            "With leap, approximate it by tau-leaping, which is fast at large counts."
+        ),
     ] = Algorithm.auto
+    tolerance: options.Tolerance = None
     discrete_mass_action: options.DiscreteMassAction = False
     max_events: Annotated[
         int | None,
@@ -377,4 +382,5 @@ class Simulation(Experiment):
             "algorithm": self.algorithm.value,
             "max_events": self.max_events or MAX_EVENTS,
             "capacity": self.capacity,
+            **({} if self.tolerance is None else {"tolerance": self.tolerance}),
         }

@@ -70,6 +70,13 @@ ToMolecules = Annotated[
 DiscreteMassAction = Annotated[
     bool, typer.Option("--discrete-mass-action", help="Read k*S*S for 2 S as k*S*(S - 1).")
 ]
+Tolerance = Annotated[
+    float | None,
+    typer.Option(
+        metavar="FRACTION",
+        help="With --algorithm leap, how much a propensity may change in a leap. By default 0.03.",
+    ),
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Save the paths as .csv or .nc (NetCDF).")
 ]

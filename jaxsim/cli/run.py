@@ -22,10 +22,14 @@ from jaxsim.cli.resuming import Checkpoints, Work, fingerprint, run_resumably
 from jaxsim.cli.sweeps import Sweeping, Swept, work_of
 from jaxsim.cli.trace import suggest_trace
 from jaxsim.ensemble.progress import progress_bar
+from jaxsim.leap.advice import advising
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.lattice.model import Model
+from jaxsim.model.network import Network
+from jaxsim.network.leaping import read_tolerance
 from jaxsim.results.atomic import check_destination
+from jaxsim.results.base import approximation
 from jaxsim.results.grid_plots import ANIMATION_SUFFIXES
 from jaxsim.results.names import ModelNames
 from jaxsim.results.plots import check_plotted
@@ -178,7 +182,7 @@ def run(
     ] = None,
     distributed: Distributed = None,
 ) -> None:
-    """Simulate exact stochastic replicates of a model."""
+    """Simulate stochastic replicates of a model."""
     options.check_destinations(out, plot, show)
     numbers, sweep = sampling.numbers(), None
     if distributed is not None:
@@ -214,6 +218,7 @@ def run(
             f"{work.model.name}: {size}, seed {simulation.seed}, {events:,} events in "
             f"{time.perf_counter() - began:.1f} s on {default_device().platform}, "
             "compiling included"
+            + approximation(read_tolerance(simulation.tolerance, simulation.algorithm))
         )
         filmed = None if animate is None else _with_grids(result, arguments, numbers[:1])
         if jax.process_index() > 0:
@@ -263,6 +268,8 @@ def _complete(
     work: Work, checkpoints: Checkpoints | None, simulation: Simulation, sweep: Sweep | None
 ) -> Any:
     with progress_bar(work.model.name) as progress:
+        if isinstance(work.model, Network) and simulation.algorithm != "leap":
+            progress = advising(work.model._definition, progress)
         try:
             if checkpoints is None:
                 result = work.run(work.units, progress)
@@ -318,6 +325,7 @@ def merge(
     headline = (
         f"{result._model.title}: {output.replicates_in_words(result.replicates)}, "
         f"from {output.counted(len(files), 'file')}"
+        + approximation(getattr(result, "tolerance", None))
     )
     with jax.enable_x64(result.precision == "double"):
         output.deliver(result, [headline, *output.ensemble_summary(result)], out, plot, show)

@@ -13,6 +13,7 @@ from jaxsim.cli.experiment import Simulation
 from jaxsim.cli.resuming import Work
 from jaxsim.model.errors import ModelError
 from jaxsim.model.lattice.definition import TOTALS
+from jaxsim.results.base import approximation
 from jaxsim.results.host import MOST_QUANTITIES_SHOWN
 from jaxsim.results.netcdf import write_dataset
 from jaxsim.results.plots import spread
@@ -98,6 +99,7 @@ class Swept:
     def plot(self, names: Sequence[str] | None) -> "Figure":
         statistics = self._statistics(names or self._usual_names()[:_MOST_QUANTITIES_DRAWN])
         title = f"{self.sweep.model.name}: {self.title()}"
+        title += approximation(self.data.attrs.get("tolerance"))
         return plot_sweep(title, self.sweep.sets, self.data["time"].values, statistics)
 
     def summary(self, names: Sequence[str] | None) -> list[str]:

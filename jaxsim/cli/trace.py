@@ -39,7 +39,9 @@ def trace(
     elif last is None:
         last = _STEPS_PRINTED
     numbers = simulation.continued.replicates if simulation.continued else None
-    table = api.trace(**simulation.arguments(), replicate=replicate, replicates=numbers, last=last)
+    arguments = simulation.arguments()
+    arguments.pop("tolerance", None)
+    table = api.trace(**arguments, replicate=replicate, replicates=numbers, last=last)
     if out is None:
         typer.echo(table.to_string(index=False, na_rep="", float_format="{:.9g}".format))
     else:
@@ -52,7 +54,7 @@ def trace(
 
 def suggest_trace(error: SimulationError, simulation: Simulation, sweep: Sweep | None) -> None:
     """Add the command that replays the failure."""
-    if (failed := error.replicate) is not None:
+    if (failed := error.replicate) is not None and simulation.algorithm != "leap":
         if sweep is not None:
             simulation = simulation.setting(sweep.sets.at(failed // sweep.replicates))
         command = f"jaxsim trace {simulation.as_typed()} --replicate {failed}"

@@ -1,6 +1,7 @@
 """`jaxsim validate` and `jaxsim compare`: judge ensembles against known answers."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -13,17 +14,17 @@ from tqdm import tqdm
 from jaxsim.api import stochastic
 from jaxsim.cli import options
 from jaxsim.cli.errors import with_flags
-from jaxsim.cli.experiment import Simulation
+from jaxsim.cli.experiment import Algorithm, Simulation
 from jaxsim.cli.options import Precision
 from jaxsim.ensemble.progress import progress_bar
 from jaxsim.model.errors import ModelError
+from jaxsim.network.leaping import read_tolerance
 from jaxsim.results.atomic import check_destination
 from jaxsim.validation import comparison
-from jaxsim.validation.case import model_case
 from jaxsim.validation.references.master import MAX_STATES
 from jaxsim.validation.report import REPORT_SUFFIXES, Report
 from jaxsim.validation.sampling import Options
-from jaxsim.validation.suite import find_cases, run_cases
+from jaxsim.validation.suite import case_for, find_cases, run_cases
 
 _POINTS = 51
 _DATA_SUFFIXES = (".csv", ".tsv", ".dat", ".xlsx", ".xlsm", ".nc")
@@ -76,27 +77,38 @@ def validate(
     conservation_only: Annotated[
         bool, typer.Option("--conservation-only", help="Do without an exact reference.")
     ] = False,
+    algorithm: Annotated[
+        Algorithm,
+        typer.Option(help="With leap, report its error; a model is compared with an exact run."),
+    ] = Algorithm.auto,
+    tolerance: options.Tolerance = None,
+    exact_replicates: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=2, help="For that run. By default a tenth, or fewer if slow."
+        ),
+    ] = None,
 ) -> None:
     """Check the simulator against exact answers: for a suite, or for your own network."""
     _check_reports(reports)
     reading = start, settings, to_molecules, discrete_mass_action
-    flags = _model_flags(*reading, max_states)
+    flags = _model_flags(*reading, max_states) | {"--exact-replicates": exact_replicates}
+    tolerance = read_tolerance(tolerance, algorithm)
+    asked = Options(
+        jax.random.key(seed), replicates, precision.value, None, algorithm.value, tolerance
+    )
     if source is None or os.path.isdir(os.path.expanduser(source)):
         more = {"--until": until, "--points": points, "--conservation-only": conservation_only}
         options.refuse(flags | more, "a model", source or "the built-in suite")
-        cases = find_cases(source, sbml_version, case)
+        cases = find_cases(source, sbml_version, case, asked)
     else:
         given = _network(source, until, points or _POINTS, *reading)
         options.refuse({"--case": case, "--sbml-version": sbml_version}, "a suite", source)
-        cases = [
-            model_case(
-                **given, max_states=max_states or MAX_STATES, conservation_only=conservation_only
-            )
-        ]
+        limits = max_states or MAX_STATES, exact_replicates, conservation_only
+        cases = [case_for(given.pop("model"), asked, *limits, **given)]
     # In a log the lines are progress enough, and the bar would be redrawn after each.
     with progress_bar("validate") if sys.stderr.isatty() else contextlib.nullcontext() as progress:
-        asked = Options(jax.random.key(seed), replicates, precision.value, progress)
-        report = run_cases(cases, asked, _print_above_bar)
+        report = run_cases(cases, dataclasses.replace(asked, progress=progress), _print_above_bar)
     typer.echo(f"\n{report.summary()}")
     _finish(report, reports)
 
@@ -132,6 +144,8 @@ def compare(
         report = comparison.compare(samples, reference, tolerance=tolerance)
     else:
         given = _network(reference, None, None, *reading)
+        if given.pop("doses"):
+            raise ModelError("the model has doses, and there is no exact reference with those")
         given |= {"times": None, "tolerance": tolerance, "max_states": max_states or MAX_STATES}
         report = comparison.compare_with(samples, given.pop("model"), **given)
     typer.echo(str(report))
@@ -161,10 +175,8 @@ def _network(
         to_molecules=to_molecules,
         discrete_mass_action=discrete_mass_action,
     ).arguments()
-    if given["doses"]:
-        raise ModelError("the model file has doses, and there is no exact reference with those")
     stochastic(given["model"])
-    return {name: given[name] for name in ("model", "times", "params", "initial", "t0")}
+    return {name: given[name] for name in ("model", "times", "params", "initial", "t0", "doses")}
 
 
 def _check_reports(paths: list[Path] | None) -> None:

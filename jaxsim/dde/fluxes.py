@@ -14,28 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.dde.linear_systems import take
-from jaxsim.model import expression as ex
-from jaxsim.model.evaluation import evaluate, whole_exponent
+from jaxsim.model.evaluation import evaluate, template
 from jaxsim.model.expression import Expression
 
 # A flux, as a formula or a value, and what each state gains from one unit of it.
 Term = tuple[Any, Mapping[str, float]]
-
-
-def _form(formula: Expression, states: Mapping[str, int], leaves: list[Expression]) -> Expression:
-    """The formula with a placeholder for each state and each constant, which go into `leaves`."""
-
-    def rule(node: Expression) -> Expression | None:
-        if whole_exponent(node) is not None:
-            return ex.apply("power", ex.rewrite(node.operands[0], rule), node.operands[1])
-        if node.operator not in ("name", "number"):
-            return None
-        if node.operator == "number" or node not in leaves:
-            leaves.append(node)
-        place = len(leaves) - 1 if node.operator == "number" else leaves.index(node)
-        return ex.name(f"{'state' if node.value in states else 'constant'} {place}")
-
-    return ex.rewrite(formula, rule)
 
 
 def rates_of(
@@ -55,7 +38,9 @@ def rates_of(
             singles.append((alone(flux), gains))
         else:
             leaves: list[Expression] = []
-            groups[_form(flux, states, leaves)].append((flux, gains, leaves))
+            groups[
+                template(flux, lambda x: "state" if x.value in states else "constant", leaves)
+            ].append((flux, gains, leaves))
 
     fluxes, order = [], []
     for form, members in groups.items():

@@ -3,18 +3,15 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxsim.model.errors import ModelError
-
-if TYPE_CHECKING:
-    pass
 
 Progress = Callable[[float], object]
 
 
 @contextlib.contextmanager
-def progress_bar(title: str) -> Iterator[Callable[[float], None]]:
+def progress_bar(title: str) -> Iterator[Progress]:
     """Give a function that takes the fraction done."""
     from tqdm import tqdm
 

@@ -172,6 +172,27 @@ def factors(expression: Expression) -> tuple[list[Expression], list[Expression]]
     return [expression], []
 
 
+def template(
+    formula: Expression, kind_of: Callable[[Expression], str], leaves: list[Expression]
+) -> Expression:
+    """The formula with a name such as "state 0" for each name and number, which go into `leaves`.
+
+    Formulas with one template can be evaluated together, on arrays.
+    """
+
+    def rule(node: Expression) -> Expression | None:
+        if whole_exponent(node) is not None:
+            return ex.apply("power", ex.rewrite(node.operands[0], rule), node.operands[1])
+        if node.operator not in ("name", "number"):
+            return None
+        if node.operator == "number" or node not in leaves:
+            leaves.append(node)
+        place = len(leaves) - 1 if node.operator == "number" else leaves.index(node)
+        return ex.name(f"{kind_of(node)} {place}")
+
+    return ex.rewrite(formula, rule)
+
+
 def linear_in_time(expression: Expression) -> tuple[Expression, Expression] | None:
     """The slope and the intercept, or None if the formula is not linear in time."""
     operator, operands = expression.operator, expression.operands

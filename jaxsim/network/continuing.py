@@ -32,7 +32,7 @@ class Earlier(NamedTuple):
     dtype: str
 
 
-def names_of(definition: Definition) -> StateNames:
+def names_of(definition: Definition, leaps: bool) -> StateNames:
     def remembered(start: Any) -> bool:
         read = substitute(start, definition.rules).names if isinstance(start, Expression) else ()
         return is_random(start) or not set(definition.species).isdisjoint(read)
@@ -44,18 +44,26 @@ def names_of(definition: Definition) -> StateNames:
         timed.variables,
         tuple(name for name in definition.parameters if remembered(definition.start[name])),
         tuple(trigger.label for trigger in timed.triggers),
-        queue_numbers(definition),
+        queue_numbers(definition, leaps),
     )
 
 
 def read_earlier(
-    state: State, definition: Definition, params: Any, size: int | None, t0: Any
+    state: State, definition: Definition, params: Any, size: int | None, t0: Any, leaps: bool
 ) -> Earlier:
     if not isinstance(state, State):
         raise ModelError(
             f"state must be the `state` of a run with save_state=True, not {type(state).__name__}"
         )
-    names, state, traced = names_of(definition), state._in_rows(), is_traced(state)
+    names, state, traced = names_of(definition, leaps), state._in_rows(), is_traced(state)
+    leapt = "exact_steps" in state._arrays
+    if leapt != leaps and (leapt or names[:-1] == state._names[:-1] and names != state._names):
+        raise ModelError(
+            "the state is from a run ",
+            "with " if leapt else "whose reactions share a delay, without ",
+            Argument("algorithm", "leap"),
+            ", and must go on in the same way",
+        )
     for kind, ours, theirs in zip(names._fields, names, state._names, strict=True):
         if ours != theirs:
             raise ModelError(

@@ -25,6 +25,7 @@ from jaxsim.network.doses import OPENING
 from jaxsim.network.program import Change, CompiledReaction, Completion, Program, Table
 from jaxsim.network.propensities import LARGEST_ORDER, law_factors, law_inputs, whole_gains
 
+MOST_BATCHED = 8
 # On counts, these do not round.
 _EXACT = (JUMPS - {"quotient"}) | {
     "name", "reached", "add", "negate", "abs", "min", "max", "and", "or", "xor", "not", "piecewise",
@@ -52,12 +53,27 @@ class Plan:
     rates: tuple[Lifted, ...] = ()  # the table's
 
 
-def queue_numbers(definition: Definition) -> tuple[int, ...]:
-    """Each delayed reaction's. A cancellation picks among one reaction's, so those queue apart."""
+def batched_reactions(definition: Definition) -> tuple[int, ...]:
+    """Which of the delayed reactions can leap. Each adds a queue, so they have to be few."""
+    cancelled = {channel.cancels for channel in definition.channels}
+    found = tuple(
+        index
+        for index, each in enumerate(definition.delayed)
+        if each.delay and not definition.varies(each.delay)
+        if each.burst is None and each.cancels is None and each.label not in cancelled
+    )
+    return found if len(found) <= MOST_BATCHED else ()
+
+
+def queue_numbers(definition: Definition, leaps: bool) -> tuple[int, ...]:
+    """Each delayed reaction's. One that is cancelled, or that leaps, queues apart."""
     cancelled, known = {channel.cancels for channel in definition.channels}, dict[Any, int]()
+    batched = batched_reactions(definition) if leaps else ()
     return tuple(
-        known.setdefault(each.label if each.label in cancelled else each.delay, len(known))
-        for each in definition.delayed
+        known.setdefault(
+            index if each.label in cancelled or index in batched else each.delay, len(known)
+        )
+        for index, each in enumerate(definition.delayed)
     )
 
 
@@ -73,8 +89,9 @@ class Planner:
         definition: Definition,
         species: Sequence[str] | None = None,
         branches: Sequence[str] = (),
+        leaps: bool = False,
     ) -> None:
-        self.definition = definition
+        self.definition, self.leaps = definition, leaps
         counted = definition.species if species is None else species
         self.index = {name: index for index, name in enumerate(counted)}
         self.branches = branches
@@ -91,7 +108,7 @@ class Planner:
 
     def plan(self, dtype: str) -> Plan:
         definition = self.definition
-        queues = iter(queue_numbers(definition))
+        queues = iter(queue_numbers(definition, self.leaps))
         for index, channel in enumerate(definition.channels):
             if channel.delay is not None:
                 self.add_completion(index, channel, channel.delay, next(queues))
@@ -118,6 +135,8 @@ class Planner:
             dtype="float64" if timed or self.needs_double else dtype,
             delays=tuple(self.varying_delays),
             heaps=any(self.varying_delays),
+            leaps=self.leaps,
+            batched=batched_reactions(definition) if self.leaps else (),
         )
         return Plan(program, self.constants, self.times, tuple(self.delays))
 
@@ -143,7 +162,7 @@ class Planner:
             position = find_channel(self.definition.delayed, channel.cancels)
             change += ((len(self.index) + position, -1),)
             cancels = self.completions[position].queue
-        timed = law_inputs(channel, self.definition)[0]
+        timed, names = law_inputs(channel, self.definition)
         discrete = self.definition.discrete_mass_action
         above, below, falling = law_factors(channel, discrete, self.is_fixed)
         plain = all(map(self.is_fixed, below)) and all(
@@ -153,11 +172,13 @@ class Planner:
         sign = factors(propensity)[0][0]
         if not plain:
             sign = propensity = propensities.guard_powers(propensity, self.branches)
+        reads = tuple(sorted(names.intersection(self.index))) if self.leaps else ()
+        law = CompiledReaction(propensity, change, sign, timed, cancels, reads=reads)
         if channel.burst is None:
-            return CompiledReaction(propensity, change, sign, timed, cancels)
+            return law
         self.fragile |= channel.burst.size.names
-        burst = self.lift(channel.burst.size), self.change(channel.burst.change)
-        return CompiledReaction(propensity, change, sign, timed, cancels, *burst)
+        size, repeated = self.lift(channel.burst.size), self.change(channel.burst.change)
+        return dataclasses.replace(law, burst=size, repeated=repeated)
 
     def change(self, gains: Mapping[str, float]) -> Change:
         pairs = whole_gains(gains, self.source).items()

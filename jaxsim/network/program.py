@@ -19,6 +19,7 @@ from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array, PyTree
 from jaxsim.results.names import STOPPED_AT
 
+TOLERANCE = "leap tolerance"  # among the constants
 Change = tuple[tuple[int, int], ...]  # (index of a count, molecules gained)
 
 
@@ -33,6 +34,7 @@ class CompiledReaction:
     cancels: int | None  # a queue
     burst: Expression | None = None
     repeated: Change = ()  # by each member of a burst after the first
+    reads: tuple[str, ...] = ()  # for a leap: the species that a propensity function uses
 
     @property
     def has_fixed_sign(self) -> bool:
@@ -89,6 +91,8 @@ class Program:
     tree: Tree | None = None
     delays: tuple[Expression | None, ...] = ()  # by queue; None for one that is in `Numbers`
     heaps: bool = False  # whether completions can come due out of the order of their initiations
+    leaps: bool = False
+    batched: tuple[int, ...] = ()  # the completions whose initiations can leap
 
     @property
     def columns(self) -> int:
@@ -115,7 +119,12 @@ class Program:
     @property
     def has_sizes(self) -> bool:
         """Whether a pending completion can stand for several."""
-        return any(completion.repeated for completion in self.completions)
+        return any(completion.repeated for completion in self.completions) or bool(self.batched)
+
+    @property
+    def entry_fields(self) -> int:
+        """How many numbers a pending completion takes."""
+        return 2 + self.shares_queues + self.has_sizes + bool(self.batched)
 
     @property
     def at_initiation(self) -> list[Expression]:

@@ -21,6 +21,7 @@ from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
 from jaxsim.network.continuing import Earlier, read_earlier
 from jaxsim.network.doses import Bolus, dosed_definition, dosed_values, read_boluses
+from jaxsim.network.leaping import obstacle_to_leaping, read_tolerance
 from jaxsim.network.table import ALGORITHMS, choose_algorithm
 from jaxsim.network.timed_events import for_reactions
 from jaxsim.results.state import State
@@ -56,6 +57,7 @@ class Request:
     given: Mapping[str, str]
     earlier: Earlier | None = None
     save_state: bool = False
+    tolerance: float | None = None  # of a run that leaps
 
     @property
     def replicates(self) -> range:
@@ -83,12 +85,19 @@ def read_request(
     capacity: int | None,
     state: State | None = None,
     save_state: bool = False,
+    tolerance: float | None = None,
 ) -> Request:
     if not isinstance(model, Network):
         hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
         raise ModelError(f"a model is needed, not {type(model).__name__}{hint}")
     definition = model._definition
     refuse_deterministic(definition)
+    tolerance = read_tolerance(tolerance, one_of(algorithm, "algorithm", ALGORITHMS))
+    if tolerance and (obstacle := obstacle_to_leaping(definition)):
+        raise ModelError(
+            f"{definition.name!r} cannot leap: {obstacle}. Leave out ",
+            Argument("algorithm", "leap"),
+        )
     if definition.in_concentrations:
         warnings.warn(
             Message(
@@ -120,7 +129,9 @@ def read_request(
             raise ModelError(
                 Argument("state="), " says how the run starts; leave out ", Argument(name)
             )
-        earlier = read_earlier(state, definition, params, _size(timed, overrides, size), t0)
+        earlier = read_earlier(
+            state, definition, params, _size(timed, overrides, size), t0, bool(tolerance)
+        )
         times, t0, size = output_times(times, earlier.time)[0], earlier.t0, earlier.size
         overrides, dtype = earlier.values | overrides, max(dtype, earlier.dtype)
     key, draw_for = typed_key(key), None
@@ -140,7 +151,7 @@ def read_request(
         "state": earlier and "state",
         "t0": moved and not earlier and repr(float(t0)),
         "precision": precision == "double" and '"double"',
-        "algorithm": one_of(algorithm, "algorithm", ALGORITHMS) != "auto" and f'"{algorithm}"',
+        "algorithm": algorithm != "auto" and f'"{algorithm}"',
         "max_events": max_events != MAX_EVENTS and str(max_events),
         "capacity": capacity and str(capacity),
     }
@@ -161,6 +172,7 @@ def read_request(
         given={name: str(text) for name, text in spelled.items() if text},
         earlier=earlier,
         save_state=bool(save_state),
+        tolerance=tolerance,
     )
 
 

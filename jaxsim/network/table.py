@@ -33,7 +33,7 @@ _USUAL_WIDTH = 4
 _BRANCHES = 48
 _LARGEST_FAN = 8
 
-ALGORITHMS = ("auto", "unrolled", "table")
+ALGORITHMS = ("auto", "unrolled", "table", "leap")
 
 # The choice reads the model alone, so that a path does not depend on the size of the ensemble.
 _FEWEST_FOR_A_TABLE = 64
@@ -225,7 +225,8 @@ def plan_for(definition: Definition, dtype: str, algorithm: str) -> Plan:
     known = _plans.setdefault(definition, {})
     if (dtype, algorithm) not in known:
         tabled = algorithm == "table" and _products_of(definition)
-        plan = _plan_table(definition, dtype) if tabled else Planner(definition).plan(dtype)
+        planner = Planner(definition, leaps=algorithm == "leap")
+        plan = _plan_table(definition, dtype) if tabled else planner.plan(dtype)
         known[dtype, algorithm] = plan
     return known[dtype, algorithm]
 

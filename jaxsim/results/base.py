@@ -211,8 +211,15 @@ class Ensemble(Run):
         size = f"{len(self.replicates)} replicates"
         size += f" from number {self.replicates.start}" * (self.replicates.start > 0)
         kept = "moments of " * (self._save == "moments")
-        times = self.times.shape[-1]
-        return f"<{type(self).__name__} of {self._model.title!r}: {kept}{size}, {times} times>"
+        times, caveat = self.times.shape[-1], approximation(getattr(self, "tolerance", None))
+        return (
+            f"<{type(self).__name__} of {self._model.title!r}: {kept}{size}, {times} times{caveat}>"
+        )
+
+
+def approximation(tolerance: float | None) -> str:
+    """What follows the title of a run that leapt."""
+    return "" if tolerance is None else f" (approximate: tau-leaping, tolerance {tolerance:g})"
 
 
 def constant_paths(value: Array, valid: jax.Array, lacking: int) -> jax.Array:

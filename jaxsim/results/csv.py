@@ -42,7 +42,7 @@ def write_csv(run: Run, path: Path) -> None:
                 "time": np.tile(times, len(rows)),
                 **{name: paths[first : first + step].ravel() for name, paths in columns.items()},
             }
-            pd.DataFrame(table).to_csv(file, header=first == 0, index=False)
+            pd.DataFrame(table | _caveat(run)).to_csv(file, header=first == 0, index=False)
 
 
 def _write_moments(run: Ensemble, path: Path) -> None:
@@ -53,7 +53,11 @@ def _write_moments(run: Ensemble, path: Path) -> None:
         table |= {
             f"{title}.{word}": row for word, row in zip(Statistics._fields, rows, strict=True)
         }
-    pd.DataFrame(table).to_csv(path, index=False)
+    pd.DataFrame(table | _caveat(run)).to_csv(path, index=False)
+
+
+def _caveat(run: Run) -> dict[str, Any]:
+    return {"approximate": 1} if getattr(run, "approximate", False) else {}
 
 
 def _columns(run: Run, quantities: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

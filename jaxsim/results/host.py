@@ -86,6 +86,7 @@ def stored_names(run: Run) -> dict[str, str]:
     """What each quantity and parameter is called, the same in all of a run's files."""
     reserved = {row_name(run), "time", "status", *run._by_row(), "outputs_recorded"}
     reserved |= {"statistic"} if saves_moments(run) else set()
+    reserved |= {"approximate"} if getattr(run, "approximate", False) else set()
     dotted = [*run._model.pending, *(run._kept if isinstance(run, Ensemble) else ())]
     safe = {name: safe_name(name) for name in (*run.names, *run.params, *run._initial)}
     # Names that need no change choose first, and so keep their spelling.

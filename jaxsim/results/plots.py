@@ -10,7 +10,7 @@ import numpy as np
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
 from jaxsim.results import host
 from jaxsim.results.atomic import check_destination, replacing
-from jaxsim.results.base import Ensemble, Run
+from jaxsim.results.base import Ensemble, Run, approximation
 from jaxsim.results.names import CONCENTRATION, FIRINGS, ModelNames
 
 if TYPE_CHECKING:
@@ -109,6 +109,7 @@ def add_title(figure: "Figure", run: Run, by_default: bool, on_failure: str) -> 
     title, failed = run._model.title, host.host_status(run) != 0
     if run._has_rows:
         title += f": {len(failed):,} {host.row_name(run)}{'s' if len(failed) > 1 else ''}"
+    title += approximation(getattr(run, "tolerance", None))
     shown = len(host.shown_names(run))
     if by_default and shown == host.MOST_QUANTITIES_SHOWN and (hidden := len(run.names) - shown):
         title += f" ({hidden:,} more quantities are not shown)"

@@ -64,7 +64,8 @@ class Result(Ensemble, _Saved):
         key: The key of the run.
         t0: The start time.
         precision: "single" or "double".
-        algorithm: "unrolled" or "table".
+        algorithm: "unrolled" or "table", which are exact, or "leap".
+        tolerance: That of a run that leapt; otherwise None.
 
     Examples:
         >>> decay = js.Network({"X": 50}, [js.Reaction("X ->", rate=1)])
@@ -76,8 +77,14 @@ class Result(Ensemble, _Saved):
     """
 
     algorithm: str = static()
+    tolerance: float | None = static()
     _stopped_at: jax.Array | None = None
     _state: State | None = None
+
+    @property
+    def approximate(self) -> bool:
+        """Whether the run was made by tau-leaping."""
+        return self.tolerance is not None
 
     @property
     def stopped_at(self) -> jax.Array:
@@ -164,7 +171,8 @@ class Result(Ensemble, _Saved):
         return super()._by_row() | stops
 
     def _settings(self) -> dict[str, object]:
-        return super()._settings() | {"algorithm": self.algorithm}
+        leapt = {"approximate": 1, "tolerance": self.tolerance} if self.approximate else {}
+        return super()._settings() | {"algorithm": self.algorithm, **leapt}
 
 
 @jax.tree_util.register_dataclass
@@ -172,7 +180,7 @@ class Result(Ensemble, _Saved):
 class LatticeResult(Ensemble, _Saved):
     """An ensemble of lattices, read by name: `run["tumor"]` is `(replicates, times)` counts.
 
-    It has the attributes of a `Result`, but for `algorithm`, `state` and `stopped_at`.
+    It has the attributes of a `Result`, but for those of its algorithm, `state` and `stopped_at`.
 
     Examples:
         >>> death = lt.Phase([lt.Die("cell", prob=1)])

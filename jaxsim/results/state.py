@@ -18,7 +18,12 @@ if TYPE_CHECKING:
     import xarray
 
 _PREFIX = "state."
-_BY_SLOT = ("due", "completion", "size")  # the arrays whose axes are replicates, queues and slots
+_BY_SLOT = (
+    "due",
+    "completion",
+    "size",
+    "span",
+)  # the arrays whose axes are replicates, queues and slots
 
 
 class StateNames(NamedTuple):

@@ -8,7 +8,7 @@ outputs, and storing the completions of fixed delays, wait for the end of the bl
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,21 @@ class Step(Protocol):
         uniforms: Uniforms,
         stage: Stage = ...,
     ) -> State: ...
+
+
+class Stepping(NamedTuple):
+    """An algorithm as the loop sees it: many steps of a tile's lanes, or one of a GPU's thread.
+
+    These have the arguments of `run_block` and `step_and_store`, less the first.
+    """
+
+    block: Callable[..., tuple[State, Store | None]]
+    turn: Callable[..., tuple[State, Store | None]]
+
+
+@functools.cache
+def repeating(step: Step) -> Stepping:
+    return Stepping(functools.partial(run_block, step), functools.partial(step_and_store, step))
 
 
 @dataclass(frozen=True)
@@ -83,9 +98,17 @@ def step_and_store(
     store: Store | None,
 ) -> tuple[State, Store | None]:
     """One step of a thread, which can write to its store at once."""
-    uniforms = uniforms_from(random_words(keys, state.steps, program.dtype), len(program.laws))
-    uniforms = uniforms._replace(draws=Keyed(keys, state.steps))
+    uniforms = uniforms_at(program, keys, state.steps)
     state, added = step_lanes(step, program, None, numbers, horizon, state, store, uniforms)
+    return stored(keys, state, store, added)
+
+
+def uniforms_at(program: Program, keys: Words, steps: jax.Array, stage: Stage = inline) -> Uniforms:
+    words = random_words(keys, steps, program.dtype, stage=stage)
+    return uniforms_from(words, len(program.laws))._replace(draws=Keyed(keys, steps))
+
+
+def stored(keys: Words, state: State, store: Store | None, added: Any) -> tuple[State, Any]:
     if store is None or added is None:
         return state, store
     spared: Any = store.sparing(added)

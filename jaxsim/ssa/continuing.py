@@ -21,6 +21,7 @@ from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import replicate_key, threefry
 from jaxsim.model.definition import Definition
+from jaxsim.model.errors import Argument, ModelError
 from jaxsim.model.values import Array, compute, is_traced
 from jaxsim.network.continuing import Earlier, names_of
 from jaxsim.network.doses import doses_given, doses_until
@@ -31,7 +32,7 @@ from jaxsim.network.table import plan_for
 from jaxsim.results import provenance
 from jaxsim.results.state import State, from_bits, in_three_parts, to_bits
 from jaxsim.ssa.loop import Final
-from jaxsim.ssa.state import Entry, Resumed
+from jaxsim.ssa.state import Batches, Entry, Leaping, Resumed
 
 _checksums: weakref.WeakKeyDictionary[Definition, int] = weakref.WeakKeyDictionary()
 
@@ -48,13 +49,52 @@ def plan_of(request: Request) -> Plan:
     """A fixed delay that has been shortened lets new completions overtake the pending ones."""
     plan, earlier = plan_for(request.definition, request.dtype, request.algorithm), request.earlier
     program = plan.program
-    if earlier is None or program.heaps or not program.queues:
+    if earlier is None or not program.queues:
         return plan
     delays = [compute(each.formula, request.values.by_name, request.t0) for each in plan.delays]
+    if "batch_ends" in earlier.arrays and not is_traced(earlier.arrays, delays):
+        _refuse_overtaking(plan, earlier, delays)
     # A heap would cancel another completion than a ring, and so leave the unbroken path.
+    if program.heaps:
+        return plan
     if program.cancels if is_traced(earlier.arrays, delays) else _in_order(earlier, delays).all():
         return plan
     return dataclasses.replace(plan, program=dataclasses.replace(program, heaps=True))
+
+
+def _batches_stay_apart(program: Program, earlier: Earlier, delays: Sequence[Any]) -> list[Any]:
+    """Only one batch of a reaction can be completing at a time."""
+    end = from_bits(earlier.arrays["clocks"], earlier.dtype)[:, 1, 0]
+    last = from_bits(earlier.arrays["batch_ends"], earlier.dtype)
+    queues = (program.completions[index].queue for index in program.batched)
+    return [end + delays[queue] >= last[:, i] * (1 - 1e-6) for i, queue in enumerate(queues)]
+
+
+def _refuse_overtaking(plan: Plan, earlier: Earlier, delays: Sequence[Any]) -> None:
+    program = plan.program
+    for index, apart in zip(
+        program.batched, _batches_stay_apart(program, earlier, delays), strict=True
+    ):
+        if not apart.all():
+            raise ModelError(
+                f"the delay of {plan.delays[program.completions[index].queue].source} cannot be "
+                "shortened in a run that continues with ",
+                Argument("algorithm", "leap"),
+            )
+
+
+def _resumed_leaping(program: Program, arrays: Mapping[str, Any], same: Any, xp: Any) -> Any:
+    def batches(index: int) -> Batches:
+        count, flowing = arrays["batch_counts"][:, index].T
+        reals = from_bits(arrays["batch_reals"][:, index], program.dtype).T
+        # A rate that matches no propensity closes the batch, whose delay may have changed.
+        rate = xp.where(same, reals[3], -1).astype(program.dtype)
+        return Batches(count, Clock(*reals[:2]), reals[2], rate, flowing, Clock(*reals[4:]))
+
+    if "exact_steps" not in arrays:
+        return None
+    exact_steps, outstanding = arrays["exact_steps"].T
+    return Leaping(exact_steps, outstanding, (*map(batches, range(len(program.batched))),))
 
 
 def _in_order(earlier: Earlier, delays: Sequence[Any]) -> Any:
@@ -76,7 +116,9 @@ def _signature(program: Program, request: Request) -> Array:
         _checksums[definition] = zlib.crc32(
             (described + provenance.fingerprint(definition)).encode()
         )
-    salt = zlib.crc32(f"{program.dtype} {request.algorithm}".encode(), _checksums[definition])
+    salt = zlib.crc32(
+        f"{program.dtype} {request.algorithm} {request.tolerance}".encode(), _checksums[definition]
+    )
 
     def hashed(numbers: Any, places: np.ndarray) -> list[Any]:
         xp: Any = jnp if is_traced(numbers) else np
@@ -109,7 +151,7 @@ def _doses_by(request: Request, t0: Any, end: Any, inclusive: Any) -> dict[str, 
 def continuation(program: Program, request: Request, delays: Sequence[Any]) -> Continuation:
     earlier, dtype = request.earlier, program.dtype
     assert earlier is not None
-    arrays, names = earlier.arrays, names_of(request.declared)
+    arrays, names = earlier.arrays, names_of(request.declared, program.leaps)
     same = (_signature(program, request) == arrays["signature"]).all(1)
     xp: Any = jnp if is_traced(same, request.values.by_name) else np
     clocks = from_bits(arrays["clocks"], dtype)
@@ -123,29 +165,48 @@ def continuation(program: Program, request: Request, delays: Sequence[Any]) -> C
         variables[name] = xp.where(new.astype(np.float32) == start.astype(np.float32), value, new)
     doses = [np.False_] * (len(program.events) - len(names.events))
     was_true = (*doses, *(arrays["was_true"].T if names.events else ()))
-    resumed = Resumed(now, arrays["steps"] + ~same, was_true, from_bits(arrays["window"], dtype))
+    resumed = Resumed(
+        now,
+        arrays["steps"] + ~same,
+        was_true,
+        from_bits(arrays["window"], dtype),
+        _resumed_leaping(program, arrays, same, xp),
+    )
 
     def entries(queue: int) -> Entry:
         due = from_bits(arrays["due"][:, queue], dtype)
-        others = (arrays[name][:, queue] if name in arrays else None for name in Entry._fields[1:])
-        return Entry(Clock(due[..., 0], due[..., 1]), *others)
+        ones = xp.ones(due.shape[:2], np.int32)
+        which, size, span = (
+            arrays[x][:, queue] if x in arrays else None for x in Entry._fields[1:]
+        )
+        if program.batched:  # The earlier run may have been exact.
+            size = ones if size is None else size
+            span = (0 * ones).astype(dtype) if span is None else from_bits(span, dtype)
+        return Entry(Clock(due[..., 0], due[..., 1]), which, size, span)
 
     counts = list(arrays["counts"].T[len(names.species) :]) if program.queues else []
     valid = earlier.valid
     if program.queues and not program.heaps:
         valid = valid & _in_order(earlier, delays)
+    for apart in _batches_stay_apart(program, earlier, delays) if "batch_ends" in arrays else ():
+        valid = valid & apart
     return Continuation(
         resumed, variables, counts, (*map(entries, range(len(program.queues))),), valid
     )
 
 
 def saved_state(
-    program: Program, request: Request, final: Final, status: Array, idle: Mapping[str, Any]
+    plan: Plan, request: Request, final: Final, status: Array, idle: Mapping[str, Any]
 ) -> State:
     """`idle` has the counts of the species that the run left out."""
     xp: Any = jnp if is_traced(final) else np
+    program = plan.program
     state, entries = jax.tree.map(xp.asarray, final)
-    names, dtype, rows = names_of(request.declared), program.dtype, (len(request.replicates),)
+    names, dtype, rows = (
+        names_of(request.declared, program.leaps),
+        program.dtype,
+        (len(request.replicates),),
+    )
 
     def columns(values: Any, dtype: Any) -> Any:
         return xp.stack([xp.broadcast_to(xp.asarray(x, dtype), rows) for x in values], 1)
@@ -190,4 +251,21 @@ def saved_state(
         due, *others = jax.tree.map(lambda part: xp.where(used, part, 0), entries)
         arrays["due"] = to_bits(xp.stack(due, 3))
         arrays |= {k: v for k, v in zip(Entry._fields[1:], others, strict=True) if v is not None}
+    if program.leaps:
+        arrays["exact_steps"] = columns(state.leaping[:2], np.int32)
+    if program.batched:
+        batches, queues = (
+            state.leaping.batches,
+            [program.completions[i].queue for i in program.batched],
+        )
+        delays = (
+            compute(plan.delays[i].formula, request.values.by_name, request.t0) for i in queues
+        )
+        reals = [columns([*x.due, x.span, x.rate, *x.until], dtype) for x in batches]
+        arrays |= {
+            "span": to_bits(arrays["span"]),
+            "batch_counts": xp.stack([columns((x.count, x.flowing), np.int32) for x in batches], 1),
+            "batch_reals": to_bits(xp.stack(reals, 1)),
+            "batch_ends": to_bits(columns([end.high + delay for delay in delays], dtype)),
+        }
     return State(jax.device_put(arrays), names)

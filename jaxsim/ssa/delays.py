@@ -76,7 +76,11 @@ def update_queues(
         which = queue.latest.completion
         for index in held if which is not None else ():
             which = jnp.where(initiated[index], index, which)
-        entry = Entry(clock.add(state.clock, delay), which, size if program.has_sizes else None)
+        entry = blank_entry(program, ())._replace(
+            due=clock.add(state.clock, delay),
+            completion=which,
+            size=size if program.has_sizes else None,
+        )
         latest = choose(joins, entry, queue.latest)
         updated.append(Queue(queue.head + leaves, queue.tail + joins, queue.stored, latest))
     cancelling = state.cancelling
@@ -97,7 +101,7 @@ def queue_cells(program: Program, slots: int) -> int:
 
 
 def entry_bytes(program: Program) -> int:
-    return np.dtype(program.dtype).itemsize * (2 + program.shares_queues + program.has_sizes)
+    return np.dtype(program.dtype).itemsize * program.entry_fields
 
 
 def empty_ring(program: Program, lanes: int, slots: int) -> "Ring":

@@ -45,7 +45,11 @@ def _fragile(program: Program) -> tuple[int, ...]:
 
 def _room(program: Program, numbers: Numbers, state: State) -> list[jax.Array]:
     """One of these is negative if too many completions are pending."""
-    room = [numbers.capacity - count for count in state.counts[len(program.species) :]]
+    pending = list(state.counts[len(program.species) :])
+    for index in program.batched:  # A batch takes one place.
+        queue = state.queues[program.completions[index].queue]
+        pending[index] = queue.tail - queue.head
+    room = [numbers.capacity - count for count in pending]
     shared = (queue for queue, held in zip(state.queues, program.queues, strict=True) if held[1:])
     return room + [numbers.slots - (queue.tail - queue.head) for queue in shared]
 
@@ -132,7 +136,9 @@ def describe_failure(request: Request, replicate: int, ending: Ending) -> str:
     return Message(
         f"replicate {replicate} failed ",
         describe_fault(request, ending),
-        PythonOnly(f" To see its last steps, call {_replay(request, replicate)}."),
+        PythonOnly(
+            f" To see its last steps, call {_replay(request, replicate)}." * (not request.tolerance)
+        ),
         PythonOnly(
             " With throw=False the other replicates are kept, and `status` marks the failed ones."
         ),
@@ -141,7 +147,10 @@ def describe_failure(request: Request, replicate: int, ending: Ending) -> str:
 
 def describe_fault(request: Request, ending: Ending) -> str:
     time = float(request.t0) + float(to_float(ending.clock))
-    return Message(f"at t = {time:.9g}: ", _cause(request.definition, ending, request.capacity))
+    return Message(
+        f"at t = {time:.9g}: ",
+        _cause(request.definition, ending, request.capacity, bool(request.tolerance)),
+    )
 
 
 def _replay(request: Request, replicate: int) -> str:
@@ -153,12 +162,12 @@ def _replay(request: Request, replicate: int) -> str:
     return f"jaxsim.trace({', '.join(arguments)})"
 
 
-def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
+def _cause(definition: Definition, ending: Ending, capacity: int | None, leaps: bool) -> str:
     status = Status(int(ending.status))
     species = (*definition.species, "")[min(int(ending.species), len(definition.species))]
     actions = (*definition.channels, *definition.delayed)
     channel = actions[ending.reaction] if ending.reaction >= 0 else None
-    culprit = f"reaction {channel.label!r}" if channel else "the start"
+    culprit = f"reaction {channel.label!r}" if channel else "a leap" if leaps else "the start"
     completing = channel is not None and ending.reaction >= len(definition.channels)
     if channel is not None and completing:
         # Counts are checked after a whole batch, whose last completion may be blameless.
@@ -250,7 +259,9 @@ def _cause(definition: Definition, ending: Ending, capacity: int | None) -> str:
             Message(
                 f"it reached the event limit after {int(ending.reactions):,} reactions. Raise ",
                 Argument("max_events"),
-                ", end the run earlier, or check the rates.",
+                ", end the run earlier, or check the rates. At large counts, try ",
+                Argument("algorithm", "leap"),
+                ".",
             )
         ),
         Status.BAD_COUNT: (

@@ -52,12 +52,8 @@ class Heaps:
     slots: int = field(metadata={"static": True})
     side_by_side: bool = field(metadata={"static": True})
 
-    @property
-    def _width(self) -> int:
-        return 2 + self.program.shares_queues + self.program.has_sizes
-
     def _table(self) -> jax.Array:
-        return self.cells.reshape(self.lanes, -1, self.slots + GAP, self._width)
+        return self.cells.reshape(self.lanes, -1, self.slots + GAP, self.program.entry_fields)
 
     def _packed(self, entry: Entry) -> jax.Array:
         return jnp.stack([part.astype(self.cells.dtype) for part in jax.tree.leaves(entry)], -1)
@@ -133,7 +129,7 @@ def empty_store(program: Program, lanes: int, slots: int, on_cpu: bool = True) -
         return None
     if not program.heaps:
         return delays.empty_ring(program, lanes, slots)
-    width = 2 + program.shares_queues + program.has_sizes
+    width = program.entry_fields
     cells = jnp.zeros(lanes * delays.queue_cells(program, slots) * width, program.dtype)
     return Heaps(cells, program, lanes, slots, not on_cpu)
 

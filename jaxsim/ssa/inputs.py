@@ -18,7 +18,7 @@ from jaxsim.model.errors import Argument, Message, ModelError, Phrase
 from jaxsim.model.reaction import describe_bad_delay
 from jaxsim.model.values import Array, PyTree, compute, is_traced
 from jaxsim.network.planning import Lifted, Plan
-from jaxsim.network.program import MostlyShared, Numbers, Program
+from jaxsim.network.program import TOLERANCE, MostlyShared, Numbers, Program
 from jaxsim.network.request import LARGEST_CAPACITY, MAX_EVENTS, Request
 from jaxsim.ssa.continuing import continuation
 from jaxsim.ssa.delays import FEWEST_SLOTS
@@ -98,6 +98,8 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[PerReplicate, tupl
     for condition in filter(is_traced, valid):
         step_limit = jnp.where(condition, step_limit, -1)
     constants = {key: _real(value_of(c), dtype, c.source) for key, c in plan.constants.items()}
+    if request.tolerance:
+        constants[TOLERANCE] = np.asarray(request.tolerance, dtype)
     times = {key: clock.elapsed(value_of(t), t0, dtype, t.margin) for key, t in plan.times.items()}
     signs = [constants[law.sign.value] for law in program.laws if law.has_fixed_sign]
     least: Any = jnp.minimum if is_traced(signs) else np.minimum
@@ -129,7 +131,7 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[PerReplicate, tupl
     # A parameter that is an array has axes of its own.
     by_formula = {key: varies(lifted) for key, lifted in plan.constants.items()}
     rows = batched.numbers._replace(
-        constants=by_formula,
+        constants=dict.fromkeys(constants, False) | by_formula,
         table=has_rows(numbers.table, 2),
         rates=has_rows(numbers.rates, 1),
         table_counts=has_rows(numbers.table_counts, 1),
@@ -236,7 +238,8 @@ def starting_queues(program: Program, request: Request, delays: Sequence[Any]) -
         due = clock.elapsed(module.take_along_axis(times, order, -1), request.t0, program.dtype)
         which = module.asarray(which)[order]
         size = module.ones_like(which) if program.has_sizes else None
-        queues.append(Entry(due, which if program.shares_queues else None, size))
+        span = module.zeros_like(due.high) if program.batched else None
+        queues.append(Entry(due, which if program.shares_queues else None, size, span))
     return Starting(counts, tuple(queues), valid)
 
 

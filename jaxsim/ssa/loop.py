@@ -29,7 +29,7 @@ from jaxsim.model.expression import Expression
 from jaxsim.network.program import CompiledReaction, Completion, Numbers, Program
 from jaxsim.results.names import NEVER
 from jaxsim.ssa import failures
-from jaxsim.ssa.blocks import LoopShape, Step, run_block
+from jaxsim.ssa.blocks import LoopShape, Stepping
 from jaxsim.ssa.delays import entry_bytes, queue_cells
 from jaxsim.ssa.failures import Ending, success
 from jaxsim.ssa.heaps import Store, empty_store
@@ -91,7 +91,7 @@ class Carry(NamedTuple):
 class Tile:
     """The driver's job for a chunk of up to `chunk_size` replicates."""
 
-    step: Step
+    stepping: Stepping
     program: Program
     form: LoopShape
     chunk_size: int
@@ -216,8 +216,7 @@ class Tile:
         halted = jnp.minimum(state.action, AT_HORIZON)
         state = state._replace(action=jnp.where(running, NOTHING, halted))
         horizon = jax.tree.map(lambda part: part.at[output].get(mode="clip"), times)
-        state, store = run_block(
-            self.step,
+        state, store = self.stepping.block(
             self.program,
             self.form,
             axes.numbers,
@@ -295,7 +294,9 @@ def _completed(program: Program, keeps_state: bool, saved: Saved) -> Saved:
     return saved._replace(final=kept)
 
 
-def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, chunk_size: int) -> Tile:
+def make_tile(
+    stepping: Stepping, program: Program, slots: int, on_cpu: bool, chunk_size: int
+) -> Tile:
     """The tile whose lanes and blocks suit this network and kind of device."""
     # A lane stops for the rest of its block at each cancellation.
     block = 8 if program.cancels and not program.heaps else 32
@@ -305,7 +306,7 @@ def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, chunk_size
         )
         unchecked = 8 if program.tree is None else 1
         form = LoopShape(min(chunk_size, indexable), block, on_cpu=False, unchecked=unchecked)
-        return Tile(step, program, form, chunk_size, slots)
+        return Tile(stepping, program, form, chunk_size, slots)
     most = max(_CPU_STORE_BYTES // max(len(program.queues) * slots * entry_bytes(program), 1), 1)
     if program.tree is not None:
         most = min(
@@ -314,11 +315,11 @@ def make_tile(step: Step, program: Program, slots: int, on_cpu: bool, chunk_size
     elif tracing():
         most = min(most, _lanes_under_jit(program))
     # Under a caller's `jit`, XLA would split the operations over whole tables between threads.
-    hinted = program.tree is None or not tracing()
+    hinted = not tracing() or program.tree is None and not (program.leaps and program.laws[16:])
     return Tile(
-        step,
+        stepping,
         program,
-        LoopShape(min(_cpu_lanes(chunk_size), most), block, True, hinted),
+        LoopShape(min(_cpu_lanes(max(chunk_size, 8 * program.leaps)), most), block, True, hinted),
         chunk_size,
         slots,
     )
@@ -353,6 +354,7 @@ def _operations(program: Program) -> int:
     formulas = _formulas(program)
     operations = 4 * sum(each.size for each in formulas) + 4 * sum(len(u.change) for u in updates)
     operations += 400 * sum(len(draws_in(each)) for each in formulas)
+    operations += 400 * len(program.laws) * program.leaps
     if program.timed or any("function" in each.operators for each in formulas):
         return 20 * operations + 5000
     return operations

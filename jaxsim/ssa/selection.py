@@ -6,6 +6,7 @@ propensities are taken away from the coarse one. The remainder is then small, an
 resolved, just where the choice is made. That resolves about 3e-11 of the total.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxsim.backend.hints import Stage, inline
 from jaxsim.ensemble.draws import Draws
-from jaxsim.ensemble.keys import Words, double_uniform, single_uniform, threefry
+from jaxsim.ensemble.keys import Words, double_uniform, single_uniform, threefry, words_once
 from jaxsim.network.program import overreach
 
 COARSE_BITS = 12
@@ -30,14 +32,17 @@ class Uniforms(NamedTuple):
     draws: Draws | None = None  # for delays, bursts and events
 
 
-def random_words(key: Words, step: jax.Array, dtype: DTypeLike, level: int = 0) -> list[Words]:
+def random_words(
+    key: Words, step: jax.Array, dtype: DTypeLike, level: int = 0, stage: Stage = inline
+) -> list[Words]:
     """The bits of one choice: one pair of words in single precision, and two in double.
 
     A step makes the choice of level 0, and one more at each level of a table. Level n has the
     streams 4n and 4n + 1, and a cancellation has stream 2. `ensemble.draws` uses the rest.
     """
     streams = range(4 * level, 4 * level + np.dtype(dtype).itemsize // 4)
-    return [threefry(key, (step.astype(jnp.uint32), np.uint32(stream))) for stream in streams]
+    counters = ((step.astype(jnp.uint32), np.uint32(stream)) for stream in streams)
+    return [words_once(functools.partial(threefry, key, each), stage) for each in counters]
 
 
 def cancellation_word(key: Words, step: jax.Array) -> jax.Array:

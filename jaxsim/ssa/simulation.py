@@ -41,7 +41,7 @@ from jaxsim.results.base import Places, along_paths, has_jumps
 from jaxsim.results.names import CONCENTRATION, ModelNames
 from jaxsim.results.result import Result
 from jaxsim.results.status import Status
-from jaxsim.ssa.blocks import Step
+from jaxsim.ssa.blocks import Stepping, repeating
 from jaxsim.ssa.continuing import plan_of, saved_state
 from jaxsim.ssa.failures import describe_failure
 from jaxsim.ssa.inputs import first_slots, initial_counts, most_slots, mostly_shared, whole_ensemble
@@ -49,6 +49,7 @@ from jaxsim.ssa.loop import Tile, lane_bytes, make_tile
 from jaxsim.ssa.step import step
 from jaxsim.ssa.threads import Threads
 
+_FEWEST_WITHOUT_A_KERNEL = 64
 # So that a model's next run does not overflow, and start again, all over.
 _slots_needed: weakref.WeakKeyDictionary[Definition, int] = weakref.WeakKeyDictionary()
 
@@ -138,13 +139,20 @@ def reader_for(
 
 
 def simulate_network(
-    request: Request, saving: SaveOptions, throw: bool, progress: Progress | None
+    request: Request,
+    saving: SaveOptions,
+    throw: bool,
+    progress: Progress | None,
+    stepping: Stepping | None = None,
 ) -> Result:
-    """Run every replicate of a checked request, and raise for the first failure if `throw`."""
+    """Run every replicate of a checked request, and raise for the first failure if `throw`.
+
+    The algorithm is the direct method, unless `stepping` is another.
+    """
     definition, values = request.declared, request.values
     with numbered_from(request.first):
         initial = initial_counts(request)
-    if request.algorithm == "unrolled":
+    if request.algorithm != "table":
         request = dataclasses.replace(request, definition=without_idle_species(request.definition))
     plan = plan_of(request)
     batched = values.batched.intersection(definition.start)
@@ -155,7 +163,9 @@ def simulate_network(
     jumps = any(has_jumps(formula) for _, formula in reader.formulas)
     dtype = "float64" if jumps else plan.program.dtype
     with on_host_if_asked(), arithmetic(dtype):
-        run = functools.partial(_run, plan, request, saving, reader, idle, throw, progress)
+        run = functools.partial(
+            _run, stepping or repeating(step), plan, request, saving, reader, idle, throw, progress
+        )
         kept = with_kernel_if_possible(run, plan.program)
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
@@ -167,7 +177,7 @@ def simulate_network(
     stopped_at = final.get("stopped_at")
     if request.save_state:
         with on_host_if_asked(), arithmetic(plan.program.dtype):
-            state = saved_state(plan.program, request, final["state"], kept.rows.status, idle)
+            state = saved_state(plan, request, final["state"], kept.rows.status, idle)
     return Result(
         times=request.times,
         key=request.key,
@@ -177,6 +187,7 @@ def simulate_network(
         replicates=request.replicates,
         precision="double" if plan.program.dtype == "float64" else "single",
         algorithm=request.algorithm,
+        tolerance=request.tolerance,
         _pending=request.pending,
         _doses=tuple({dose.species: dose.numbers} for dose in request.doses),
         _model=ModelNames.of(definition),
@@ -188,12 +199,13 @@ def simulate_network(
 
 
 def with_kernel_if_possible(run: Callable[[Compiler | None], Any], program: Program) -> Any:
-    """`run` with a compiler of kernels, or with None for XLA's form, which tables always take."""
-    return run(None) if program.tree else preferring_kernels(run, program, _self_test)
+    """`run` with a compiler of kernels, or with None for XLA's form, which large networks take."""
+    large = program.tree or program.leaps and len(program.laws) >= _FEWEST_WITHOUT_A_KERNEL
+    return run(None) if large else preferring_kernels(run, program, _self_test)
 
 
 def make_job(
-    step: Step,
+    stepping: Stepping,
     program: Program,
     slots: int,
     compiler: Compiler | None,
@@ -201,8 +213,8 @@ def make_job(
     chunk_size: int,
 ) -> Tile | Threads:
     if compiler is not None and on_cpu == (compiler is Compiler.HOST):
-        return Threads(step, program, compiler, chunk_size, slots)
-    return make_tile(step, program, slots, on_cpu, chunk_size)
+        return Threads(stepping, program, compiler, chunk_size, slots)
+    return make_tile(stepping, program, slots, on_cpu, chunk_size)
 
 
 def _make_keeping_state(*arguments: Any) -> Tile | Threads:
@@ -232,6 +244,7 @@ def _self_test() -> np.ndarray:
 
 
 def _run(
+    stepping: Stepping,
     plan: Plan,
     request: Request,
     saving: SaveOptions,
@@ -260,7 +273,7 @@ def _run(
     def attempt(slots: int, fatal: Sequence[Status]) -> tuple[Kept, Any]:
         with numbered_from(replicates.start):
             everything = whole_ensemble(plan, request, slots, room)
-        structure, running = (step, program, slots, compiler), lane_bytes(program, slots)
+        structure, running = (stepping, program, slots, compiler), lane_bytes(program, slots)
         make: Callable[..., Tile | Threads] = make_job
         each = row_bytes
         if request.save_state:

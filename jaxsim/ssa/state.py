@@ -57,6 +57,7 @@ class State(NamedTuple):
     window: jax.Array | None  # how far ahead propensities that read the time are bounded
     table_counts: "TableCounts | None"
     fault: jax.Array | None = None  # the `Status` of a delay or a burst that was not valid
+    leaping: "Leaping | None" = None
 
 
 class TableCounts(NamedTuple):
@@ -72,7 +73,8 @@ class Entry(NamedTuple):
 
     due: Clock
     completion: Any  # None unless reactions share a queue
-    size: Any = None  # of its burst
+    size: Any = None  # of its burst or its batch
+    span: Any = None  # how long a batch takes to complete from `due`; zero for any other entry
 
 
 class Queue(NamedTuple):
@@ -82,6 +84,23 @@ class Queue(NamedTuple):
     tail: jax.Array
     stored: Any
     latest: Entry
+
+
+class Batches(NamedTuple):
+    """A delayed reaction's initiations that leapt, before and after they are in its queue."""
+
+    count: Any  # type: ignore[assignment]  # in the batch that is being gathered
+    due: Clock  # when the first of those can complete
+    span: Any  # how long it has been gathered for; zero if there is none
+    rate: Any  # the propensity when it was begun
+    flowing: Any  # what is left of the batch that is completing
+    until: Clock
+
+
+class Leaping(NamedTuple):
+    exact_steps: Any  # to take before a leap is considered again
+    outstanding: Any  # batches that have been begun, and have not begun to complete
+    batches: tuple[Batches, ...]
 
 
 class Stop(NamedTuple):
@@ -107,6 +126,7 @@ class Resumed(NamedTuple):
     steps: Any
     was_true: tuple[Any, ...]
     window: Any
+    leaping: Leaping | None = None
 
 
 def blank_entry(program: Program, shape: tuple[int, ...]) -> Entry:
@@ -115,6 +135,7 @@ def blank_entry(program: Program, shape: tuple[int, ...]) -> Entry:
         Clock(time, time),
         zero if program.shares_queues else None,
         zero if program.has_sizes else None,
+        time if program.batched else None,
     )
 
 
@@ -151,6 +172,10 @@ def start(
         table_counts=None,
         fault=zero if program.at_initiation else None,
     )
+    if program.leaps:
+        none = Batches(zero, state.clock, time, time, zero, state.clock)
+        leaping = Leaping(zero, zero, (none,) * len(program.batched))
+        state = state._replace(leaping=resumed and resumed.leaping or leaping)
     if numbers.table_counts is not None:
         table_counts = numbers.table_counts.joined()
         state = state._replace(table_counts=TableCounts(table_counts, table_counts.min(), zero))

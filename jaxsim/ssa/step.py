@@ -115,6 +115,7 @@ class Interruptions:
         rate: jax.Array,
         draws: Draws | None,
         stage: Stage,
+        other_stops: Sequence[Stop] = (),
     ) -> None:
         self.program, self.numbers, self.horizon, self.state = program, numbers, horizon, state
         self.rate, self.lapse, self.at_proposal = rate, wait, state
@@ -124,6 +125,7 @@ class Interruptions:
             self.completing = delays.is_due(state.clock, self.stops[0].moment)
         if program.deadlines:
             self.stops.append(Stop(stage(lambda: events.next_deadline(read)), NOTHING))
+        self.stops += other_stops
         if program.timed:
             self.stops.append(Stop(thinning.window_end(state), NOTHING))
         if self.stops:

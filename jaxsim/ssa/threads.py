@@ -17,7 +17,7 @@ from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words
 from jaxsim.network.program import Program
-from jaxsim.ssa.blocks import LoopShape, Step, step_and_store
+from jaxsim.ssa.blocks import LoopShape, Stepping
 from jaxsim.ssa.loop import Carry, Lanes, PerReplicate, Saved, Shared, Tile, completed
 from jaxsim.ssa.state import AT_HORIZON, NOTHING
 
@@ -30,7 +30,7 @@ _STEPS_UNDER_JIT = 2**13
 class Threads:
     """The job that `ensemble.chunks` runs. A thread's state is that of a tile with one lane."""
 
-    step: Step
+    stepping: Stepping
     program: Program
     compiler: Compiler
     chunk_size: int
@@ -39,7 +39,7 @@ class Threads:
 
     @property
     def tile(self) -> Tile:
-        return Tile(self.step, self.program, LoopShape(lanes=1, block=1), 1, self.slots)
+        return Tile(self.stepping, self.program, LoopShape(lanes=1, block=1), 1, self.slots)
 
     def begin(self, chunk: Chunk) -> Carry:
         def one(own: PerReplicate) -> Carry:
@@ -102,8 +102,8 @@ class Threads:
         def turn(loop: tuple[Carry, Clock, jax.Array]) -> tuple[Carry, Clock, jax.Array]:
             (lanes, started, saved, store), horizon, steps = loop
             state = lanes.state._replace(action=jnp.full(1, NOTHING, jnp.int32))
-            state, store = step_and_store(
-                self.step, self.program, own.numbers, keys, horizon, state, store
+            state, store = self.stepping.turn(
+                self.program, own.numbers, keys, horizon, state, store
             )
             lanes, saved, horizon = _if(
                 state.action[0] == AT_HORIZON, record, lanes._replace(state=state), saved, horizon

@@ -32,6 +32,7 @@ from jaxsim.network.program import Program
 from jaxsim.network.request import Request
 from jaxsim.results.status import Status
 from jaxsim.ssa import delays, table
+from jaxsim.ssa.blocks import repeating
 from jaxsim.ssa.continuing import plan_of
 from jaxsim.ssa.delays import cancelled_rank
 from jaxsim.ssa.failures import Ending, describe_fault, event_label
@@ -199,7 +200,7 @@ def _replay(
 
 
 def _run(plan: Plan, slots: int, compiler: Compiler | None, chunk: Chunk) -> tuple[_Replay, Carry]:
-    structure = (step, plan.program, slots, compiler)
+    structure = (repeating(step), plan.program, slots, compiler)
     carry = run_job(Workload(_make_replay, structure, row_bytes=1), chunk)
     return _make_replay(*structure, default_device().platform == "cpu", 1), _first_row(carry)
 

@@ -160,6 +160,7 @@ def _write_csv(data: "xarray.Dataset", sets: Sets, path: Path) -> None:
                 **({"replicate": replicate} if has_paths else {}),
                 "time": np.tile(times, len(rows)),
                 **{title: each[first : first + step].ravel() for title, each in columns.items()},
+                **({"approximate": 1} if "approximate" in data.attrs else {}),
             }
             pandas.DataFrame(table).to_csv(file, header=first == 0, index=False)
 

@@ -38,6 +38,7 @@ class Check:
         random: Whether chance has a part. If not, a score is an error over its tolerance.
         found: The mean, SD or value at each time, and `expected` its reference. For "D" they
             are the chances of `counts`, at the `worst` time alone.
+        uncertainty: The standard error of `percent`, where the reference is a sample.
     """
 
     statistic: str
@@ -50,6 +51,7 @@ class Check:
     expected: np.ndarray
     counts: np.ndarray | None = None
     random: bool = True
+    uncertainty: np.ndarray | None = None
 
     @property
     def worst(self) -> int:
@@ -107,6 +109,11 @@ class Reference:
     def tests(self) -> int:
         """How many p-values can be small by chance."""
         return (2 if self.law is None else 3) * int(np.count_nonzero(self.sd))
+
+    def loosened(self, share: float) -> "Reference":
+        """For an approximate simulator, whose means and SDs may be off by that share."""
+        errors = self.mean_error + share * np.abs(self.mean), self.sd_error + share * self.sd
+        return replace(self, mean_error=errors[0], sd_error=errors[1])
 
     def at(self, rows: np.ndarray) -> "Reference":
         """At some of its times."""

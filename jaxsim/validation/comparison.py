@@ -107,7 +107,7 @@ def _report(
                 if isinstance(reference, Exact)
                 else float(_whole(values))
             )
-            checks += _against_reference(values, theirs[name].at(rows), jump, tolerance)
+            checks += against_reference(values, theirs[name].at(rows), jump, tolerance)
         elif tolerance:
             raise ModelError(
                 Argument("tolerance"), " needs a true reference, not a second ensemble"
@@ -151,18 +151,14 @@ def _whole(values: np.ndarray) -> bool:
     return bool((values == values.round()).all())
 
 
-def _against_reference(
+def against_reference(
     values: np.ndarray, truth: Reference, jump: float | None, tolerance: float
 ) -> list[Check]:
     if not np.isfinite([truth.mean, truth.sd]).all():
         raise ModelError(
             f"{truth.quantity!r} has no finite mean and SD; leave it out of the samples"
         )
-    truth = replace(
-        truth,
-        mean_error=truth.mean_error + tolerance * np.abs(truth.mean),
-        sd_error=truth.sd_error + tolerance * truth.sd,
-    )
+    truth = truth.loosened(tolerance)
 
     def scored(centred: Reference) -> list[Check]:
         found = moments(values, centred.mean, centred.sd)

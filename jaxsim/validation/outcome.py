@@ -23,6 +23,7 @@ class Outcome:
     fault: str | None = None
     error: str | None = None
     note: str = ""
+    approximate: bool = False
 
     @property
     def passed(self) -> bool:
@@ -43,9 +44,11 @@ class Outcome:
             return f"{self.fault}: " + Message(self.error).edited(lambda x: re.sub(r"\s+", " ", x))
         laws = [check for check in self.checks if check.statistic == CONSERVATION]
         others = [check for check in self.checks if check.statistic != CONSERVATION]
-        parts = (
-            [_by_chance(others) if others[0].random else _by_tolerance(others)] if others else []
-        )
+        parts = []
+        if others and self.approximate:
+            parts = [f"{_percentages(others)} of the true ones"]
+        if others and not (self.approximate and self.passed):
+            parts.append(_by_chance(others) if others[0].random else _by_tolerance(others))
         for law in list(filter(self.rejects, laws))[:1]:
             first = law.outside.argmax()
             parts.append(
@@ -60,12 +63,24 @@ class Outcome:
         """For each quantity, the range of its means and SDs as percentages of the true ones."""
         ranges: dict[str, list[str]] = {}
         for check in self.checks:
-            percent = check.percent[np.isfinite(check.percent)]
-            if check.statistic in ("Z", "Y") and len(percent):
-                word = "mean" if check.statistic == "Z" else "SD"
-                text = f"{word} {percent.min():.1f}% to {percent.max():.1f}%"
-                ranges.setdefault(check.quantity, []).append(text)
+            known = np.isfinite(check.percent)
+            if check.statistic in ("Z", "Y") and known.any():
+                word, percent = "mean" if check.statistic == "Z" else "SD", check.percent[known]
+                ends = [f"{percent.min():.1f}%", f"{percent.max():.1f}%"]
+                if check.uncertainty is not None:
+                    errors = check.uncertainty[known][[percent.argmin(), percent.argmax()]]
+                    ends = [f"{end} ± {error:.2g}" for end, error in zip(ends, errors, strict=True)]
+                ranges.setdefault(check.quantity, []).append(f"{word} {' to '.join(ends)}")
         return [f"{name}: {', '.join(parts)} of the reference" for name, parts in ranges.items()]
+
+
+def _percentages(checks: list[Check]) -> str:
+    ranges = []
+    for statistic, word in (("Z", "means"), ("Y", "SDs")):
+        found = np.concatenate([each.percent for each in checks if each.statistic == statistic])
+        found = found[np.isfinite(found)] if np.isfinite(found).any() else np.array([100.0])
+        ranges.append(f"{word} {found.min():.1f}% to {found.max():.1f}%")
+    return ", ".join(ranges)
 
 
 def _by_tolerance(checks: list[Check]) -> str:

@@ -83,7 +83,13 @@ class Report:
         lines = [f"{passed}.{f' Each ensemble has {replicates:,} replicates.' * bool(replicates)}"]
         if len(self._outcomes) == 1:
             lines = [*first.ratios() * self._ratios, *filter(None, [first.note.strip()]), *lines]
-        if self.outside:
+        if first.approximate:
+            lines.append(
+                f"These runs leap, with the tolerance {self._setting['tolerance']:g}. A case fails "
+                f"if a mean or an SD is off by more than {100 * self._setting['allowed']:.2g}% and "
+                "what chance explains."
+            )
+        elif self.outside:
             counts = ", ".join(f"{name} {count:,}" for name, count in self.outside.items())
             lines += [
                 f"Points out of range: {counts}. Some are expected by chance.",
@@ -134,7 +140,8 @@ class Report:
 def _columns(check: Check) -> dict[str, np.ndarray]:
     values = (check.found, check.expected) if check.counts is None else (check.percent,) * 2
     arrays = (check.times, check.scores, check.p_values, *values, check.percent)
-    return {name: np.asarray(each, float) for name, each in zip(_COLUMNS, arrays, strict=True)}
+    columns = {name: np.asarray(each, float) for name, each in zip(_COLUMNS, arrays, strict=True)}
+    return columns if check.uncertainty is None else columns | {"uncertainty": check.uncertainty}
 
 
 def as_table(outcomes: Sequence[Outcome]) -> "pandas.DataFrame":

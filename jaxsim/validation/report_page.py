@@ -90,6 +90,11 @@ def _percentages(axes: "Axes", checks: dict[str, Check]) -> str:
     axes.axhline(100, color="0.6", linewidth=1)
     for name, label in (("Z", "mean"), ("Y", "SD")):
         axes.plot(checks[name].times, checks[name].percent, ".-", color=_COLOURS[name], label=label)
+        if (error := checks[name].uncertainty) is not None:
+            band = checks[name].times, 100 - 2 * error, 100 + 2 * error
+            axes.fill_between(
+                *band, color=_COLOURS[name], alpha=0.15, label=f"± 2 SE of the {label}"
+            )
     axes.ticklabel_format(axis="y", useOffset=False)
     axes.legend(frameon=False, fontsize=8)
     return "% of the reference"

@@ -1,7 +1,7 @@
 """Runs an ensemble and checks it against references, in memory that does not grow with it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jaxsim.ensemble.saving import Measure
 from jaxsim.model.arguments import DTYPES
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network
+from jaxsim.network.leaping import DEFAULT_TOLERANCE
 from jaxsim.results.host import host_statistics
 from jaxsim.validation.checks import (
     CONSERVATION,
@@ -31,7 +32,14 @@ class Options:
     key: jax.Array
     replicates: int
     precision: str
-    progress: Callable[[float], None] | None
+    progress: Callable[[float], Any] | None
+    algorithm: str = "auto"
+    tolerance: float | None = None  # of a run that leaps
+
+    @property
+    def allowed(self) -> float:
+        """The share by which a mean or an SD may be off: 2% at the default tolerance."""
+        return 0.02 * (self.tolerance or 0) / DEFAULT_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -84,6 +92,8 @@ def check_ensemble(
     **arguments: Any,
 ) -> list[Check]:
     """`arguments` are for `simulate`. Its times are those of the references, unless given."""
+    if options.tolerance:
+        references = [replace(each.loosened(options.allowed), law=None) for each in references]
     dtype, pairs = DTYPES[options.precision], list(enumerate(zip(references, sources, strict=True)))
     numbers = [
         (
@@ -113,6 +123,8 @@ def check_ensemble(
         values, squares = host_statistics(run, names[index]).values()
         found = _moments(values, squares, exact)
         checks += check_moments(found, options.replicates, exact, source.jump)
+        if options.tolerance:
+            checks[-1] = _about_its_own_mean(checks[-1], found, options.replicates, exact)
         if exact.law is not None:
             seen = run.histogram(names[index][0])
             checks.append(
@@ -132,3 +144,18 @@ def _moments(values: np.ndarray, squares: np.ndarray, exact: Reference) -> Momen
     first = (mean - exact.mean) / sd
     farthest = np.maximum(highest - exact.mean, exact.mean - lowest)
     return Moments(first, first**2 + (std / sd) ** 2, squares[0] ** 2 + squares[1] ** 2, farthest)
+
+
+def _about_its_own_mean(check: Check, found: Moments, replicates: int, exact: Reference) -> Check:
+    """The test of an approximate run's variance. A mean that is off must not count as spread.
+
+    The fourth moment is known only about the true mean. About its own, it is bounded by
+    Minkowski's inequality. A mean that is off by a whole SD and passes is that of a large count,
+    which is nearly normal.
+    """
+    second = np.maximum(found.second - found.first**2, 0)
+    fourth = (found.fourth**0.25 + np.abs(found.first)) ** 4
+    fourth = np.where(np.abs(found.first) < 1, fourth, 3 * second**2)
+    centred = Moments(0 * second, second, fourth, found.farthest)
+    own = check_moments(centred, replicates, replace(exact, mean_error=0.0), 1.0)[1]
+    return replace(own, found=check.found)

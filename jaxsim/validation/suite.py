@@ -11,13 +11,18 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsim.api import stochastic
 from jaxsim.ensemble.keys import typed_key
-from jaxsim.model.arguments import DTYPES, one_of, positive_count
-from jaxsim.model.errors import ModelError, SimulationError, describe_unknown
+from jaxsim.model.arguments import DTYPES, one_of, output_times, positive_count
+from jaxsim.model.errors import Argument, ModelError, SimulationError, describe_unknown
+from jaxsim.model.events import Dose
 from jaxsim.model.network import Network
+from jaxsim.network.leaping import read_tolerance
+from jaxsim.network.table import ALGORITHMS
 from jaxsim.validation.case import Case, MomentCase, SolveCase, model_case
 from jaxsim.validation.cases.builtin import builtin_cases
 from jaxsim.validation.folders import folder_cases
+from jaxsim.validation.leaping import LeapingCase, leaping_cases
 from jaxsim.validation.outcome import FALSE_ALARM_RATE, REFUSED, RUN_FAILED, Outcome
 from jaxsim.validation.references.master import MAX_STATES
 from jaxsim.validation.report import Report, describe_setting
@@ -38,6 +43,10 @@ def validate(
     t0: float = 0,
     max_states: int = MAX_STATES,
     conservation_only: bool = False,
+    algorithm: str = "auto",
+    tolerance: float | None = None,
+    exact_replicates: int | None = None,
+    doses: Sequence[Dose] | None = None,
 ) -> Report:
     """Run models whose true answers are known, and judge the results.
 
@@ -53,6 +62,10 @@ def validate(
         sbml_version: For a folder, such as `"l3v1"`. By default every version is a case.
         params: For a network, as for `exact`; and so are `initial`, `t0` and `max_states`.
         conservation_only: For a network, whether to do without an exact reference.
+        algorithm: As for `simulate`, and so is `tolerance`. With "leap", the report has means and
+            SDs as percentages of the true ones, and a network is compared with an exact run.
+        exact_replicates: Those of that run. By default a tenth as many, or fewer if that is slow.
+        doses: For that comparison, as for `simulate`.
 
     Examples:
         >>> js.validation.validate(key=jax.random.key(0), cases="birth-death").passed
@@ -64,28 +77,61 @@ def validate(
         replicates=positive_count(replicates, "replicates"),
         precision=one_of(precision, "precision", DTYPES),
         progress=None,
+        algorithm=one_of(algorithm, "algorithm", ALGORITHMS),
+        tolerance=read_tolerance(tolerance, algorithm),
     )
     own = {"params": params, "initial": initial, "t0": t0, "conservation_only": conservation_only}
     if source is None or isinstance(source, str | os.PathLike):
         given = own | {"times": times is not None, "max_states": max_states != MAX_STATES}
+        given |= {"exact_replicates": exact_replicates, "doses": doses}
         for name in filter(given.get, given):
             raise ModelError(f"{name} is for a network; read a model file with jaxsim.load first")
-        return run_cases(find_cases(source, sbml_version, cases), options)
+        return run_cases(find_cases(source, sbml_version, cases, options), options)
     if cases is not None or sbml_version is not None:
         raise ModelError("cases and sbml_version are for a suite, not for a network")
     if times is None:
         raise ModelError("validating a network needs its output times")
-    return run_cases([model_case(source, times, max_states=max_states, **own)], options)  # type: ignore[arg-type]
+    own |= {"times": times, "doses": doses}
+    return run_cases([case_for(source, options, max_states, exact_replicates, **own)], options)
+
+
+def case_for(
+    model: Network,
+    options: Options,
+    max_states: int,
+    exact_replicates: int | None,
+    conservation_only: Any,
+    **arguments: Any,
+) -> Case:
+    """The case of a user's own network. `arguments` are for `simulate`."""
+    if options.tolerance and not conservation_only:
+        arguments["times"], _ = output_times(arguments["times"], arguments["t0"])
+        size = exact_replicates and positive_count(exact_replicates, "exact_replicates", smallest=2)
+        return LeapingCase(stochastic(model), arguments, size)
+    if exact_replicates is not None:
+        raise ModelError(Argument("exact_replicates"), " is for ", Argument("algorithm", "leap"))
+    if arguments.pop("doses"):
+        raise ModelError("the model has doses, and there is no exact reference with those")
+    return model_case(
+        model, max_states=max_states, conservation_only=conservation_only, **arguments
+    )
 
 
 def find_cases(
-    folder: str | os.PathLike[str] | None, sbml_version: str | None, patterns: Any = None
+    folder: str | os.PathLike[str] | None,
+    sbml_version: str | None,
+    patterns: Any = None,
+    options: Options | None = None,
 ) -> Sequence[Case]:
     if folder is not None:
         return _matching(folder_cases(Path(folder).expanduser(), sbml_version), patterns)
     if sbml_version is not None:
         raise ModelError("an SBML version needs a folder of cases; the built-in suite has no SBML")
-    return _matching(builtin_cases(), patterns)
+    cases = builtin_cases()
+    if options is not None and options.algorithm != "auto":
+        cases = [case for case in cases if isinstance(case, MomentCase)]
+        cases += leaping_cases() if options.tolerance else []
+    return _matching(cases, patterns)
 
 
 def _matching(cases: Sequence[Case], patterns: Any) -> Sequence[Case]:
@@ -123,6 +169,9 @@ def run_cases(
             outcome = Outcome(case.name, level, fault=REFUSED, error=error.message)
         except SimulationError as error:
             outcome = Outcome(case.name, level, fault=RUN_FAILED, error=error.message)
+        outcome = replace(
+            outcome, approximate=bool(options.tolerance) and not isinstance(case, SolveCase)
+        )
         outcomes.append(outcome)
         if show:
             show(outcome.line(width))
@@ -132,7 +181,11 @@ def run_cases(
 def _setting(cases: Sequence[Case], options: Options) -> dict[str, Any]:
     if all(isinstance(case, SolveCase) for case in cases):
         return describe_setting(precision="double")
-    arguments = cases[0].arguments if len(cases) == 1 and isinstance(cases[0], MomentCase) else {}
+    arguments = (
+        cases[0].arguments
+        if len(cases) == 1 and isinstance(cases[0], MomentCase | LeapingCase)
+        else {}
+    )
     given = {
         name: jax.tree.map(lambda value: np.asarray(value).tolist(), dict(arguments[name]))
         for name in ("params", "initial")
@@ -140,12 +193,17 @@ def _setting(cases: Sequence[Case], options: Options) -> dict[str, Any]:
     }
     if arguments.get("t0"):
         given["t0"] = float(arguments["t0"])
+    if options.algorithm != "auto":
+        given["algorithm"] = options.algorithm
+    if options.tolerance:
+        given |= {"tolerance": options.tolerance, "allowed": options.allowed}
+    given |= getattr(cases[0], "measured", {})
     return describe_setting(
         options.key, **given, replicates=options.replicates, precision=options.precision
     )
 
 
 def _share(
-    progress: Callable[[float], None] | None, index: int, cases: int
-) -> Callable[[float], None] | None:
+    progress: Callable[[float], Any] | None, index: int, cases: int
+) -> Callable[[float], Any] | None:
     return None if progress is None else lambda done: progress((index + done) / cases)

@@ -1,0 +1,6 @@
+"""Tau-leaping: an approximate step for large counts, in the loop of the exact engine.
+
+Start at `step`. `size` chooses the length of a leap, `firings` draws its counts, `batches` keeps
+its delayed initiations, and `channels` lays a network out as arrays. `stepping` alternates leaps
+with runs of exact steps.
+"""

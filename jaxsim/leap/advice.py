@@ -1,0 +1,45 @@
+"""Tells the user of an exact run that will take very long that leaping exists."""
+
+import time
+import warnings
+import weakref
+
+from jaxsim.ensemble.progress import Progress
+from jaxsim.model.definition import Definition
+from jaxsim.model.errors import Argument, Message
+from jaxsim.network.leaping import obstacle_to_leaping
+
+_FIRST_LOOK_SECONDS, _LONG_SECONDS = 3, 120
+_advised: weakref.WeakSet[Definition] = weakref.WeakSet()
+
+
+def advising(definition: Definition, progress: Progress | None) -> Progress:
+    """`progress`, which also warns once for a model, if its pace foretells a long run."""
+    first: tuple[float, float] | None = None
+
+    def report(fraction: float) -> None:
+        nonlocal first
+        now = time.perf_counter()
+        # The first report comes after compiling, and one that goes back after making more room.
+        if first is None or fraction < first[1]:
+            first = now, fraction
+        spent = now - first[0]
+        left = spent * (1 - fraction) / max(fraction - first[1], 1e-12)
+        if spent > _FIRST_LOOK_SECONDS and left > _LONG_SECONDS and definition not in _advised:
+            _advised.add(definition)
+            if not obstacle_to_leaping(definition):
+                _advise(definition.name, left)
+        if progress is not None:
+            progress(fraction)
+
+    return report
+
+
+def _advise(name: str, seconds: float) -> None:
+    span = f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.0f} hours"
+    message = Message(
+        f"at its present pace, this exact run of {name!r} has about {span} to go. If its counts "
+        "are in the thousands or more, tau-leaping is much faster, and approximate: ",
+        Argument("algorithm", "leap"),
+    )
+    warnings.warn(message, stacklevel=2)

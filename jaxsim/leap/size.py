@@ -1,0 +1,203 @@
+"""The length of a leap, and which channels take part in it.
+
+This follows Cao, Gillespie and Petzold (2006, J. Chem. Phys. 124, 044109). Let g_i be the most by
+which a relative change of the counts is magnified in a propensity that reads species i. With the
+tolerance e, the drift m_i and the variance s_i of that species over a unit of time, a leap keeps
+
+    |m_i| tau <= e x_i / g_i    and    s_i tau <= (e x_i / g_i)^2.
+
+Two things are added. At a steady state those bounds allow a leap longer than the time in which a
+fluctuation relaxes, which inflates the variance; so at most a share 1.7 sqrt(e) of any species may
+turn over in a leap. And a channel is critical, and fires exactly, if a single firing would pass the
+first bound, or changes a species that matters by over a fortieth.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.backend.hints import Stage
+from jaxsim.leap.channels import Channels, Group, channels_of, largest, rows, total
+from jaxsim.model.expression import Expression
+from jaxsim.model.values import PyTree
+from jaxsim.network.program import TOLERANCE, Numbers, Program
+from jaxsim.ssa.state import Evaluator, State
+
+# With these two, the chance that a leap uses up a species is below 1e-10.
+_FEWEST, _MOST_TURNOVER = 40, 0.3
+_FEWEST_FIRINGS = 12  # A leap costs about as much as so many exact steps.
+_SHARE_OF_A_MARGIN = 0.15  # so that no comparison flips, and flips back, within a leap
+_STEEPEST = 1e10
+
+
+class Rates:
+    """Evaluates a network's channels, in every lane."""
+
+    def __init__(
+        self, program: Program, axes: PyTree, numbers: Numbers, lanes: int, stage: Stage
+    ) -> None:
+        self.program, self.axes, self.numbers, self.stage = program, axes, numbers, stage
+        self.channels: Channels = channels_of(program)
+        self.tolerance, self.lanes = numbers.constants[TOLERANCE], lanes
+        self.constants = {
+            tuple(leaves): self._stacked([numbers.constants.get(x.value, x.value) for x in leaves])
+            for group in (*self.channels.laws, *self.channels.margins)
+            for name, leaves in group.leaves.items()
+            if name.startswith("constant")
+        }
+
+    def _stacked(self, values: Sequence[Any]) -> jax.Array:
+        shape = np.broadcast_shapes((1,), *map(np.shape, values))
+        return jnp.stack(
+            [jnp.broadcast_to(jnp.asarray(x, self.program.dtype), shape) for x in values]
+        )
+
+    def read(self, state: State, formula: Expression) -> jax.Array:
+        each = jax.vmap(lambda *given: Evaluator(self.program, *given)(formula), (self.axes, 0))
+        return each(self.numbers, state)
+
+    def _values(self, group: Group, state: State, counts: jax.Array) -> dict[str, jax.Array]:
+        variables = dict(zip(self.program.variables, state.variables, strict=True))
+
+        def column(kind: str, leaves: list[Expression]) -> jax.Array:
+            if kind == "count":
+                return rows(counts, np.array([self.channels.species[x.value] for x in leaves]))
+            if kind == "variable":
+                return self._stacked([variables[x.value] for x in leaves])
+            return self.constants[tuple(leaves)]
+
+        return {name: column(name.split()[0], leaves) for name, leaves in group.leaves.items()}
+
+    def _evaluate(self, group: Group, state: State, values: dict[str, jax.Array]) -> jax.Array:
+        if "function" in group.form.operators:
+            counts = list(state.counts)
+            for name in group.counts:
+                counts[self.channels.species[group.leaves[name][0].value]] = values[name][0]
+            found = self.read(state._replace(counts=tuple(counts)), group.form)
+        else:
+            found = group.evaluate(values, self.program.dtype)
+        return jnp.broadcast_to(found, (len(group.members), self.lanes))
+
+    def propensities(self, state: State, counts: jax.Array) -> jax.Array:
+        """Those of the reactions, if the species had these `counts`."""
+
+        def of(group: Group) -> jax.Array:
+            return self._evaluate(group, state, self._values(group, state, counts))
+
+        parts = [self.stage(functools.partial(of, group)) for group in self.channels.laws]
+        return self.joined(parts)
+
+    def joined(self, parts: Sequence[jax.Array]) -> jax.Array:
+        return self.stage(lambda: jnp.concatenate(parts)) if parts[1:] else parts[0]
+
+    def steepness(self, group: Group, state: State, counts: jax.Array) -> jax.Array:
+        """A product's order. Any other formula is tried with each count a little up and down."""
+        if group.order is not None:
+            return jnp.full((len(group.members), self.lanes), group.order, counts.dtype)
+        values = self._values(group, state, counts)
+        here = self._evaluate(group, state, values)
+        change = jnp.zeros_like(here)
+        for name in group.counts:
+            nudge = jnp.where(values[name] < _FEWEST, 0, self.tolerance * values[name])
+            ends = (values | {name: values[name] + each} for each in (nudge, -nudge))
+            change += jnp.maximum(*(jnp.abs(self._evaluate(group, state, x) - here) for x in ends))
+        ratio = jnp.where(change == 0, 0, change / (self.tolerance * jnp.abs(here)))
+        return jnp.where(ratio < _STEEPEST, ratio, _STEEPEST)
+
+
+class Choice(NamedTuple):
+    leaps: jax.Array  # by channel; none does unless the leap `pays`
+    length: jax.Array
+    pays: jax.Array
+    drift: jax.Array  # by species
+
+
+def choose_leap(
+    rates: Rates,
+    state: State,
+    counts: jax.Array,
+    propensities: jax.Array,
+    flows: Sequence[jax.Array],
+    delays: Sequence[jax.Array],
+) -> Choice:
+    """`flows` are the rates at which batches are completing, and `delays` their delays."""
+    channels, stage, tolerance = rates.channels, rates.stage, rates.tolerance
+    program, reactions = rates.program, len(propensities)
+    one = jnp.ones((1, rates.lanes), counts.dtype)
+
+    def steepness(groups: list[Group], scale: Any) -> list[jax.Array]:
+        def of(group: Group) -> jax.Array:
+            return scale * rates.steepness(group, state, counts)
+
+        return [stage(functools.partial(of, group)) for group in groups]
+
+    orders = steepness(channels.laws, 1)
+    steep = rates.joined(
+        orders + steepness(channels.margins, jnp.minimum(tolerance / _SHARE_OF_A_MARGIN, 1))
+    )
+    magnified = channels.readers.largest(steep, stage)
+    matters, floor = channels.matters[:, None].astype(counts.dtype), jnp.maximum(counts, 0.5)
+    per_molecule = stage(lambda: matters * jnp.maximum(magnified, 1) / (tolerance * floor))
+    strain = stage(lambda: jnp.maximum(per_molecule, matters * _FEWEST / floor))
+    strain = channels.changed.largest(strain, stage)
+
+    rate, order = propensities, steep[:reactions]
+    mean = square = jnp.ones((), counts.dtype)  # of the size of a burst
+    if channels.bursts or flows:
+        sources = channels.row_of[list(channels.bursts)]
+        own = [propensities[row][None] for row in sources]
+        rate = rates.joined([propensities, *own, *(flow[None] for flow in flows)])
+        order = rates.joined([order, *(order[row][None] for row in sources), *[one] * len(flows)])
+    if channels.bursts:
+        sizes = [
+            each.moments(functools.partial(rates.read, state)) for each in channels.bursts.values()
+        ]
+        mean, square = (
+            rates.joined(
+                [jnp.ones_like(propensities), *(x[None] for x in each), *[one] * len(flows)]
+            )
+            for each in zip(*sizes, strict=True)
+        )
+        # A burst and its reaction leap together or not at all.
+        strain, partner = strain * jnp.sqrt(jnp.maximum(square, 1)), np.arange(len(rate))
+        partner[sources] = reactions + np.arange(len(sources))
+        partner[partner[sources]] = sources
+        strain = jnp.maximum(strain, rows(strain, partner))
+    leaps = channels.may_leap[:, None] & (strain <= 1) & (rate < jnp.inf)
+    starts = channels.row_of[[program.completions[index].law for index in program.batched]]
+    for row, delay in zip(starts, delays, strict=True):
+        leaps &= (np.arange(len(rate)) != row)[:, None] | (delay > 0)[None]
+    leaps = stage(lambda: leaps & True)
+
+    flux, noise, churn = (
+        stage(functools.partial(jnp.where, leaps, rate * x, 0))
+        for x in (mean, square, mean * jnp.maximum(order, 1))
+    )
+    drift, spread = channels.drift.times(flux, stage), channels.spread.times(noise, stage)
+    turnover = channels.turnover.times(churn, stage)
+    share = jnp.minimum(1.7 * jnp.sqrt(tolerance), _MOST_TURNOVER)
+
+    def paces() -> jax.Array:
+        moving = jnp.maximum(jnp.abs(drift) * per_molecule, spread * per_molecule**2)
+        return jnp.maximum(moving, matters * turnover / (share * floor))
+
+    leaping = total(stage(lambda: jnp.where(leaps, rate, 0)), stage)
+    critical = total(stage(lambda: jnp.where(leaps | (rate == jnp.inf), 0, rate)), stage)
+    # No count may wrap around unseen.
+    pace = (total(flux, stage) + leaping) * (channels.largest_gain / most_firings(program))
+    pace = jnp.maximum(pace, largest(stage(paces), stage))
+    for row, delay in zip(starts, delays, strict=True):
+        pace = jnp.maximum(pace, jnp.where(leaps[row], 1 / delay, 0))
+    pays = stage(lambda: (leaping > 0) & (leaping >= _FEWEST_FIRINGS * (pace + critical)))
+    return Choice(
+        leaps & pays[None], stage(lambda: jnp.where(pays, 1 / pace, jnp.inf)), pays, drift
+    )
+
+
+def most_firings(program: Program) -> int:
+    """In one leap or batch. A heap holds a batch's size as a float."""
+    return 2**22 if program.heaps else 2**28

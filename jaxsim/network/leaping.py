@@ -1,0 +1,63 @@
+"""Which networks can leap, and the `tolerance` argument."""
+
+import numbers
+import weakref
+from typing import Any
+
+from jaxsim.model.definition import Definition
+from jaxsim.model.errors import Argument, ModelError
+from jaxsim.model.evaluation import JUMPS
+from jaxsim.model.expression import COMPARISONS, Expression, walk
+from jaxsim.network.propensities import law_inputs
+
+DEFAULT_TOLERANCE, _LEAST_TOLERANCE = 0.03, 1e-6
+MOST_REACTIONS = 1000  # Its exact steps are unrolled, and more would take many minutes to compile.
+
+_obstacles: weakref.WeakKeyDictionary[Definition, str | None] = weakref.WeakKeyDictionary()
+
+
+def read_tolerance(tolerance: Any, algorithm: str) -> float | None:
+    if algorithm != "leap":
+        if tolerance is not None:
+            raise ModelError(
+                Argument("tolerance"),
+                " is for ",
+                Argument("algorithm", "leap"),
+                "; this run is exact",
+            )
+        return None
+    tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
+    if not (isinstance(tolerance, numbers.Real) and _LEAST_TOLERANCE <= float(tolerance) < 1):
+        raise ModelError(
+            Argument("tolerance"),
+            f" must be a plain number from {_LEAST_TOLERANCE:g} to below 1, not {tolerance!r}",
+        )
+    return float(tolerance)
+
+
+def obstacle_to_leaping(definition: Definition) -> str | None:
+    if definition not in _obstacles:
+        _obstacles[definition] = _find_obstacle(definition)
+    return _obstacles[definition]
+
+
+def _find_obstacle(definition: Definition) -> str | None:
+    if len(definition.channels) > MOST_REACTIONS:
+        return f"it has {len(definition.channels):,} reactions, and the most is {MOST_REACTIONS:,}"
+    for channel in definition.channels:
+        if law_inputs(channel, definition)[0]:
+            return f"the propensity of reaction {channel.label!r} reads the time"
+    for trigger in definition.triggers:
+        for node in comparisons_of(trigger.condition, definition.species):
+            if any(each.operators & {*JUMPS, "time"} for each in node.operands):
+                return (
+                    f"event {trigger.label!r} tests {node!r}, in which a count is rounded or "
+                    "compared with the time, and a leap could pass over that"
+                )
+    return None
+
+
+def comparisons_of(formula: Expression, species: Any) -> list[Expression]:
+    """Those within it that read a count."""
+    nodes = walk(formula) if formula.operators & COMPARISONS else ()
+    return [x for x in nodes if x.operator in COMPARISONS and not x.names.isdisjoint(species)]
