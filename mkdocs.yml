@@ -65,6 +65,7 @@ nav:
       - tables.md
   - Scaling up:
       - scaling.md
+      - leaping.md
       - large-networks.md
       - gpu.md
       - performance.md

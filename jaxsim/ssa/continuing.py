@@ -171,6 +171,7 @@ def continuation(program: Program, request: Request, delays: Sequence[Any]) -> C
         was_true,
         from_bits(arrays["window"], dtype),
         _resumed_leaping(program, arrays, same, xp),
+        tuple(arrays["lengths"].T) if program.batched else None,
     )
 
     def entries(queue: int) -> Entry:

@@ -127,6 +127,7 @@ class Resumed(NamedTuple):
     was_true: tuple[Any, ...]
     window: Any
     leaping: Leaping | None = None
+    lengths: tuple[Any, ...] | None = None  # of the queues, if an entry may be a whole batch
 
 
 def blank_entry(program: Program, shape: tuple[int, ...]) -> Entry:
@@ -157,6 +158,7 @@ def start(
     pending = counts[len(program.species) :]
     entry = blank_entry(program, ())
     lengths = [sum((pending[index] for index in members), zero) for members in program.queues]
+    lengths = list(resumed and resumed.lengths or lengths)
     state = State(
         counts=counts,
         variables=variables,

@@ -87,7 +87,8 @@ class LeapingCase:
         """A run that ends as it starts comes first, and does the compiling."""
         given = {**self.arguments, **vars(options)}
         start = np.full(len(given["times"]), float(given.get("t0", 0)))
-        api.simulate(self.model, **given | {"times": start, "progress": None})
+        nothing: dict[str, Any] = {"times": start, "progress": None}
+        api.simulate(self.model, **given | nothing)
         began = time.perf_counter()
         run = jax.block_until_ready(api.simulate(self.model, **given))
         return run, time.perf_counter() - began

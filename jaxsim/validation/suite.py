@@ -80,7 +80,8 @@ def validate(
         algorithm=one_of(algorithm, "algorithm", ALGORITHMS),
         tolerance=read_tolerance(tolerance, algorithm),
     )
-    own = {"params": params, "initial": initial, "t0": t0, "conservation_only": conservation_only}
+    own: dict[str, Any] = {"params": params, "initial": initial, "t0": t0}
+    own["conservation_only"] = conservation_only
     if source is None or isinstance(source, str | os.PathLike):
         given = own | {"times": times is not None, "max_states": max_states != MAX_STATES}
         given |= {"exact_replicates": exact_replicates, "doses": doses}

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import jaxsim as js
 from jaxsim.cli.main import app
-from jaxsim.leap import advice, size
+from jaxsim.leap import advice, firings, size
 
 KEY, SIZE, R = jax.random.key(8), 4096, js.Reaction
 LINEAR = js.Network(
@@ -55,7 +55,7 @@ def test_growth_is_not_biased_and_the_error_falls_with_the_tolerance():
     options = {"params": {"k": 0, "birth": 2}, "initial": {"X": 10**4}, "save_state": True}
     errors = [
         abs(leap(LINEAR, [10], tolerance=each, **options).mean("X")[0] / (1e4 * np.exp(10)) - 1)
-        for each in (0.3, 0.1)
+        for each in (0.1, 0.05)
     ]
     assert errors[0] > 2 * errors[1]
     assert_close(leap(LINEAR, [10], **options)["X"], 1e4 * np.exp(10), 3e4 * np.exp(20))
@@ -221,8 +221,8 @@ def test_validation_rejects_a_leap_that_inflates_the_variance(monkeypatch):
     command = ["validate", "--algorithm", "leap", "--case", "large-immigration"]
     outcome = CliRunner().invoke(app, command)
     assert outcome.exit_code == 0 and "% of the true ones" in outcome.stdout
-    simulate = js.api.simulate
-    monkeypatch.setattr(size, "_MOST_TURNOVER", 3.5)
-    changed = {"tolerance": 0.9, "precision": "double"}
+    simulate, poisson = js.api.simulate, firings.poisson
+    monkeypatch.setattr(firings, "poisson", lambda word, mean: 2 * poisson(word, mean / 2))
+    changed = {"precision": "double"}  # so that it is compiled again
     monkeypatch.setattr(js.api, "simulate", lambda *x, **given: simulate(*x, **given | changed))
     assert CliRunner().invoke(app, command).exit_code == 1
