@@ -10,8 +10,9 @@ from jaxsim.api import load, simulate, solve, trace
 from jaxsim.fitting.api import fit, loss_function
 from jaxsim.fitting.result import Fit
 from jaxsim.model.dde import DDE, History
+from jaxsim.model.doses import Dose, Route
 from jaxsim.model.errors import ModelError, SimulationError
-from jaxsim.model.events import Dose, Event
+from jaxsim.model.events import Event
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.results.histograms import Histogram
@@ -21,6 +22,7 @@ from jaxsim.results.result import LatticeResult, Result, Solution
 from jaxsim.results.state import State
 from jaxsim.results.status import Status
 from jaxsim.ssa.stepper import Stepper
+from jaxsim.subjects.prediction import predict
 from jaxsim.sweeps.running import sweep
 from jaxsim.version import __version__
 
@@ -36,6 +38,7 @@ __all__ = [
     "Network",
     "Reaction",
     "Result",
+    "Route",
     "SimulationError",
     "Solution",
     "State",
@@ -48,6 +51,7 @@ __all__ = [
     "load_result",
     "loss_function",
     "merge",
+    "predict",
     "simulate",
     "solve",
     "sweep",

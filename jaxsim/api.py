@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -20,11 +21,12 @@ from jaxsim.leap.advice import advising
 from jaxsim.leap.stepping import LEAPING
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
 from jaxsim.model.dde import DDE
-from jaxsim.model.errors import Argument, ModelError, Phrase
-from jaxsim.model.events import Dose
+from jaxsim.model.doses import Doses, count_lists
+from jaxsim.model.errors import Argument, ModelError, Phrase, SimulationError
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network, replace
-from jaxsim.network.request import MAX_EVENTS, read_request
+from jaxsim.model.values import is_traced
+from jaxsim.network.request import MAX_EVENTS, Request, read_request
 from jaxsim.readers.files import find_model, is_sbml, read_python
 from jaxsim.results.result import LatticeResult, Result, Solution
 from jaxsim.results.state import State
@@ -110,7 +112,7 @@ class _SimulateOptions(TypedDict, total=False):
     params: Mapping[str, ArrayLike] | None
     initial: Mapping[str, ArrayLike] | None
     pending: Mapping[str, ArrayLike] | None
-    doses: Sequence[Dose] | None
+    doses: Doses | None
     t0: ArrayLike
     save: str
     species: Sequence[str] | None
@@ -145,7 +147,7 @@ def simulate(
     params: Mapping[str, ArrayLike] | None = None,
     initial: Mapping[str, ArrayLike] | None = None,
     pending: Mapping[str, ArrayLike] | None = None,
-    doses: Sequence[Dose] | None = None,
+    doses: Doses | None = None,
     t0: ArrayLike = 0,
     save: str = "paths",
     species: Sequence[str] | None = None,
@@ -174,8 +176,8 @@ def simulate(
         initial: Initial counts, likewise.
         pending: For each delayed reaction, the times of completions already under way at `t0`.
             With a leading replicate axis, fill short rows with `inf`.
-        doses: Boluses of whole molecules. At a tie they follow completions and precede events.
-            With any, the arithmetic is in double precision.
+        doses: Boluses of whole molecules: one list, or a list for each replicate. At a tie they
+            follow completions and precede events. With any, the arithmetic is in double precision.
         t0: The start time.
         save: "paths" keeps every replicate at every output time. For a lattice, "grids" also
             keeps every site and field. "moments" keeps only each quantity's mean, standard
@@ -256,6 +258,7 @@ def simulate(
         state=state,
         save_state=save_state,
         tolerance=tolerance,
+        run_in=functools.partial(_start_of_run_in, model, doses),
     )
     with showing as report:
         if request.tolerance:
@@ -263,6 +266,32 @@ def simulate(
         return simulate_network(
             request, keep(request.times), throw, advising(request.declared, report)
         )
+
+
+def _start_of_run_in(model: Network, doses: Doses | None, request: Request) -> Any:
+    """Early enough for every replicate's mean field to reach its steady state by `t0`.
+
+    It starts a little off the initial counts, since their variance needs time even if they do not.
+    """
+    values, definition = request.values.by_name, request.declared
+    nudges = np.linspace(1.05, 1.2, len(definition.species))
+    options = Options(
+        params={name: values[name] for name in definition.parameters},
+        initial={x: values[x] * by for x, by in zip(definition.species, nudges, strict=True)},
+        t0=request.t0,
+        doses=doses,
+        rtol=1e-5,
+    )
+    try:
+        solution = solve_model(model, request.t0[None], options)
+    except (ModelError, SimulationError) as error:
+        raise ModelError(
+            "a steady dose has a run-in as long as the mean field needs, but ",
+            *error.message.parts[: -1 if isinstance(error, SimulationError) else None],
+        ) from None
+    if is_traced(solution.status):
+        return jnp.where(solution.status.any(), jnp.nan, jnp.array(solution._began).min())
+    return np.asarray(np.asarray(solution._began, float).min())
 
 
 def _refuse_for_lattice(**arguments: Any) -> None:
@@ -282,7 +311,7 @@ def trace(
     params: Mapping[str, ArrayLike] | None = None,
     initial: Mapping[str, ArrayLike] | None = None,
     pending: Mapping[str, ArrayLike] | None = None,
-    doses: Sequence[Dose] | None = None,
+    doses: Doses | None = None,
     t0: ArrayLike = 0,
     precision: str = "single",
     algorithm: str = "auto",
@@ -327,17 +356,21 @@ def trace(
     given["pending"] = pending
     common |= {"doses": doses, "algorithm": algorithm, "max_events": max_events}
     read_network = functools.partial(read_request, stochastic(model), times, **common)
-    request = read_network(replicates=replicates, state=state, **given)
+    run_in = functools.partial(_start_of_run_in, model, doses)
+    request = read_network(replicates=replicates, state=state, run_in=run_in, **given)
     if tracing() or request.traced:
         raise ModelError("trace returns a table, so it cannot run under jit or vmap")
     queued = frozenset(name for name, each in request.pending.items() if each.ndim > 1)
     varied = dict.fromkeys(given, request.values.batched) | {"pending": queued}
     rows = any(name in varied[argument] for argument in given for name in given[argument] or ())
-    if rows or replicates is not None or state is not None and len(state) > 1:
+    lists: Any = count_lists(doses) and doses
+    if rows or lists or replicates is not None or state is not None and len(state) > 1:
         given = _for_one(given, varied, request.replicates, replicate)
+        given["doses"] = lists[replicate - request.first] if lists else doses
         state = state[replicate - request.first] if state is not None and len(state) > 1 else state
     replicate = positive_count(replicate, "replicate", LARGEST_COUNT - 1, smallest=0)
-    alone = read_network(replicates=range(replicate, replicate + 1), state=state, **given)
+    given |= {"state": state, "run_in": lambda _: request.t0}
+    alone = read_network(replicates=range(replicate, replicate + 1), **given)
     return trace_network(alone, last)
 
 
@@ -366,7 +399,7 @@ def solve(
     atol: float | Mapping[str, float] | None = None,
     method: str = "auto",
     gradient: str = "auto",
-    doses: Sequence[Dose] | None = None,
+    doses: Doses | None = None,
     throw: bool = True,
     dense: bool = False,
     max_step: float | None = None,
@@ -391,7 +424,7 @@ def solve(
             again with the second if it turns out to be stiff.
         gradient: How `jax.grad` differentiates the solve: "forward", "reverse", or "auto" for
             the one that costs less.
-        doses: Boluses and infusions.
+        doses: Boluses and infusions: one list, or a list for each member.
         throw: Whether a failed member raises `SimulationError`. If not, and under `jit`, it has
             a nonzero `status`, and NaN from the failure on.
         dense: Whether to keep every step, for the solution's `at` and `trace`.

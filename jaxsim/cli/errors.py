@@ -21,6 +21,8 @@ _OPTIONS = {
     "histogram_times": "--histogram-time",
     "columns": "--column",
     "outputs": "--output",
+    "covariates": "--covariate",
+    "doses": "--dose",
     "state": "--continue",
     "pending": "pending=, from Python",
 }

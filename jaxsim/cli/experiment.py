@@ -21,9 +21,10 @@ from jaxsim.cli import options
 from jaxsim.cli.errors import with_flags
 from jaxsim.cli.options import Precision
 from jaxsim.model.dde import DDE
+from jaxsim.model.doses import FIELDS, Dose
 from jaxsim.model.draws import DRAWS
 from jaxsim.model.errors import ModelError, describe_unknown
-from jaxsim.model.events import FIELDS, Dose, Event
+from jaxsim.model.events import Event
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network, find_reaction, replace
 from jaxsim.model.parsing import Formula
@@ -65,10 +66,10 @@ Doses = Annotated[
 ]
 
 _DRAW = re.compile(rf"\b({'|'.join(DRAWS)})\s*\(")
-_SETTINGS = [field for field in FIELDS if field != "amount"]
+_SETTINGS = [field for field in FIELDS if field != "amount"] + ["steady"]
 _FLAGS = {"settings": "--set", "earlier": "--continue"}
 # A comma that is not before a setting belongs to a formula, as in max(a, b).
-_SEPARATOR = re.compile(r",(?=\s*\w+\s*=(?!=))")
+SEPARATOR = re.compile(r",(?=\s*\w+\s*=(?!=))")
 
 
 def _with_delays(
@@ -151,7 +152,7 @@ def read_regimen(given: Sequence[str], defined: Mapping[str, Any], start: float)
 
 
 def _read_dose(option: str, start: float) -> Dose:
-    parts = [map(str.strip, part.partition("=")) for part in _SEPARATOR.split(option)]
+    parts = [map(str.strip, part.partition("=")) for part in SEPARATOR.split(option)]
     (species, _, amount), *others = parts
     if not (species and amount):
         raise ModelError(
@@ -163,11 +164,13 @@ def _read_dose(option: str, start: float) -> Dose:
             raise ModelError(f"--dose {option!r}: {describe_unknown('setting', name, _SETTINGS)}")
         if name in settings or not text:
             raise ModelError(f"--dose {option!r} must give {name} one value")
-        settings[name] = _value(text)
-    return Dose(settings.pop("time", start), species, _value(amount), **settings)
+        settings[name] = number_or_formula(text)
+    if settings.setdefault("steady", 0) not in (0, 1):
+        raise ModelError(f"--dose {option!r}: steady must be 0 or 1")
+    return Dose(settings.pop("time", start), species, number_or_formula(amount), **settings)
 
 
-def _value(text: str) -> float | str:
+def number_or_formula(text: str) -> float | str:
     """A parameter may be called `inf`, so words are left to the formula parser."""
     if not text.isidentifier():
         with contextlib.suppress(ValueError):
@@ -178,6 +181,7 @@ def _value(text: str) -> float | str:
 def spell_dose(dose: Dose) -> str:
     """As `--dose` takes it."""
     given = {name: getattr(dose, name) for name in _SETTINGS}
+    given |= {"steady": 1 if dose.steady else None}
     settings = [(k, v) for k, v in given.items() if v is not None and (k, v) != ("duration", 0)]
     return ",".join(
         f"{name}={str(value).removesuffix('.0')}"

@@ -11,9 +11,10 @@ import jax
 import typer
 
 from jaxsim.api import continuous, read_source
-from jaxsim.cli import experiment, options, output
+from jaxsim.cli import experiment, options, output, tables
 from jaxsim.cli.errors import with_flags
 from jaxsim.cli.solve import Method
+from jaxsim.cli.tables import once, pairs_of, read_columns, read_outputs, repeated
 from jaxsim.ensemble.progress import progress_bar
 from jaxsim.fitting import api
 from jaxsim.fitting.result import Fit
@@ -28,47 +29,37 @@ SUFFIXES = (".csv", ".json")
 _FORMAT_VERSION = 1
 
 
-def _repeated(flag: str, form: str, meaning: str) -> Any:
-    return typer.Option(flag, metavar=form, help=f"{meaning} Repeatable.")
-
-
 def fit(
     source: options.Model,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="A CSV, TSV or xlsx file.")],
     free: Annotated[
-        list[str], _repeated("--free", "NAME=LOW:HIGH", "Estimate a parameter or an initial value.")
+        list[str], repeated("--free", "NAME=LOW:HIGH", "Estimate a parameter or an initial value.")
     ],
     starts: Annotated[int, typer.Option(metavar="N", min=1, help="Starting points.")] = 16,
     seed: options.Seed = 0,
     settings: options.Settings = None,
-    columns: Annotated[
-        list[str] | None,
-        _repeated(
-            "--column",
-            "ROLE=TITLE",
-            "Say which column is the time, name, value, sigma, subject, amount or duration.",
-        ),
-    ] = None,
+    columns: tables.Columns = None,
     outputs: Annotated[
         list[str] | None,
-        _repeated("--output", "[DATA=]NAME", "Fit this output, which the table may call DATA."),
+        repeated(
+            "--output", "[DATA=]NAME", "Fit this output or formula, which the table may call DATA."
+        ),
     ] = None,
     rows: Annotated[
-        list[str] | None, _repeated("--rows", "COLUMN=VALUE|LOW:HIGH", "Use only these rows.")
+        list[str] | None, repeated("--rows", "COLUMN=VALUE|LOW:HIGH", "Use only these rows.")
     ] = None,
     error: Annotated[
         list[str] | None,
-        _repeated(
+        repeated(
             "--error",
             "[NAME=]KIND",
-            "known, additive, proportional, combined or lognormal. "
+            "known, additive, proportional, combined, combined1 or lognormal. "
             "By default known where the table has SDs, and otherwise additive.",
         ),
     ] = None,
     dose: experiment.Doses = None,
-    dosed: Annotated[
-        str | None, typer.Option(metavar="SPECIES", help="Where the table's doses go.")
-    ] = None,
+    dosed: tables.Dosed = None,
+    covariates: tables.Covariates = None,
     dose_lag: Annotated[
         str | None, typer.Option(metavar="NAME", help="A parameter that delays the table's doses.")
     ] = None,
@@ -95,9 +86,7 @@ def fit(
     options.check_destinations(None, plot, None)
     if out is not None:
         check_destination(out, SUFFIXES)
-        target, table = out.expanduser(), data.expanduser()
-        if target.exists() and table.exists() and target.samefile(table):
-            raise ModelError(f"--out {out} would overwrite the data")
+        tables.refuse_overwriting(out, data)
     bounds = read_free(free)
     # The model file is read inside too, or the JAX arrays that it makes would be rounded.
     with jax.enable_x64(True):
@@ -119,7 +108,8 @@ def fit(
             params=params,
             initial=initial,
             doses=regimen,
-            dosed=dosed,
+            dosed=tables.read_dosed(dosed or []),
+            covariates=tables.read_covariates(covariates or []),
             dose_lag=dose_lag,
             t0=start,
             iterations=iterations,
@@ -163,25 +153,6 @@ def _intervals(found: Fit) -> dict[str, tuple[float, float]]:
     return intervals
 
 
-def _pairs(given: Sequence[str], flag: str, form: str) -> list[tuple[str, str]]:
-    pairs = []
-    for option in given:
-        name, equals, text = (part.strip() for part in option.partition("="))
-        if not (name and equals):
-            raise ModelError(f"{flag} needs {form}, not {option!r}")
-        pairs.append((name, text))
-    return pairs
-
-
-def _once(pairs: Sequence[tuple[str, Any]], flag: str) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in found:
-            raise ModelError(f"{flag} is given twice for {name!r}")
-        found[name] = value
-    return found
-
-
 def _range(text: str) -> tuple[float, float] | None:
     try:
         low, high = map(float, text.split(":"))
@@ -192,31 +163,16 @@ def _range(text: str) -> tuple[float, float] | None:
 
 def read_free(given: Sequence[str]) -> dict[str, tuple[float, float]]:
     form, free = "NAME=LOW:HIGH, as in --free tau=1:20", []
-    for name, text in _pairs(given, "--free", form):
+    for name, text in pairs_of(given, "--free", form):
         if (bounds := _range(text)) is None:
             raise ModelError(f"--free needs {form}, not {f'{name}={text}'!r}")
         free.append((name, bounds))
-    return _once(free, "--free")
-
-
-def read_columns(given: Sequence[str]) -> dict[str, Any]:
-    pairs = _pairs(given, "--column", "ROLE=TITLE, as in --column time=day")
-    return _once([(role, title or None) for role, title in pairs], "--column")
-
-
-def read_outputs(given: Sequence[str]) -> dict[str, str] | None:
-    pairs = []
-    for option in given:
-        name, equals, output = (part.strip() for part in option.rpartition("="))
-        if not output or (equals and not name):
-            raise ModelError(f"--output needs NAME or DATA=NAME, not {option!r}")
-        pairs.append((name or output, output))
-    return _once(pairs, "--output") or None
+    return once(free, "--free")
 
 
 def read_rows(given: Sequence[str]) -> dict[str, Any]:
     rows: dict[str, Any] = {}
-    for title, text in _pairs(given, "--rows", "COLUMN=VALUE or COLUMN=LOW:HIGH"):
+    for title, text in pairs_of(given, "--rows", "COLUMN=VALUE or COLUMN=LOW:HIGH"):
         bounds = _range(text)
         if title in rows and (bounds or isinstance(rows[title], tuple)):
             raise ModelError(f"--rows takes one range, or any number of values, for {title!r}")
@@ -228,7 +184,7 @@ def read_errors(given: Sequence[str]) -> str | dict[str, str] | None:
     if len(given) == 1 and "=" not in given[0]:
         return given[0].strip()
     form = "one KIND for all, or NAME=KIND for each output"
-    return _once(_pairs(given, "--error", form), "--error") or None
+    return once(pairs_of(given, "--error", form), "--error") or None
 
 
 def save_fit(

@@ -8,7 +8,7 @@ import numpy as np
 import typer
 
 from jaxsim.cli.experiment import spell_dose
-from jaxsim.model.events import Dose
+from jaxsim.model.doses import Dose
 from jaxsim.results import host
 from jaxsim.results.base import Ensemble, Run
 from jaxsim.results.plots import save_figure

@@ -21,8 +21,8 @@ import typer
 
 from jaxsim.backend.devices import cores, default_device
 from jaxsim.ensemble.progress import Progress, part_of
+from jaxsim.model.doses import Dose
 from jaxsim.model.errors import ModelError, SimulationError
-from jaxsim.model.events import Dose
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network
 from jaxsim.readers.files import find_model

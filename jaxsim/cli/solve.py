@@ -2,24 +2,32 @@
 
 import enum
 import time
-from typing import Annotated
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, Any
 
 import jax
 import numpy as np
 import typer
 
 from jaxsim import api
-from jaxsim.backend.devices import platform_of
-from jaxsim.cli import options, output
+from jaxsim.backend.devices import away_from_tpu, platform_of
+from jaxsim.cli import options, output, tables
 from jaxsim.cli.experiment import Experiment, gathering
 from jaxsim.cli.options import Precision
 from jaxsim.dde.solving import MAX_STEPS, system_for
 from jaxsim.dde.systems import problem_for
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.dde import DDE
+from jaxsim.model.errors import ModelError, require_known
 from jaxsim.model.network import Network
+from jaxsim.results.atomic import check_destination, replacing
+from jaxsim.results.csv import write_table
 from jaxsim.results.names import ModelNames
 from jaxsim.results.plots import check_shown
+from jaxsim.subjects.prediction import RTOL, prepare
+
+_MOST_OUTPUTS_SHOWN = 20
 
 
 class Method(enum.StrEnum):
@@ -59,23 +67,49 @@ def solve(
         int, typer.Option(metavar="N", min=1, max=LARGEST_COUNT, help="Fail after this many steps.")
     ] = MAX_STEPS,
     precision: Annotated[Precision, typer.Option(help="The arithmetic.")] = Precision.double,
+    table: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Predict each row of a dosing table: CSV, TSV or xlsx."),
+    ] = None,
+    dosed: tables.Dosed = None,
+    covariates: tables.Covariates = None,
+    outputs: Annotated[
+        list[str] | None,
+        tables.repeated("--output", "[TITLE=]FORMULA", "With --table, a column to add."),
+    ] = None,
+    columns: tables.Columns = None,
 ) -> None:
     """Solve a delay equation, or the mean field of a network."""
     options.check_destinations(out, plot, show)
+    solver: dict[str, Any] = {"method": method.value, "rtol": rtol, "atol": atol}
+    solver |= {"max_step": max_step, "max_steps": max_steps}
+    if table is not None:
+        unused = {"--until": experiment.until, "--points": experiment.points}
+        unused |= {"--precision single": precision is Precision.single or None}
+        for flag in (flag for flag, value in unused.items() if value is not None):
+            raise ModelError(f"{flag} cannot be given with --table")
+        if out is not None:
+            check_destination(out, (".csv",))
+            tables.refuse_overwriting(out, table)
+        reading = {
+            "dosed": tables.read_dosed(dosed or []),
+            "covariates": tables.read_covariates(covariates or []),
+            "outputs": tables.read_outputs(outputs or []),
+            "columns": tables.read_columns(columns or []),
+            "solver": solver | {"rtol": RTOL if rtol is None else rtol},
+        }
+        with away_from_tpu("predict"), jax.enable_x64(True):
+            return _predict(experiment, table, reading, out, plot, show)
+    given = {"--dosed": dosed, "--covariate": covariates, "--output": outputs, "--column": columns}
+    for flag in filter(given.get, given):
+        raise ModelError(f"{flag} needs --table")
     # The model file is read inside too, or the JAX arrays that it makes would be rounded.
     with jax.enable_x64(precision is Precision.double):
         arguments = experiment.arguments()
         if show:
             _check_shown(arguments["model"], show)
         began = time.perf_counter()
-        solution = api.solve(
-            **arguments,
-            method=method.value,
-            rtol=rtol,
-            atol=atol,
-            max_step=max_step,
-            max_steps=max_steps,
-        )
+        solution = api.solve(**arguments, **solver)
         headline = (
             f"{arguments['model'].name}: {int(solution.steps):,} steps in "
             f"{time.perf_counter() - began:.1f} s on {platform_of(solution.status)}, "
@@ -90,6 +124,37 @@ def solve(
             *output.stop_lines(solution),
         ]
         output.deliver(solution, lines, out, plot, show)
+
+
+def _predict(
+    experiment: Experiment,
+    table: Path,
+    reading: dict[str, Any],
+    out: Path | None,
+    plot: Path | None,
+    show: list[str] | None,
+) -> None:
+    arguments = experiment.arguments()
+    del arguments["times"]
+    # The table's doses replace the model file's, which would otherwise be given as well.
+    arguments["doses"] = arguments["doses"] if experiment.dose or not reading["dosed"] else []
+    prediction = prepare(table=table, **arguments, **reading)
+    require_known(show or (), prediction.outputs, "output", "--show")
+    frame, records = prediction.as_table(table, progress=True), prediction.records
+
+    def save(path: Path) -> None:
+        with replacing(path) as draft:
+            write_table(frame, draft)
+
+    ranges = [[x, f"{frame[x].min():.6g}", f"{frame[x].max():.6g}"] for x in prediction.outputs]
+    lines = [
+        f"{arguments['model'].name}: {output.counted(len(frame), 'row')} of "
+        f"{output.counted(len(records.subjects), 'subject')}",
+        *output.dose_lines(arguments["doses"]),
+        *output.aligned([["", "min", "max"], *ranges[:_MOST_OUTPUTS_SHOWN]]),
+        *records.sheet.notes,
+    ]
+    output.deliver(SimpleNamespace(save=save, plot=prediction.plot), lines, out, plot, show)
 
 
 def _cells(name: str, curves: np.ndarray) -> list[str]:

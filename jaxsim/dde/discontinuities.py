@@ -17,12 +17,11 @@ import numpy as np
 from jax import lax
 
 from jaxsim.backend.control import choose
+from jaxsim.dde.dosing import Dosing, Given, Jump, earliest
 from jaxsim.dde.evaluation import STAGES, Dynamics, Evaluation, Notes
 from jaxsim.dde.past import Breakpoint, Segment, Store, line, tie
 from jaxsim.dde.problem import Inputs, Task
 from jaxsim.dde.recording import Reads
-from jaxsim.model.evaluation import evaluate
-from jaxsim.model.events import requirements
 from jaxsim.model.values import Array, PyTree
 
 SMOOTH = 99  # the order of what is no discontinuity
@@ -38,93 +37,37 @@ class Stop(NamedTuple):
     time: jax.Array
     order: jax.Array
     cursors: jax.Array
-    given: jax.Array
-    bolus: Any
+    given: Given
+    jump: Jump
 
 
 class Schedule:
     """The discontinuities whose times are known ahead.
 
-    In its methods, `given` counts how often each dose has started and how often it has ended.
     `cursors` has, for each lag, the number of the next breakpoint that it will reach.
     """
 
     def __init__(self, task: Task, inputs: Inputs, lags: jax.Array, end: jax.Array) -> None:
         self.task, self.lags, self.end, self.t0 = task, lags, end, inputs.t0
-        self.doses = dict(inputs.doses)
-        for field, index, formula in task.dose_formulas:
-            value = evaluate(
-                formula, inputs.params | inputs.dose_numbers, None, jnp, task.problem.dtype
-            )
-            here = np.arange(len(task.dosed)) == index
-            self.doses[field] = jnp.where(here, value, self.doses[field])
+        self.dosing = Dosing(task.problem, inputs, end)
         # A kink that is read through a derivative, or differentiated twice, acts as a jump.
         needs_kinks = task.problem.neutral.any() or len(task.directions) > 1
         self.highest_order = max(_highest_order(len(lags)), int(needs_kinks))
 
-    def is_valid(self) -> jax.Array:
-        if not self.task.dosed:
-            return jnp.bool_(True)
-        checks = requirements(self.doses, self.t0 - tie(0, self.t0), jnp).values()
-        return jnp.stack([valid for valid, _ in checks]).all()
-
-    def _spread(self, amounts: jax.Array) -> jax.Array:
-        components = np.arange(self.task.problem.states.size)[:, None]
-        return jnp.where(components == np.array([self.task.dosed]), amounts[None], 0).sum(1)
-
-    def infusion(self, given: jax.Array) -> Any:
-        if not self.task.dosed:
-            return 0
-        # Over the length that the clock gives it, so that rounding does not change the amount.
-        start, finish = self._times(jnp.stack([given[1], given[1]]))
-        running = jnp.where(self._slow(), given[0] - given[1], 0).astype(start.dtype)
-        rates = self.doses["amount"] / jnp.where(running > 0, finish - start, 1)
-        return self._spread(rates * running)
-
-    def _slow(self) -> jax.Array:
-        """An infusion that is too brief for the clock is a bolus at its middle."""
-        doses = self.doses
-        repeats = jnp.where(doses["count"] > 1, (doses["count"] - 1) * doses["every"], 0)
-        return doses["duration"] > 8 * tie(
-            jnp.minimum(doses["time"] - self.t0 + repeats, self.end), 0
-        )
-
-    def _times(self, given: jax.Array) -> jax.Array:
-        """When each dose next starts, and when it next ends."""
-        first, duration = self.doses["time"] - self.t0, self.doses["duration"]
-        offsets = jnp.stack([jnp.where(self._slow(), 0, duration / 2), duration])
-        return (first[None] + given.astype(first.dtype) * self.doses["every"][None]) + offsets
-
-    def doses_given(self, before: jax.Array, after: jax.Array) -> tuple[Any, Any]:
-        """The time and the bolus of the stop that changed `given` in this way, or zeros."""
-        if not self.task.dosed:
-            return 0, 0
-        chosen = after != before
-        time = jnp.where(chosen, self._times(before), 0).sum()
-        return time, self._bolus(chosen)
-
-    def _bolus(self, chosen: jax.Array) -> jax.Array:
-        return self._spread(jnp.where(chosen[0] & ~self._slow(), self.doses["amount"], 0))
-
-    def next_stop(self, store: Store, cursors: jax.Array, given: jax.Array) -> Stop:
-        stop = Stop(self.end, jnp.int32(SMOOTH), cursors, given, 0.0)
-        if self.task.dosed:
-            doses, count = self.doses, given.astype(self.end.dtype)
-            slow, times = self._slow(), self._times(given)
-            open_ = (count < doses["count"][None]) & jnp.stack([jnp.ones_like(slow), slow])
-            time, chosen = _earliest(jnp.where(open_, times, jnp.inf))
-            bolus = self._bolus(chosen)
-            order = jnp.any(chosen & slow[None]).astype(jnp.int32)
-            stop = stop._replace(bolus=jnp.zeros_like(bolus))
-            stop = choose(time < stop.time, Stop(time, order, cursors, given + chosen, bolus), stop)
+    def next_stop(self, store: Store, cursors: jax.Array, given: Given) -> Stop:
+        nothing = self.dosing.nothing
+        stop = Stop(self.end, jnp.int32(SMOOTH), cursors, given, nothing)
+        for dose in self.dosing.next(given):
+            own = Stop(dose.time, dose.order, cursors, dose.given, dose.jump)
+            stop = choose(own.time < stop.time, own, stop)
         if self.task.problem.fixed_lags.any():
             breakpoints = store.breakpoint(cursors)
             ahead = self.task.problem.fixed_lags & (cursors < store.breakpoints_stored)
-            time, chosen = _earliest(jnp.where(ahead, breakpoints.time + self.lags, jnp.inf))
+            time, chosen = earliest(jnp.where(ahead, breakpoints.time + self.lags, jnp.inf))
             orders = order_after(breakpoints.order, self.task.problem.neutral)
             order = jnp.where(chosen, orders, 0).sum(dtype=jnp.int32)
             stop = choose(
-                time < stop.time, Stop(time, order, cursors + chosen, given, 0 * stop.bolus), stop
+                time < stop.time, Stop(time, order, cursors + chosen, given, nothing), stop
             )
         return stop
 
@@ -147,14 +90,6 @@ def _highest_order(lags: int) -> int:
 def order_after(order: jax.Array, neutral: np.ndarray) -> jax.Array:
     """A lag smooths a breakpoint by one order, unless it reads the derivative."""
     return jnp.where(neutral, jnp.maximum(order, 1), order + 1) if neutral.any() else order + 1
-
-
-def _earliest(times: jax.Array) -> tuple[jax.Array, jax.Array]:
-    flat = times.ravel()
-    first = lax.argmin(lax.stop_gradient(flat), 0, jnp.int32) if flat.size > 1 else 0
-    return flat[first], jnp.asarray(np.arange(flat.size, dtype=np.int32) == first).reshape(
-        times.shape
-    )
 
 
 class Flip(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxsim.dde.loop import Ending
 from jaxsim.dde.problem import Problem, Task
+from jaxsim.dde.steady import MOST_INTERVALS
 from jaxsim.model.errors import Argument, Message, Phrase, PythonOnly, SimulationError
 from jaxsim.model.values import Array
 from jaxsim.network.timed_events import BAD_DELAY, ENDLESS
@@ -68,6 +69,11 @@ def describe_failure(task: Task, ending: Ending, t0: Array, max_steps: int, meth
                 ", or none to have it chosen.",
             )
         ),
+        Status.NO_STEADY_STATE: (
+            f"its doses have no steady state, or none within {MOST_INTERVALS:,} intervals. A state "
+            "that only accumulates, such as an AUC, has none; nor has a drug that is given faster "
+            "than it can be cleared, or a model that oscillates by itself."
+        ),
         Status.EVENT_LOOP: f"{ENDLESS}.",
         Status.BAD_EVENT_DELAY: f"an event {BAD_DELAY}.",
         Status.BAD_ARGUMENT: Message(
@@ -80,7 +86,7 @@ def describe_failure(task: Task, ending: Ending, t0: Array, max_steps: int, meth
         )
     return Message(
         Phrase(f"member {member}"),
-        f" failed at t = {start[0] + times[member]:.7g}: ",
+        f" failed at t = {start[member % len(start)] + times[member]:.7g}: ",
         causes[Status(statuses[member])],
         PythonOnly(
             " With throw=False the other members are kept, and `status` marks the failed ones."

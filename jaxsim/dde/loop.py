@@ -12,6 +12,7 @@ from jaxsim.backend.control import anywhere, choose
 from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.dde import step
 from jaxsim.dde.discontinuities import Schedule
+from jaxsim.dde.dosing import none_given
 from jaxsim.dde.error_control import smallest_rtol
 from jaxsim.dde.evaluation import Dynamics, Moment, Notes
 from jaxsim.dde.past import Breakpoint, Perturbation, Store, empty_store, line, tie
@@ -40,6 +41,7 @@ class Solved(NamedTuple):
     values: jax.Array  # (outputs, states and then derived outputs)
     store: Store | None
     ending: Ending
+    largest: jax.Array | None = None  # of each state, by which a steady state is judged
 
 
 class _Carry(NamedTuple):
@@ -80,7 +82,8 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
         time = lax.stop_gradient(position.time)
         ending = Ending(position.status, time, position.attempts, store.stored, recorded)
         kept = store.with_latest(position.segment, position.breakpoint) if task.dense else None
-        return Solved(values[:-1], kept, ending)
+        largest = lax.stop_gradient(position.largest) if inputs.doses.steady else None
+        return Solved(values[:-1], kept, ending, largest)
 
     if not task.one_kernel:
         return run(inputs)
@@ -127,10 +130,9 @@ def begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule]
     last = lax.stop_gradient(inputs.outputs[-1])
     schedule = Schedule(task, inputs, found.notes.lags, last + 4 * _simultaneous(last, inputs.t0))
     rtol, atol, longest = inputs.settings
+    valid = True if inputs.doses.valid is None else inputs.doses.valid != 0
     faults = {
-        Status.BAD_ARGUMENT: ~(
-            in_order(inputs.outputs, time) & schedule.is_valid() & (longest > 0)
-        ),
+        Status.BAD_ARGUMENT: ~(in_order(inputs.outputs, time) & valid & (longest > 0)),
         Status.TOLERANCE_NOT_MET: ~(rtol >= smallest_rtol(dtype)) | jnp.any(atol < 0),
         Status.NEGATIVE_LAG: jnp.any(~(found.notes.lags >= 0)),
         Status.STEP_LIMIT: inputs.max_steps == 0,  # a member that is not wanted
@@ -151,7 +153,7 @@ def begin(task: Task, inputs: Inputs, store: Store) -> tuple[Position, Schedule]
         hints=cursors,
         modes=lax.stop_gradient(found.switches.value),
         queue=empty_queue(problem.events, was_true, dtype) if problem.events else None,
-        given=jnp.zeros((2, len(task.dosed)), jnp.int32),
+        given=none_given(inputs.doses),
         largest=nothing,
         noise=nothing,
         lost=nothing if dtype == np.float32 else None,

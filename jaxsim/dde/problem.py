@@ -11,9 +11,9 @@ import numpy as np
 
 from jaxsim.backend.compilers import Compiler
 from jaxsim.dde.recording import Reads
+from jaxsim.dde.regimen import Regimen
 from jaxsim.model.dde import Layout
 from jaxsim.model.definition import ParsedEvent
-from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array
 
 
@@ -76,8 +76,6 @@ class Task:
     stiff: bool
     capacity: int  # a power of two
     dense: bool
-    dosed: tuple[int, ...]  # the component of each dose
-    dose_formulas: tuple[tuple[str, int, Expression], ...]  # a field, a dose, and its value
     lockstep: bool = False  # an accelerator's form: few loops, which members share under `vmap`
     one_kernel: bool = False
     compiler: Compiler | None = None  # of a kernel in which each member is a thread
@@ -96,8 +94,7 @@ class Inputs(NamedTuple):
     params: dict[str, Any]
     initial: dict[str, Any]
     closed: Closed
-    doses: dict[str, Any]
-    dose_numbers: dict[str, Any]  # those that are traced, which formulas read by name
+    doses: Regimen
     t0: Any
     outputs: Any
     settings: (

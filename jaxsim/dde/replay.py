@@ -278,7 +278,7 @@ class Replay:
             before.cursors,
             before.modes,
             task.lockstep,
-            schedule.infusion(before.given),
+            schedule.dosing.infusion(before.given),
             perturbations=for_stages,
         )
         notes = Notes(before.hints, lax.stop_gradient(schedule.lags), no, no)
@@ -303,7 +303,7 @@ class Replay:
         if problem.has_crossings or problem.events:
             quiet = size, assigned, queue
             size, assigned, queue = lax.cond(taken.flips | taken.fires, act, lambda: quiet)
-        dosed_at, bolus = schedule.doses_given(before.given, after.given)
+        dosed_at, jump = schedule.dosing.between(before.given, after.given)
         room = dosed_at + jnp.where(crossed, edge + schedule.lags, 0).sum() - time
         size += entry.segment.size + jnp.where(taken.lands, room - lax.stop_gradient(room), 0)
         guess = Segment(time, size, jnp.concatenate([state[None], higher_terms]))
@@ -313,7 +313,7 @@ class Replay:
             replace(held, loose=before.loose) if problem.switches else held,
             Sweep(guess, nothing, nothing, notes, nothing),
         )
-        end, reached = time + size, segment.end + bolus
+        end, reached = time + size, jump.of(segment.end)
         if problem.has_crossings:
             offset = after.time - before.time
             end, reached = choose(

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from jaxsim.backend.devices import away_from_tpu, default_device, require_memory, tracing
 from jaxsim.dde import derivatives, mean_field, systems
 from jaxsim.dde.batches import Batch
+from jaxsim.dde.covariates import with_listed_states
 from jaxsim.dde.dense import Steps
 from jaxsim.dde.error_control import smallest_rtol
 from jaxsim.dde.failures import check_single_precision, describe_failure
@@ -23,6 +24,8 @@ from jaxsim.dde.formulas import with_events
 from jaxsim.dde.loop import Solved
 from jaxsim.dde.past import TERMS
 from jaxsim.dde.problem import Inputs, Problem, Task
+from jaxsim.dde.regimen import Ready, Regimen, made_ready, regimen_of
+from jaxsim.dde.steady import solve_from_steady_state, started_earlier
 from jaxsim.dde.switching import can_switch
 from jaxsim.dde.systems import System, problem_for
 from jaxsim.ensemble.driver import with_growing_buffer
@@ -30,6 +33,7 @@ from jaxsim.ensemble.progress import Progress
 from jaxsim.model import expression as ex
 from jaxsim.model.arguments import one_of, output_times, padded_outputs, positive_count
 from jaxsim.model.dde import DDE
+from jaxsim.model.doses import Doses, ParsedDose, count_lists, read_doses
 from jaxsim.model.errors import (
     Argument,
     Message,
@@ -38,11 +42,9 @@ from jaxsim.model.errors import (
     SimulationError,
     require_known,
 )
-from jaxsim.model.events import FIELDS, Dose, check_dose, read_doses
 from jaxsim.model.network import Network
 from jaxsim.model.values import (
     Array,
-    Values,
     as_numbers,
     compute,
     is_traced,
@@ -87,18 +89,20 @@ class Options:
 
     params: Mapping[str, ArrayLike] | None = None
     initial: Mapping[str, ArrayLike] | None = None
-    t0: ArrayLike = 0
+    t0: Any = 0
     rtol: float | None = None
     atol: float | Mapping[str, float] | None = None
     method: str = "auto"
     gradient: str = "auto"
-    doses: Sequence[Dose] | None = None
+    doses: Doses | Regimen | None = None
     throw: bool = True
     dense: bool = False
     max_step: float | None = None
     max_steps: int = MAX_STEPS
     capacity: int | None = None
     progress: Progress | None = None
+    # For the subjects of a table: the rank of each output. They also have their own times and `t0`.
+    ranks: Any = None
 
 
 def solve_model(model: Network | DDE, times: ArrayLike, options: Options) -> Solution:
@@ -106,36 +110,47 @@ def solve_model(model: Network | DDE, times: ArrayLike, options: Options) -> Sol
 
     Real networks span more orders of magnitude, in amounts and in rates, than a single float can.
     """
-    wanted, doses = jnp.result_type(float), options.doses
+    wanted, system, regimen = jnp.result_type(float), system_for(model), options.doses
+    parsed: list[ParsedDose] = []
+    if not isinstance(regimen, Regimen):
+        parsed = read_doses(regimen, system.species, system.constants)
+        regimen = regimen_of(parsed)
     if wanted == np.float32 and isinstance(model, Network) and not tracing():
-        listed = doses if isinstance(doses, list | tuple) else [doses]
-        numbers = [getattr(dose, "__dict__", None) for dose in listed]
         functions = any("function" in each.law.operators for each in model._definition.channels)
-        if not (functions or is_traced(times, vars(options), numbers)):
+        if not (functions or is_traced(times, vars(options) | {"doses": regimen})):
             with jax.enable_x64(True):
-                return _solve(model, times, wanted, options)
-    return _solve(model, times, wanted, options)
+                return _solve(model, times, wanted, options, regimen, parsed)
+    return _solve(model, times, wanted, options, regimen, parsed)
 
 
 def _solve(
-    model: Network | DDE, asked: ArrayLike, returned: DTypeLike, options: Options
+    model: Network | DDE,
+    asked: Any,
+    returned: DTypeLike,
+    options: Options,
+    regimen: Regimen,
+    parsed: Sequence[ParsedDose],
 ) -> Solution:
     system, dtype = system_for(model), jnp.result_type(float)
-    times, t0 = output_times(asked, options.t0)
+    own_times = options.ranks is not None
+    times, t0 = (asked, options.t0) if own_times else output_times(asked, options.t0)
     overrides = read_overrides(
         options.params, options.initial, system.parameters, system.species, system.rules
     )
     system = system_for(model, overrides)
+    check_targets(system, regimen)
+    system = with_listed_states(system, regimen.infused, regimen.varying, overrides)
     problem, closed = problem_for(system, dtype)
-    values = resolve(system.declared, overrides, t0)
+    values = resolve(
+        system.declared, overrides, t0, len(times) if own_times else count_lists(options.doses)
+    )
     for condition, fault in system.conditions:
         holds = compute(condition, values.by_name, t0)
         if not is_traced(holds) and not holds.all():
             raise ModelError(fault)
     method, gradient = _method(options.method, problem), _gradient_mode(options)
     stiff = method == "stiff"
-    listed = read_doses(options.doses, system.species, system.steady)
-    dosed, formulas, table, traced_numbers, given_doses = _dose_table(problem, listed, values, t0)
+    ready = made_ready(regimen, values, t0, dtype)
 
     def cast(value: Array) -> Any:
         # A copy, since JAX 0.10 fails on a mapped NumPy array that reaches a custom derivative.
@@ -145,21 +160,29 @@ def _solve(
     starts = system.starts | system.hidden_from_functions & values.overridden
     started = {name: values.by_name[name] for name in starts}
     settings = _settings(problem, times, t0, options.rtol, options.atol, options.max_step)
-    outputs, width = times - t0, problem.states.size + problem.observed.size
-    if not (tracing() or is_traced(outputs, values.by_name, traced_numbers, closed)):
+    outputs, count = times - t0[..., None], times.shape[-1]
+    width = problem.states.size + problem.observed.size
+    if not (own_times or tracing() or is_traced(outputs, values.by_name, regimen, closed)):
         room = padded_outputs(times, (values.size or 1) * width * dtype.itemsize)
-        outputs = np.concatenate([outputs, np.full(room - len(times), outputs[-1])])
-    numbers = jax.tree.map(cast, (shown, started, table, traced_numbers, t0, outputs, settings))
+        outputs = np.concatenate([outputs, np.full(room - count, outputs[-1])])
+    numbers = jax.tree.map(cast, (shown, started, ready.regimen, t0, outputs, settings))
     limit = np.int32(positive_count(options.max_steps, "max_steps"))
     inputs = Inputs._make(
         [*numbers[:2], closed, *numbers[2:], limit, np.bool_(method == "auto"), None]
     )
+    if values.size and (own_times or regimen.steady):
+        inputs = _with_own_times(inputs, values.size)
     rows = jax.tree.map(lambda _: False, inputs)._replace(
         params={name: name in values.batched for name in shown},
         initial={name: name in values.batched for name in started},
+        doses=inputs.doses.rows(),
+        **dict.fromkeys(("t0", "outputs", "max_steps"), bool(inputs.t0.ndim)),
     )
+    if values.size and not any(jax.tree.leaves(rows)):  # Every member's list of doses is empty.
+        inputs = _with_own_times(inputs, values.size)
+        rows = rows._replace(t0=True, outputs=True, max_steps=True)
     require_memory(
-        (values.size or 1) * len(times) * width * dtype.itemsize, "ask for fewer members or times"
+        (values.size or 1) * count * width * dtype.itemsize, "ask for fewer members or times"
     )
     capacity, dense = options.capacity, options.dense
     has_rows = tuple(jax.tree.leaves(rows))
@@ -170,8 +193,6 @@ def _solve(
         stiff,
         _first_capacity(problem, capacity, dense, inputs),
         bool(dense),
-        dosed,
-        formulas,
     )
     needs_double = (
         "double precision" if dtype == np.float64 else "the stiff method" if stiff else None
@@ -180,21 +201,21 @@ def _solve(
     largest = _LARGEST_CAPACITY if capacity is None else task.capacity
     batch = Batch(task, has_rows, _self_test, switches, gradient, largest)
     with away_from_tpu(needs_double):
-        task, solved = _until_it_fits(batch, inputs, options, values.size or 1)
+        task, solved, inputs = _until_it_fits(batch, inputs, ready, options, values.size or 1)
     status = _known(solved.ending.status)
     # Single precision cannot resolve a fast transient that begins late, as after a dose.
     too_coarse = switches and dtype == np.float32 and np.any(status == Status.TOLERANCE_NOT_MET)
     if too_coarse and not is_traced(inputs):
         with jax.enable_x64(True):
-            return _solve(model, asked, returned, options)
+            return _solve(model, asked, returned, options, regimen, parsed)
     if options.throw and status is not None and status.any():
-        message = describe_failure(task, solved.ending, t0, options.max_steps, method)
+        message = describe_failure(task, solved.ending, inputs.t0, options.max_steps, method)
         raise SimulationError(message, replicate=int(np.flatnonzero(status)[0]))
     found, recorded = solved.values, solved.ending.recorded
     if dtype != returned:
         check_single_precision(problem, system.internal, np.asarray(found), options.throw)
-    if len(outputs) > len(times) or dtype != returned:
-        found, recorded = _trimmed(found, recorded, len(times), returned)
+    if outputs.shape[-1] > count or dtype != returned:
+        found, recorded = _trimmed(found, recorded, count, returned)
     given = shown | started
     return Solution(
         times=times,
@@ -203,7 +224,8 @@ def _solve(
         t0=t0,
         params={name: values.by_name[name] for name in system.parameters},
         _initial={name: given[name] for name in system.species if name in given},
-        _doses=given_doses,
+        _doses=tuple({x.species: x.recorded(values.by_name, t0)} for x in parsed),
+        _began=inputs.t0 if regimen.steady else None,
         _values=found,
         _recorded=recorded,
         _tolerances=inputs.settings,
@@ -257,7 +279,7 @@ def _settings(
     problem: Problem, times: Array, t0: Array, rtol: Any, atol: Any, max_step: Any
 ) -> list[Any]:
     double = problem.dtype == np.float64
-    span = times[-1] - t0
+    span = (times[..., -1] - t0).max()
     if max_step is None:
         # A system at rest would otherwise stride over a brief input.
         max_step = span / 100 + 1e-30 if problem.reads_time else np.inf
@@ -282,11 +304,12 @@ def _settings(
                 f"smallest is {smallest_rtol(problem.dtype):.1e}",
                 advice,
             )
-        if not is_traced(span) and 0 < 100 * relative * span < np.finfo(problem.dtype).eps * abs(
-            t0
+        if not is_traced(span) and 0 < 100 * relative * span < np.finfo(problem.dtype).eps * (
+            start := float(np.abs(t0).min())
         ):
             raise ModelError(
-                f"times near {t0:g} are too coarse in this precision for a span of {span:g} and ",
+                f"times near {start:g} are too coarse in this precision for a span of {span:g} ",
+                "and ",
                 Argument("rtol", float(relative)),
                 "; count them from nearer the start",
                 advice,
@@ -310,29 +333,24 @@ def _absolute(problem: Problem, atol: Any, what: str = "atol") -> Any:
     return value
 
 
-def _dose_table(problem: Problem, listed: list[Any], values: Values, t0: Array) -> tuple[Any, ...]:
-    """Formulas and traced numbers stay out of the table, so that a derivative has few inputs."""
-    table = {field: np.zeros(len(listed)) for field in FIELDS if listed}
-    components, formulas, traced, given = [], [], {}, []
-    for index, (species, fields) in enumerate(listed):
-        if dict(problem.states.shapes)[species]:
-            raise ModelError(f"dose {index} goes to {species!r}, which is an array")
-        components.append(problem.states.span(species).start)
-        found = {}
-        for field, value in fields.items():
-            found[field] = value
-            if isinstance(value, ex.Expression):
-                formulas.append((field, index, value))
-                found[field] = compute(value, values.by_name, t0)
-            elif is_traced(value):
-                traced[f"{field} {index}"] = value
-                formulas.append((field, index, ex.name(f"{field} {index}")))
-            else:
-                table[field][index] = value
-        if not is_traced(found, t0):
-            check_dose(index, found, t0)
-        given.append({species: found})
-    return tuple(components), tuple(formulas), table, traced, tuple(given)
+def check_targets(system: System, regimen: Regimen) -> None:
+    shapes = dict(system.states.shapes)
+    for table in filter(None, (regimen.repeating, regimen.listed)):
+        for form in table.forms:
+            if shapes[form.species]:
+                raise ModelError(f"a dose goes to {form.species!r}, which is an array")
+
+
+def _with_own_times(inputs: Inputs, members: int) -> Inputs:
+    def spread(value: Any, *shape: int) -> Any:
+        xp: Any = jnp if is_traced(value) else np
+        return xp.array(xp.broadcast_to(value, (members, *shape)))
+
+    return inputs._replace(
+        t0=spread(inputs.t0),
+        outputs=spread(inputs.outputs, inputs.outputs.shape[-1]),
+        max_steps=spread(inputs.max_steps),
+    )
 
 
 def _first_capacity(problem: Problem, capacity: int | None, dense: bool, inputs: Inputs) -> int:
@@ -344,12 +362,12 @@ def _first_capacity(problem: Problem, capacity: int | None, dense: bool, inputs:
 
 
 def _until_it_fits(
-    batch: Batch, inputs: Inputs, options: Options, members: int
-) -> tuple[Task, Solved]:
-    """It starts again if the store of the past has to grow."""
+    batch: Batch, inputs: Inputs, ready: Ready, options: Options, members: int
+) -> tuple[Task, Solved, Inputs]:
+    """It starts again if the store of the past has to grow. The inputs are those that were used."""
     task, largest = batch.task, batch.largest_capacity
 
-    def attempt(capacity: int, fatal: Sequence[Status]) -> tuple[tuple[Task, Solved], Any]:
+    def attempt(capacity: int, fatal: Sequence[Status]) -> tuple[Any, Any]:
         sized = batch if capacity == task.capacity else batch.changed(capacity=capacity)
         if task.dense or capacity > _TRACED_CAPACITY:
             each = capacity * TERMS * task.problem.states.size * task.problem.dtype.itemsize
@@ -357,8 +375,14 @@ def _until_it_fits(
                 each * (members if task.dense else 1),
                 Message("loosen ", Argument("rtol"), ", or end earlier"),
             )
-        solved = sized.solve(inputs, fatal, options.progress)
-        return (sized.task, solved), _known(solved.ending.status) if capacity < largest else None
+        ranks, progress, used = options.ranks, options.progress, inputs
+        if inputs.doses.steady:
+            solved, used = solve_from_steady_state(sized, inputs, ready, ranks, fatal, progress)
+        else:
+            used = inputs if ranks is None else started_earlier(inputs, 0 * inputs.t0, ranks)
+            solved = sized.solve(used, fatal, progress)
+        status = _known(solved.ending.status) if capacity < largest else None
+        return (sized.task, solved, used), status
 
     return with_growing_buffer(attempt, task.capacity, largest, options.throw)[0]
 

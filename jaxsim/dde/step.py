@@ -28,6 +28,7 @@ from jax import lax
 from jaxsim.backend.control import choose
 from jaxsim.dde import discontinuities, error_control, events, explicit, stiff, switching
 from jaxsim.dde.discontinuities import SMOOTH, Cut, Flip, Schedule
+from jaxsim.dde.dosing import Given
 from jaxsim.dde.error_control import MOST_SWEEPS, Attempt, Sweep
 from jaxsim.dde.evaluation import Dynamics, Moment, Notes
 from jaxsim.dde.past import Breakpoint, Segment, Store, line, tie
@@ -56,7 +57,7 @@ class Position(NamedTuple):
     hints: jax.Array
     modes: jax.Array
     queue: EventQueue | None
-    given: jax.Array
+    given: Given
     largest: jax.Array  # of each component so far
     noise: jax.Array  # the most that rounding has been found to add to each in a step
     lost: Any  # in single precision, what rounding has so far kept from the state
@@ -120,7 +121,7 @@ def take(
         old.cursors,
         old.modes,
         task.lockstep,
-        schedule.infusion(old.given),
+        schedule.dosing.infusion(old.given),
     )
     notes = Notes(old.hints, schedule.lags, no, no)
     stop = schedule.next_stop(store, old.cursors, old.given)
@@ -177,7 +178,7 @@ def take(
     adds_breakpoint = accepted & schedule.is_breakpoint(breakpoint, old.breakpoint)
     moved = old._replace(
         time=end,
-        state=jnp.where(due_now.fires, due_now.state, jnp.where(lands, state + stop.bolus, state)),
+        state=jnp.where(due_now.fires, due_now.state, jnp.where(lands, stop.jump.of(state), state)),
         slope=attempt.sweep.slope,
         fresh=acts | lands | cut.found,
         loose=no,
@@ -189,7 +190,7 @@ def take(
         queue=due_now.queue,
         noise=old.noise if task.stiff else jnp.maximum(old.noise, attempt.sweep.noise),
         lost=None if lost is None else jnp.where(due_now.fires | cut.found, 0, lost),
-        given=jnp.where(lands, stop.given, old.given),
+        given=choose(lands, stop.given, old.given),
         aligned=aligned,
     )
     new = choose(accepted, moved, old._replace(loose=old.loose | (attempt.excess == jnp.inf)))

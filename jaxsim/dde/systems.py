@@ -60,9 +60,10 @@ class System:
     hidden_from_functions: frozenset[str] = frozenset()
     internal: frozenset[str] = frozenset()  # the states that are no names of the model
     problems: dict[Any, tuple[Problem, Closed]] = field(default_factory=dict)
+    variants: dict[Any, "System"] = field(default_factory=dict)  # see `covariates`
 
     @functools.cached_property
-    def steady(self) -> list[str]:
+    def constants(self) -> list[str]:
         """The parameters that are single numbers, and stay as they are in a solve."""
         changing = set(self.states.names)
         return [n for n in self.parameters if n not in changing and not np.ndim(self.declared[n])]

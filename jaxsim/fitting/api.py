@@ -1,6 +1,6 @@
 """The entry points of fitting."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +11,13 @@ from jaxsim.ensemble.keys import typed_key
 from jaxsim.ensemble.progress import Progress, shown_progress
 from jaxsim.fitting.bounds import Bounds, read_bounds, starting_points
 from jaxsim.fitting.noise import NEGLIGIBLE, NO_ZEROS
-from jaxsim.fitting.objective import Objective, prepare
+from jaxsim.fitting.objective import Loss, Objective, prepare
 from jaxsim.fitting.result import Fit
 from jaxsim.model.arguments import positive_count
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.network import Network
+from jaxsim.subjects.routes import Dosed
 
 
 def fit(
@@ -33,9 +34,10 @@ def fit(
     params: Mapping[str, Any] | None = None,
     initial: Mapping[str, Any] | None = None,
     doses: Any = None,
-    dosed: str | None = None,
+    dosed: Dosed | None = None,
     dose_lag: str | None = None,
-    t0: float = 0,
+    covariates: Sequence[str] | Mapping[str, str] | None = None,
+    t0: float | None = 0,
     optimizer: Any = None,
     iterations: int = 500,
     progress: Progress | bool | None = None,
@@ -55,16 +57,19 @@ def fit(
         key: A JAX key, which places the starts.
         starts: How many. The first has the model's own values.
         columns: The column that has each role, where its title does not say.
-        outputs: Which of the table's quantities to fit, or the model's name for each.
+        outputs: Which of the table's quantities to fit, or the model's name for each, or a
+            formula of its names.
         rows: For some columns, the value, list of values or `(low, high)` range to keep.
-        error: "known", "additive", "proportional", "combined" or "lognormal", for all outputs or
-            by name. By default SDs are known where the table has them, and otherwise additive.
+        error: "known", "additive", "proportional", "combined", "combined1" or "lognormal", for
+            all outputs or by name. By default SDs are known where the table has them, and otherwise
+            additive.
         params: Fixed values: one for all subjects, or a mapping by subject.
         initial: Fixed initial values, likewise.
         doses: A list of `Dose` for all subjects, or a mapping of lists by subject.
-        dosed: The species that the table's own doses go to.
+        dosed: Where the table's own doses go: a species, a `Route`, or a mapping from each `CMT`.
         dose_lag: A parameter that delays the table's doses.
-        t0: The start time.
+        covariates: As for `predict`.
+        t0: The start time. With None, each subject starts at its first row.
         optimizer: An optax optimiser, which sees each parameter as running from 0 to 1.
             By default, Levenberg-Marquardt.
         iterations: The most for each start.
@@ -90,7 +95,7 @@ def fit(
         )
     iterations = positive_count(iterations, "iterations")
     with away_from_tpu("fit"), jax.enable_x64(True):
-        objective, seen, subjects = prepare(
+        objective, seen = prepare(
             model,
             data,
             columns=columns,
@@ -102,6 +107,7 @@ def fit(
             doses=doses,
             dosed=dosed,
             dose_lag=dose_lag,
+            covariates=covariates,
             t0=t0,
             method=method,
             rtol=rtol,
@@ -116,49 +122,42 @@ def fit(
         with shown_progress(progress, model.name) as show:
             found = descend(objective, bounds, points, iterations, optimizer, progress=show)
         if not np.isfinite(found.best.value).any():
-            _explain_failure(objective, bounds, points[0], subjects)
+            _explain_failure(objective, bounds, points[0], seen.records.subjects)
         predicted = found.details[0][np.argmin(found.best.value)]
         kinds = np.array(objective.design.kinds)[objective.measured.output]
         vanishes = (
             np.where(kinds == "lognormal", predicted, np.abs(predicted)) <= NEGLIGIBLE * seen.value
         )
-        for where in seen.where[vanishes & np.isin(kinds, ["proportional", "lognormal"])][:1]:
+        for where in seen.where[
+            vanishes & (seen.censored == 0) & np.isin(kinds, ["proportional", "lognormal"])
+        ][:1]:
             raise ModelError(f"{where}: the best fit predicts zero, {NO_ZEROS}")
-        return Fit(objective, bounds, seen, subjects, found)
+        return Fit(objective, bounds, seen, found)
 
 
 def _explain_failure(
     objective: Objective, bounds: Bounds, point: np.ndarray, subjects: Sequence[str]
 ) -> None:
     """Solve the first start outside tracing, where a failure has a message."""
-    values, names = dict(zip(bounds.names, bounds.values(point), strict=True)), iter(subjects)
+    values = dict(zip(bounds.names, bounds.values(point), strict=True))
     opening = "every start failed. The first, at " + ", ".join(
         f"{k} = {v:.4g}" for k, v in values.items()
     )
-    for regimen, group in zip(objective.design.regimens, objective.groups, strict=True):
-        for row, subject in zip(range(len(group.times)), names, strict=False):
-            try:
-                objective.solve(
-                    values, regimen, jax.tree.map(lambda x, i=row: x[i], group), throw=True
-                )
-            except SimulationError as error:
-                # Its first part names the member, and its last is advice on `throw`.
-                subject_named, cause = (
-                    subject and f", for subject {subject}",
-                    error.message.parts[1:-1],
-                )
-                raise SimulationError(f"{opening}{subject_named},", *cause) from None
+    try:
+        objective.solve(values, throw=True)
+    except SimulationError as error:
+        subject, cause = objective.cohort.cause(error, subjects)
+        raise SimulationError(opening, subject and f", for subject {subject}", ",", cause) from None
     raise SimulationError(f"{opening}, has an output, or a derivative of one, that is not finite")
 
 
-def loss_function(
-    model: Network | DDE, data: Any, **options: Any
-) -> Callable[[Mapping[str, Any]], jax.Array]:
+def loss_function(model: Network | DDE, data: Any, **options: Any) -> Loss:
     """The loss that `fit` minimises, as a JAX function of a mapping of parameters.
 
     The loss is minus twice the log-likelihood, less a constant; with known SDs it is chi-square.
     It has the caller's precision, and is NaN where the solve fails. An error's size takes its best
-    value unless the mapping has it, as `sd.NAME` or `cv.NAME`.
+    value unless the mapping has it, as `sd.NAME` or `cv.NAME`. A parameter may have a value for
+    each subject, in the order of the function's attribute `subjects`, which is that of the table.
 
     Args:
         options: Those of `fit` that describe the data, the doses and the solver; and `gradient`,
@@ -171,4 +170,5 @@ def loss_function(
         >>> float(js.loss_function(decay, data)({"k": 0.0}))  # It is two SDs off.
         4.0
     """
-    return prepare(model, data, **options)[0].loss
+    objective, seen = prepare(model, data, **options)
+    return Loss(objective, seen.records.subjects)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.dde.solving import system_for
-from jaxsim.fitting.noise import BALANCE_BOUNDS
+from jaxsim.fitting.noise import BALANCE_BOUNDS, COMBINED
 from jaxsim.fitting.objective import Objective
 from jaxsim.model.errors import Argument, ModelError, require_known
 from jaxsim.model.values import Array
@@ -69,8 +69,8 @@ def read_bounds(free: Mapping[str, Any], objective: Objective) -> Bounds:
             raise ModelError(
                 Argument("free"), f": {name!r} is an array, and only single numbers can be fitted"
             )
-        if name in objective.groups[0].fixed:
-            raise ModelError(f"{name!r} is both free and given a fixed value")
+        if name in objective.cohort.fixed:
+            raise ModelError(f"{name!r} is both free and given a fixed value, or a covariate")
         try:
             low, high = map(float, given)
         except (TypeError, ValueError):
@@ -83,7 +83,7 @@ def read_bounds(free: Mapping[str, Any], objective: Objective) -> Bounds:
             )
         limits[name] = (low, high)
     for output, kind in zip(design.outputs, design.kinds, strict=True):
-        limits |= {f"balance.{output}": BALANCE_BOUNDS} if kind == "combined" else {}
+        limits |= {f"balance.{output}": BALANCE_BOUNDS} if kind in COMBINED else {}
     lows, highs = np.array(list(limits.values())).T
     return Bounds(lows, highs, tuple(limits))
 

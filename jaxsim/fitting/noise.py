@@ -2,6 +2,9 @@
 
 An output's error has an overall size, whose best value follows from the residuals. So only the
 balance of a combined error's two parts is searched for.
+
+A censored value counts with the probability that the measurement lies beyond its limit, which is
+method M3 of Beal (2001, J. Pharmacokinet. Pharmacodyn. 28, 481).
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import log_ndtr
 
 from jaxsim.model.errors import Argument, ModelError, require_known
 from jaxsim.model.values import Array
@@ -20,8 +24,11 @@ SIZES = {
     "additive": ("sd",),
     "proportional": ("cv",),
     "combined": ("sd", "cv"),
+    "combined1": ("sd", "cv"),
     "lognormal": ("sd",),
 }
+COMBINED = ("combined", "combined1")  # sqrt(a^2 + (b f)^2) and a + b f
+_NEWTON_STEPS = 40
 BALANCE_BOUNDS = (1e-4, 1e3)  # where the two parts are equal, as a multiple of the data's size
 _LEAST_ERROR, NEGLIGIBLE = 1e-6, 1e-60  # of the data's size; the first is above the solver's error
 NO_ZEROS = (
@@ -34,6 +41,19 @@ class Measured(NamedTuple):
     sigma: Array
     output: Any  # an index
     scale: Any  # for each output, the size of its data
+    side: Any = None  # if any is censored: 1 for one that is below its value, -1 above, or 0
+    width: Any = None  # of the interval that it lies in, on the scale where errors are normal
+
+
+def gather(data: Observations, output: np.ndarray, kinds: Sequence[str]) -> Measured:
+    scale = [np.abs(data.value[output == index]).mean() or 1.0 for index in range(len(kinds))]
+    measured = Measured(data.value, data.sigma, output, np.array(scale))
+    if not data.censored.any():
+        return measured
+    with np.errstate(all="ignore"):
+        ratio = np.log(data.limit / data.value)
+    width = np.abs(np.where(np.array(kinds)[output] == "lognormal", ratio, data.limit - data.value))
+    return measured._replace(side=data.censored, width=np.where(np.isnan(width), np.inf, width))
 
 
 class Residuals(NamedTuple):
@@ -50,7 +70,11 @@ def choose_kinds(error: Any, data: Observations, outputs: Sequence[str]) -> tupl
         kind = error.get(output) if isinstance(error, Mapping) else error
         if kind is None:
             kind = "additive" if np.isnan(data.sigma[rows]).all() else "known"
-        kinds.append(kind.replace("-", "") if isinstance(kind, str) else kind)
+        kinds.append(
+            kind.replace("-", "").replace("combined2", "combined")
+            if isinstance(kind, str)
+            else kind
+        )
         require_known([str(kinds[-1])], SIZES, "kind", Argument("error"))
         for where in data.where[rows & np.isnan(data.sigma) & (kind == "known")][:1]:
             raise ModelError(
@@ -78,21 +102,55 @@ def residuals(
         label = f"{'sd' if kind in ('additive', 'lognormal') else 'cv'}.{name}"
         if kind == "lognormal":
             own = jnp.log(jnp.where(rows, data.value, 1) / jnp.maximum(predicted, floor))
-        elif kind in ("proportional", "combined"):
-            if kind == "combined":
+        elif kind in ("proportional", *COMBINED):
+            if kind in COMBINED:
                 floor = _balance(name, given, scale)
-            shape = jnp.sqrt(predicted**2 + floor**2)
+            linear = kind == "combined1"
+            shape = jnp.abs(predicted) + floor if linear else jnp.sqrt(predicted**2 + floor**2)
         if kind == "known":
             shape = jnp.where(rows, data.sigma, 1)
         else:
             least = _LEAST_ERROR * (scale if kind == "additive" else 1)
             best = jnp.sqrt(jnp.where(rows, (own / shape) ** 2, 0).sum() / rows.sum() + least**2)
+            if data.side is not None and label not in given:
+                best = _best_with_censoring(data, rows, Residuals(own, shape), best, least)
             sizes[label] = given.get(label, best)
             shape = shape * sizes[label]
-        if kind == "combined":
+        if kind in COMBINED:
             sizes[f"sd.{name}"] = sizes[label] * floor
         misfit, sd = jnp.where(rows, own, misfit), jnp.where(rows, shape, sd)
     return Residuals(misfit, sd), sizes
+
+
+def _log_chance(data: Measured, z: jax.Array, sd: jax.Array) -> jax.Array:
+    """Of each censored value, whose limit is `z` SDs above its prediction; 0 for the others."""
+    bounded = data.width < np.inf
+    high, width = data.side * z, jnp.where(bounded, data.width, 1) / sd
+    # An interval is mirrored into the lower tail, where the difference keeps its digits.
+    high = jnp.where(bounded & (2 * high > width), width - high, high)
+    whole = log_ndtr(high)
+    gap = jnp.where(bounded, log_ndtr(high - width) - whole, -1)
+    return jnp.where(data.side != 0, whole + jnp.where(bounded, jnp.log(-jnp.expm1(gap)), 0), 0)
+
+
+def _best_with_censoring(
+    data: Measured, rows: Any, found: Residuals, guess: jax.Array, least: Any
+) -> jax.Array:
+    """By Newton's method on the size's inverse, in which the loss is convex (Olsen 1978)."""
+    exact = rows & (data.side == 0)
+
+    def loss(inverse: jax.Array, found: Residuals) -> jax.Array:
+        z = jnp.where(rows, found.misfit / found.sd, 0) * inverse
+        terms = jnp.where(exact, z**2 - 2 * jnp.log(inverse), 0) + (least * inverse) ** 2
+        return jnp.where(rows, terms - 2 * _log_chance(data, z, found.sd / inverse), 0).sum()
+
+    def improved(inverse: jax.Array, found: Residuals) -> jax.Array:
+        slope, bend = jax.value_and_grad(jax.grad(loss))(inverse, found)
+        return jnp.maximum(inverse - slope / bend, inverse / 4)
+
+    still, first = jax.lax.stop_gradient((found, 1 / guess))
+    inverse = jax.lax.fori_loop(0, _NEWTON_STEPS, lambda _, x: improved(x, still), first)
+    return 1 / improved(inverse, found)  # One more step gives it its derivative.
 
 
 def _balance(name: str, given: Mapping[str, Any], scale: Array) -> Any:
@@ -106,7 +164,11 @@ def _balance(name: str, given: Mapping[str, Any], scale: Array) -> Any:
 def deviance(kinds: Sequence[str], data: Measured, found: Residuals) -> jax.Array:
     """Minus twice the log-likelihood, less a constant. With known SDs it is chi-square."""
     estimated = jnp.array([kind != "known" for kind in kinds])[data.output]
-    return ((found.misfit / found.sd) ** 2 + jnp.where(estimated, 2 * jnp.log(found.sd), 0)).sum()
+    z = found.misfit / found.sd
+    terms = z**2 + jnp.where(estimated, 2 * jnp.log(found.sd), 0)
+    if data.side is not None:
+        terms = jnp.where(data.side == 0, terms, -2 * _log_chance(data, z, found.sd))
+    return terms.sum()
 
 
 def information(
@@ -114,6 +176,22 @@ def information(
 ) -> jax.Array:
     """Fisher's information, from the residuals' Jacobians, allowing for the estimated sizes."""
     of_mean, of_sd = (part / found.sd[:, None] for part in slopes)
-    rows = jax.nn.one_hot(data.output, len(kinds), dtype=of_sd.dtype)
-    of_sd = of_sd - rows @ ((rows.T @ of_sd) / rows.sum(0)[:, None])
-    return of_mean.T @ of_mean + 2 * of_sd.T @ of_sd
+    # Each row of these has a product with itself in the information; the last column is the size's.
+    of_mean, of_sd = (
+        jnp.pad(part, ((0, 0), (0, 1)), constant_values=x) for part, x in ((of_mean, 0), (of_sd, 1))
+    )
+    first, second = of_mean, np.sqrt(2) * of_sd
+    if data.side is not None:
+        z, exact = found.misfit / found.sd, (data.side == 0)[:, None]
+        slope = jax.grad(lambda z: _log_chance(data, z, found.sd).sum())
+        weight = jnp.sqrt(jnp.clip(-jax.jvp(slope, (z,), (jnp.ones_like(z),))[1], 0, 1))
+        first = jnp.where(exact, first, weight[:, None] * (of_mean - z[:, None] * of_sd))
+        second = jnp.where(exact, second, 0)
+    rows, output = jnp.concatenate([first, second]), jnp.tile(data.output, 2)
+    estimated = jnp.array([kind != "known" for kind in kinds])[output]
+    by_size = (
+        jax.nn.one_hot(output, len(kinds), dtype=rows.dtype) * (rows[:, -1] * estimated)[:, None]
+    )
+    shares = (by_size.T @ rows[:, :-1]) / jnp.maximum((by_size**2).sum(0), 1e-300)[:, None]
+    rest = rows[:, :-1] - by_size @ shares
+    return rest.T @ rest

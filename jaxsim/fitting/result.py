@@ -41,7 +41,7 @@ class Fit:
         stderr: Their standard errors; infinite for one that the data do not determine at all.
         correlation: A table of their correlations.
         error_sizes: `sd.NAME` and `cv.NAME`, for each output whose error was estimated.
-        chi2: The sum of the squared residuals, each over its SD.
+        chi2: The sum of the squared residuals, each over its SD. Censored values have none.
         deviance: The loss at the estimates. With known SDs it is `chi2`.
         converged: Whether the best start reached a minimum.
         at_bound: The parameters that sit on a bound.
@@ -57,12 +57,11 @@ class Fit:
         objective: Objective,
         bounds: Bounds,
         data: Observations,
-        subjects: Sequence[str],
         starts: "Start",
     ) -> None:
         import pandas
 
-        self._objective, self._bounds, self._subjects = objective, bounds, tuple(subjects)
+        self._objective, self._bounds, self._subjects = objective, bounds, data.records.subjects
         self._profiles: dict[str, tuple[float, list[tuple[float, float]]]] = {}
         design = objective.design
         best = jax.tree.map(lambda part: part[np.argmin(starts.best.value)], starts)
@@ -74,7 +73,8 @@ class Fit:
         spread, null = uncertainty.covariance(best.best.curvature)
         self._errors = np.where(null, np.inf, np.sqrt(np.diag(spread) * self._sample.inflation))
         poor = uncertainty.poorly_determined(bounds, self._point, self._errors)
-        scaled = best.residuals.misfit / best.residuals.sd
+        exact = data.censored == 0
+        scaled = np.where(exact, best.residuals.misfit / best.residuals.sd, np.nan)
 
         def by_name(column: np.ndarray) -> dict[str, Any]:
             return dict(zip(names, column.tolist(), strict=False))
@@ -88,7 +88,7 @@ class Fit:
             (spread / np.outer(roots, roots))[own, own], names, names
         )
         self.error_sizes = {name: float(size) for name, size in best.details[1].items()}
-        self.chi2, self.deviance = float(scaled @ scaled), float(best.best.value)
+        self.chi2, self.deviance = float(scaled[exact] @ scaled[exact]), float(best.best.value)
         self.converged = bool(best.converged)
         edge = np.abs(self._point - 0.5) >= 0.5 - np.minimum(1e-6, self._errors / 100)
         self.at_bound = tuple(name for name, found in by_name(edge).items() if found)
@@ -102,6 +102,7 @@ class Fit:
                 "predicted": best.details[0],
                 "sd": best.residuals.sd,
                 "residual": scaled,
+                **({} if exact.all() else {"censored": data.censored.astype(int)}),
             }
         )
         ends = pandas.DataFrame(
@@ -132,7 +133,7 @@ class Fit:
             objective = objective.with_solver(
                 rtol=max(dict(objective.design.solver)["rtol"] or 0, 1e-5)
             )
-        return objective.loss({**self.params, **combined, **params})
+        return objective.loss({**self.params, **combined, **params}, self._subjects)
 
     def profile(self, name: str, level: float = 0.95) -> "pandas.DataFrame":
         """How much the loss rises with a parameter held at each value and the others refitted."""
@@ -280,33 +281,26 @@ def plot_fit(fit: Fit, profiles: Sequence[str]) -> "Figure":
     import matplotlib.pyplot as plt
 
     design, table = fit._objective.design, fit.residuals
-    groups = tuple(
-        group._replace(
-            times=np.linspace(design.t0, group.times[:, -1], _CURVE_POINTS, axis=1),
-            time_ranks=np.zeros((len(group.times), _CURVE_POINTS)),
-        )
-        for group in fit._objective.groups
-    )
+    cohort = fit._objective.cohort.densely(_CURVE_POINTS)
     with arithmetic("float64"):
-        curves = np.asarray(
-            _curves(dataclasses.replace(fit._objective, groups=groups), fit.params)[0]
-        )
-    times = np.concatenate([group.times for group in groups])
-    curves = curves.reshape(*times.shape, -1)
+        drawn = _curves(dataclasses.replace(fit._objective, cohort=cohort), fit.params)[0]
+    curves = np.asarray(drawn).reshape(*cohort.times.shape, -1)
     heights = [3] * len(design.outputs) + [2.4] * math.ceil(len(profiles) / 3)
     figure = plt.figure(figsize=(10, 0.4 + sum(heights)), layout="constrained")
     grid = figure.add_gridspec(len(heights), 6, height_ratios=heights)
     for row, (name, kind) in enumerate(zip(design.outputs, design.kinds, strict=True)):
         main, residual = figure.add_subplot(grid[row, :4]), figure.add_subplot(grid[row, 4:])
+        for member, index in enumerate(cohort.subject):
+            main.plot(cohort.times[member], curves[member, :, row], color=f"C{index}")
         for index, subject in enumerate(fit._subjects):
             own, color = table[(table["name"] == name) & (table["subject"] == subject)], f"C{index}"
+            censored, own = own[own["residual"].isna()], own[own["residual"].notna()]
+            main.plot(censored["time"], censored["value"], "x", markersize=4, color=color)
             bars = own["sd"] if kind == "known" else None
             main.errorbar(
                 own["time"], own["value"], bars, fmt="o", markersize=3, color=color, alpha=0.7
             )
-            main.plot(
-                times[index], curves[index, :, row], color=color, label=subject.replace("$", r"\$")
-            )
+            main.plot([], [], color=color, label=subject.replace("$", r"\$"))
             residual.plot(own["time"], own["residual"], "o", markersize=3, color=color)
         if 1 < len(fit._subjects) <= _MOST_SUBJECTS_NAMED:
             main.legend(title="subject", frameon=False)

@@ -207,6 +207,6 @@ def descend(
 
     if progress is not None:
         progress(0.0)
-    solves = min(len(points), _ACCELERATOR_LANES) * sum(len(g.times) for g in objective.groups)
+    solves = min(len(points), _ACCELERATOR_LANES) * len(objective.cohort.times)
     with away_from_tpu("fit"), on_cpu_if(solves < FEWEST_FOR_A_CARD), jax.enable_x64(True):
         return with_growing_buffer(attempt, _FIRST_CAPACITY, _LARGEST_CAPACITY, throw=False)[0]

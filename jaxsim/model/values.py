@@ -168,7 +168,7 @@ def resolve(
                 )
             draw = draw_for(name) if draw_for and is_random(default) else None
             values[name] = compute(without_delays(default, earlier), values, t0, draw)
-            if default.names & batched or draw:
+            if default.names & batched or draw or np.ndim(t0) and "time" in default.operators:
                 batched.add(name)
         else:
             values[name] = default

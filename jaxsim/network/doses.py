@@ -19,10 +19,10 @@ import numpy as np
 from jaxsim.ensemble import clock
 from jaxsim.model import expression as ex
 from jaxsim.model.definition import Definition, ParsedEvent
+from jaxsim.model.doses import Doses, ParsedDose, first_fault, read_doses, requirements
 from jaxsim.model.errors import Message, ModelError, Phrase
-from jaxsim.model.events import Dose, check_dose, read_doses, requirements
 from jaxsim.model.expression import ONE, TIME, ZERO, Expression, apply
-from jaxsim.model.values import Array, Values, compute, is_traced
+from jaxsim.model.values import Array, Values, is_traced
 
 _ROUNDING = 2.0**-50
 _FEWEST_FOR_A_TABLE, _SHORTEST_TABLE = 4, 1024
@@ -43,36 +43,50 @@ class Bolus(NamedTuple):
 
 
 def read_boluses(
-    doses: Sequence[Dose] | None, definition: Definition, values: Values, t0: Array
+    doses: Doses | None, definition: Definition, values: Values, t0: Array
 ) -> tuple[Bolus, ...]:
-    def number(given: Any, where: str) -> Any:
-        if not isinstance(given, Expression):
-            return given
-        for name in sorted(given.names):
-            if name in definition.variables or np.ndim(definition.start[name]):
-                raise ModelError(f"{where} reads {name!r}, which an event sets or is an array")
-        return compute(given, values.by_name, t0)
-
     boluses = []
-    for index, (species, fields) in enumerate(
-        read_doses(doses, definition.species, definition.parameters)
-    ):
-        dose = {key: number(given, f"the {key} of dose {index}") for key, given in fields.items()}
-        boluses.append(Bolus(species, dose, _check(index, dose, t0)))
+    for dose in read_doses(doses, definition.species, definition.parameters):
+        for field, given in dose.fields.items():
+            for name in sorted(getattr(given, "names", ())):
+                if name in definition.variables or np.ndim(definition.start[name]):
+                    raise ModelError(
+                        f"the {field} of dose {np.max(dose.place)} reads {name!r}, which an event "
+                        "sets or is an array"
+                    )
+        numbers = dose.numbers(values.by_name, t0)
+        valid = _check(dose, numbers, t0)
+        if dose.steady:
+            numbers |= _from_the_start(numbers, t0)
+        boluses.append(Bolus(dose.species, numbers, valid))
     return tuple(boluses)
 
 
-def _check(index: int, dose: Mapping[str, Any], t0: Array) -> Any:
+def _from_the_start(dose: Mapping[str, Any], t0: Array) -> dict[str, Any]:
+    """A steady dose reaches back to `t0`, which is then that of the run-in."""
+    xp: Any = jnp if is_traced(dose, t0) else np
+    comes = dose["time"] < np.inf
+    earlier = xp.floor(xp.where(comes, dose["time"] - t0, 0) / xp.where(comes, dose["every"], 1))
+    first = xp.maximum(dose["time"] - earlier * dose["every"], t0)
+    return {"time": first, "count": dose["count"] + earlier}
+
+
+def _check(parsed: ParsedDose, dose: Mapping[str, Any], t0: Array) -> Any:
     known = {key: np.asarray(_VALID[key]) if is_traced(dose[key]) else dose[key] for key in dose}
-    check_dose(index, known, -np.inf if is_traced(dose["time"], t0) else t0)
-    for field, (valid, wanted) in _requirements(known, 0 if is_traced(t0) else t0, np).items():
-        if not np.all(valid):
-            found = np.broadcast_to(known[field], np.shape(valid))[~valid].flat[0]
-            raise ModelError(f"the {field} of dose {index} is {found:.15g}; ", wanted)
+    steady = parsed.steady & (np.asarray(parsed.place) >= 0)
+    general = requirements(known, steady, -np.inf if is_traced(dose["time"], t0) else t0, np)
+    for checks, opening in (
+        (general, "it must be "),
+        (_requirements(known, 0 if is_traced(t0) else t0, np), ""),
+    ):
+        if fault := first_fault(checks, known, parsed.place):
+            field, found, place, member, wanted = fault
+            where = f"dose {place}" + f" of member {member}" * np.ndim(parsed.place)
+            raise ModelError(f"the {field} of {where} is {found:.15g}; {opening}", wanted)
     if not is_traced(dose, t0):
         return True
-    checks = [*requirements(dose, t0, jnp).values(), *_requirements(dose, t0, jnp).values()]
-    return functools.reduce(operator.and_, (valid for valid, _ in checks))
+    traced = [*requirements(dose, steady, t0, jnp).values(), *_requirements(dose, t0, jnp).values()]
+    return functools.reduce(operator.and_, (valid for valid, _ in traced))
 
 
 def _requirements(dose: Mapping[str, Any], t0: Any, xp: ModuleType) -> dict[str, tuple[Any, str]]:

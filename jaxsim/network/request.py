@@ -1,9 +1,10 @@
 """Validation of the arguments of `simulate` for a network."""
 
+import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,9 @@ from jaxsim.ensemble.draws import starting_draws
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.model.arguments import DTYPES, one_of, output_times, positive_count, read_replicates
 from jaxsim.model.definition import Definition, find_channel
+from jaxsim.model.doses import Doses, count_lists, every_dose
 from jaxsim.model.draws import is_random, requirements
 from jaxsim.model.errors import Argument, Message, ModelError, Phrase
-from jaxsim.model.events import Dose
 from jaxsim.model.network import Network
 from jaxsim.model.values import Values, as_numbers, is_traced, read_overrides, resolve
 from jaxsim.network.continuing import Earlier, read_earlier
@@ -77,7 +78,7 @@ def read_request(
     params: Mapping[str, Any] | None,
     initial: Mapping[str, Any] | None,
     pending: Mapping[str, Any] | None,
-    doses: Sequence[Dose] | None,
+    doses: Doses | None,
     t0: Any,
     precision: str,
     algorithm: str,
@@ -86,7 +87,9 @@ def read_request(
     state: State | None = None,
     save_state: bool = False,
     tolerance: float | None = None,
+    run_in: Callable[[Request], Any] | None = None,
 ) -> Request:
+    """If any dose is steady, `run_in` gives the earlier time from which the request must start."""
     if not isinstance(model, Network):
         hint = "; read it with jaxsim.load first" if isinstance(model, str | os.PathLike) else ""
         raise ModelError(f"a model is needed, not {type(model).__name__}{hint}")
@@ -113,6 +116,9 @@ def read_request(
         params, initial, definition.parameters, definition.species, definition.rules
     )
     first, size = read_replicates(replicates)
+    if (lists := count_lists(doses)) and size not in (None, lists):
+        raise ModelError(f"doses has {lists} lists, but there are {size} replicates")
+    size = lists or size
     completions, size = _read_pending(definition, pending, size)
     if capacity is not None:
         capacity = positive_count(capacity, "capacity", LARGEST_CAPACITY)
@@ -141,7 +147,7 @@ def read_request(
     values = resolve(timed.start, overrides, t0, size, draw_for)
     _check_draws(definition, values)
     boluses = read_boluses(doses, definition, values, t0)
-    has_rows = values.batched or any(each.ndim > 1 for each in completions.values())
+    has_rows = lists or values.batched or any(each.ndim > 1 for each in completions.values())
     spelled = {
         "replicates": first and has_rows and repr(replicates),
         "params": params and "params",
@@ -155,7 +161,7 @@ def read_request(
         "max_events": max_events != MAX_EVENTS and str(max_events),
         "capacity": capacity and str(capacity),
     }
-    return Request(
+    request = Request(
         declared=definition,
         definition=dosed_definition(timed, boluses),
         times=times,
@@ -173,6 +179,19 @@ def read_request(
         earlier=earlier,
         save_state=bool(save_state),
         tolerance=tolerance,
+    )
+    if earlier or not any(dose.steady for dose in every_dose(doses)):
+        return request
+    if run_in is None or completions:
+        raise ModelError("a steady dose needs a run-in, which pending= and a Stepper cannot have")
+    t0 = run_in(request)
+    boluses = read_boluses(doses, definition, values, t0)
+    return dataclasses.replace(
+        request,
+        t0=t0,
+        doses=boluses,
+        definition=dosed_definition(timed, boluses),
+        values=dosed_values(values, boluses),
     )
 
 

@@ -10,7 +10,17 @@ from jaxsim.model.errors import Argument, Message, ModelError, describe_unknown
 from jaxsim.readers import cells
 from jaxsim.readers.sheets import Sheet
 
-ROLES = ("time", "name", "value", "sigma", "subject", "amount", "duration")
+ROLES = (
+    "time",
+    "name",
+    "value",
+    "sigma",
+    "subject",
+    "amount",
+    "duration",
+    "compartment",
+    "censored",
+)
 
 _SD_WORDS = "sigma sd std stdev stddev se sem stderr error"
 # For each role, groups of titles. A later group counts only where no earlier one is found.
@@ -32,6 +42,7 @@ _DOSE_TITLES = {
     "duration": ("duration dur tinf",),
     **{role: (role,) for role in ("rate", "addl", "ii", "ss", "adm")},
 }
+_CENSORING_TITLES = {"loq": ("lloq loq",), "limit": ("limit",)}
 
 _HOW = Message(
     Argument("outputs="), " chooses the quantities to fit, and gives the model's name for each"
@@ -75,22 +86,32 @@ def sd_columns(titles: Collection[str]) -> dict[str, list[str]]:
 
 
 def assign_roles(
-    sheet: Sheet, columns: Mapping[str, Any], known: Sequence[str], asked: Collection[str]
+    sheet: Sheet,
+    columns: Mapping[str, Any],
+    known: Sequence[str],
+    asked: Collection[str],
+    reserved: Collection[str] = (),
 ) -> dict[str, str]:
-    """The title for each role that the table has. `asked` holds the quantities to be used."""
+    """The title for each role that the table has.
+
+    `asked` holds the quantities to be used, and `reserved` the titles that have another use.
+    """
     roles: dict[str, str] = {}
     for role, title in columns.items():
-        if role not in ROLES:
+        if role not in ROLES and (title is not None or role not in _TITLES):
             raise ModelError(Argument("columns"), f": {describe_unknown('role', role, ROLES)}")
         if title is not None:
             if (found := sheet.find(title, "columns")) in roles.values():
                 raise ModelError(Argument("columns"), f": {found!r} is given two roles")
             roles[role] = found
     of_others = {title for titles in sd_columns(sheet.columns).values() for title in titles}
-    for role, groups in (_TITLES | _DOSE_TITLES).items():
-        if role in columns or (role in _DOSE_TITLES and "amount" not in roles):
+    needs = dict.fromkeys(_DOSE_TITLES, "amount") | dict.fromkeys(_CENSORING_TITLES, "censored")
+    for role, groups in (_TITLES | _DOSE_TITLES | _CENSORING_TITLES).items():
+        if role in columns or (role in needs and needs[role] not in roles):
             continue
-        free = [title for title in sheet.columns if title not in {*roles.values(), *of_others}]
+        # The compartment may also say what a row measures.
+        taken = {x for other, x in roles.items() if (role, other) != ("compartment", "name")}
+        free = [title for title in sheet.columns if title not in {*taken, *of_others, *reserved}]
         if role == "time":
             found_titles = time_titles({}, known, free)
         elif "name" in roles:

@@ -1,7 +1,7 @@
-"""Reads a table of measurements, long or wide, for `fit`."""
+"""Reads a table of measurements, long or wide, for `fit`, and one of doses for `predict`."""
 
+import dataclasses
 import functools
-import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ from jaxsim.readers.columns import (
     time_titles,
     wide_series,
 )
-from jaxsim.readers.nonmem import TableDose
+from jaxsim.readers.nonmem import Records
 from jaxsim.readers.sheets import Landmark, Sheet, read_sheet
 
 
@@ -33,7 +33,9 @@ class Observations:
         sigma: Positive, or NaN where the table gives none.
         subject: As text; empty if the table has no subjects.
         where: For messages, such as "row 12", counted as a spreadsheet counts.
-        rank: Its place among the doses at its own time: it includes those of no higher rank.
+        censored: 1 where the true value is below `value`, -1 where it is above, and otherwise 0.
+        limit: The other end of the interval that a censored value lies in, or NaN.
+        record: Its index in `records`.
         notes: A sentence for each kind of row that was left out, with how many were.
     """
 
@@ -43,8 +45,10 @@ class Observations:
     sigma: np.ndarray
     subject: np.ndarray
     where: np.ndarray
-    rank: np.ndarray
-    doses: tuple[TableDose, ...] = ()
+    censored: np.ndarray
+    limit: np.ndarray
+    record: np.ndarray
+    records: Records
     notes: tuple[str, ...] = ()
 
 
@@ -55,17 +59,17 @@ def read_observations(
     columns: Mapping[str, str] | None,
     outputs: Sequence[str] | Mapping[str, str] | None,
     rows: Mapping[str, Any] | None,
+    covariates: Any = None,
 ) -> Observations:
     """`known` lists the model's outputs."""
-    for argument, given in (("columns", columns), ("rows", rows)):
-        if not isinstance(given, Mapping | None):
-            raise ModelError(f"{argument} must be a mapping, not {given!r}")
+    nonmem.require_mapping(columns=columns, rows=rows)
     columns, rows, asked = columns or {}, rows or {}, read_outputs(outputs)
     sheet = read_sheet(data, Landmark(functools.partial(time_titles, columns, known), 2))
-    roles = assign_roles(sheet, columns, known, asked)
+    bound = nonmem.find_covariates(sheet, covariates)
+    roles = assign_roles(sheet, columns, known, asked, bound.values())
     filtered = [sheet.find(title, "rows") for title in rows]
     kept, dosing = filter_rows(sheet, rows, roles, known)
-    dosed, flagged = nonmem.classify_rows(sheet, roles, kept, dosing)
+    dosed, resets, flagged = kinds = nonmem.classify_rows(sheet, roles, kept, dosing)
     measuring = kept & ~flagged
     if "value" in roles and not {"evid", "mdv"} & roles.keys():
         # Such files fill a dose's value with zero, for want of a missing one.
@@ -73,34 +77,56 @@ def read_observations(
     if "name" in roles:
         series = long_series(sheet, roles, asked, known, measuring)
     else:
-        series = wide_series(sheet, roles, asked, known, filtered, "sigma" in columns)
+        series = wide_series(
+            sheet, roles, asked, known, [*filtered, *bound.values()], "sigma" in columns
+        )
     if not series:
         raise ModelError(f"the table has no column for any of the outputs {', '.join(known)}")
 
     # These have a row for each of the table's, and a column for each series.
     output = np.stack([each.output for each in series], 1)
     filled = np.stack([sheet.filled(each.title) for each in series], 1) & measuring[:, None]
+    flags = nonmem.codes(sheet, roles, "censored", measuring)
+    loq = sheet.numbers(roles.get("loq"), flags == 1)
+    if len(series) == 1:
+        filled |= ~np.isnan(loq)[:, None]
     used = filled & (output != "")
-    value, sigma = np.stack([_read(sheet, each, used[:, i]) for i, each in enumerate(series)], 2)
+    _check_censoring(sheet, roles, flags, used.sum(1))
+    value, sigma, censored = np.stack(
+        [_read(sheet, each, used[:, i], flags, loq) for i, each in enumerate(series)], 2
+    )
     measured = used.any(1)
     if not measured.any():
         raise ModelError(f"column {series[0].title!r} has no measurement in the rows that are used")
     nonmem.check_measurements(sheet, roles, measured)
-    time = sheet.numbers(roles["time"], measured | dosed)
-    sheet.refuse((measured | dosed) & np.isnan(time), roles["time"], "is no time")
-    labels = _subjects(sheet, roles.get("subject"), measured | dosed)
-    subject = nonmem.individuals(labels, time, measured, dosed)
-    given_doses = dosed & np.isin(subject, subject[measured])
+    limit = sheet.numbers(roles.get("limit"), measured & (flags != 0))
+    wrong = (flags * (np.where(used, value, 0).sum(1) - limit) <= 0) & measured
+    sheet.refuse(wrong, roles.get("limit", ""), "is on the wrong side of the censored value")
+    needed = measured | dosed | resets
+    for title in bound.values():
+        needed |= dosing & sheet.filled(title) & sheet.filled(roles["time"])
+    time, labels = _times_and_subjects(sheet, roles, needed)
+    subject = nonmem.individuals(labels, time, needed, measured, dosed)
+    needed &= np.isin(subject, subject[measured])
+    given_doses = dosed & needed
+    records = nonmem.read_records(sheet, roles, kinds, needed, measured, subject, time, bound)
 
-    read = {*roles.values(), *(title for each in series for title in (each.title, each.sigma))}
+    read = {
+        *roles.values(),
+        *bound.values(),
+        *(title for each in series for title in (each.title, each.sigma)),
+    }
     unread = [title for title in sheet.columns if title not in read]
     row = np.nonzero(used)[0]
     entries = np.concatenate([row, np.flatnonzero(given_doses)])
-    kinds = np.concatenate([output[used], np.full(given_doses.sum(), "")])
-    keys = list(zip(subject[entries], time[entries], kinds, strict=True))
+    names = np.concatenate([output[used], np.full(given_doses.sum(), "")])
+    occasion, record = np.cumsum(records.resets), records.index_of(row)
+    keys = list(
+        zip(
+            subject[entries], time[entries], names, occasion[records.index_of(entries)], strict=True
+        )
+    )
     _refuse_hidden_groups(sheet, unread, known, entries, keys)
-    doses = nonmem.read_doses(sheet, roles, given_doses, subject, time)
-    doses, rank, trough = nonmem.in_row_order(doses, subject[row], time[row], row)
     counts = {
         "Rows left out by the row filter": (~kept & ~dosed).sum(),
         "Doses kept although outside the row filter": (~kept & given_doses).sum(),
@@ -110,12 +136,15 @@ def read_observations(
         "Zeros left out for being in the row of a dose": (kept & ~flagged & ~measuring).sum(),
         "Doses left out because their subject has no measurement": (dosed & ~given_doses).sum(),
         "Rows read as both a dose and a measurement": (measured & dosed).sum(),
-        "Measurements listed before a dose at the same time, fitted as troughs": trough.sum(),
+        "Measurements listed before a dose at the same time, fitted as troughs": _troughs(records)[
+            record
+        ].sum(),
         "IDs that return with their own doses, read as new subjects": len(
-            {*subject[subject != labels]}
+            {*subject[needed & (subject != labels)]}
         ),
         "Measurements that repeat a time, taken as replicates": len(row)
-        - len({*zip(keys, rank, strict=False)}),
+        - len({*zip(keys, records.rank[record], strict=False)}),
+        "Censored measurements": (censored[used] != 0).sum(),
     }
     notes = [*sheet.notes, *(f"{what}: {count}." for what, count in counts.items() if count)]
     if ignored := [title for title in unread if title not in filtered]:
@@ -127,29 +156,72 @@ def read_observations(
         sigma[used],
         subject[row],
         np.array([f"row {sheet.row_numbers[index]}" for index in row]),
-        rank,
-        doses,
+        censored[used],
+        limit[row],
+        record,
+        records,
         tuple(notes),
     )
 
 
-def _read(sheet: Sheet, series: Series, used: np.ndarray) -> np.ndarray:
-    value, sigma = sheet.numbers(series.title, used), sheet.numbers(series.sigma, used)
+def read_dosing_table(data: Any, columns: Mapping[str, str] | None, covariates: Any) -> Records:
+    """Every row needs a prediction, and what was measured is not read."""
+    nonmem.require_mapping(columns=columns)
+    unread = dict.fromkeys(("name", "value", "sigma", "censored", "mdv", "replicate"))
+    sheet = read_sheet(data, Landmark(functools.partial(time_titles, columns or {}, ()), 1))
+    bound = nonmem.find_covariates(sheet, covariates)
+    roles = assign_roles(sheet, {**unread, **(columns or {})}, (), (), bound.values())
+    every = np.ones(len(sheet.row_numbers), bool)
+    kinds = nonmem.classify_rows(sheet, roles, every, every)
+    time, labels = _times_and_subjects(sheet, roles, every)
+    subject = nonmem.individuals(labels, time, every, ~kinds.dosed, kinds.dosed)
+    return nonmem.read_records(sheet, roles, kinds, every, every, subject, time, bound)
+
+
+def _times_and_subjects(
+    sheet: Sheet, roles: Mapping[str, str], needed: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    time = sheet.numbers(roles["time"], needed)
+    sheet.refuse(needed & np.isnan(time), roles["time"], "is no time")
+    return time, nonmem.subject_labels(sheet, roles.get("subject"), needed)
+
+
+def _troughs(records: Records) -> np.ndarray:
+    """The records that are followed by a dose at the same time."""
+    moves = (np.diff(records.subject) != 0) | ~np.isclose(
+        records.time[1:], records.time[:-1], 1e-12, 0
+    )
+    moment = np.cumsum(np.append(False, moves))
+    last = np.full(moment[-1] + 1, -1)
+    np.maximum.at(last, moment[records.dosed], np.flatnonzero(records.dosed))
+    return np.arange(len(moment)) < last[moment]
+
+
+def _check_censoring(
+    sheet: Sheet, roles: Mapping[str, str], flags: np.ndarray, measurements: np.ndarray
+) -> None:
+    title = roles.get("censored", "")
+    sheet.refuse(~np.isin(flags, (0, 1, -1)) & (measurements > 0), title, "is none of 0, 1 and -1")
+    cause = "does not say which of the row's measurements is censored; give each its own row"
+    sheet.refuse((flags != 0) & (measurements > 1), title, cause)
+
+
+def _read(
+    sheet: Sheet, series: Series, used: np.ndarray, flags: np.ndarray, loq: np.ndarray
+) -> np.ndarray:
+    """The values, their SDs, and how they are censored. `<0.1` is censored at 0.1."""
+    title, column = series.title, sheet.columns[series.title]
+    below = used & np.array([isinstance(cell, str) and cell[:1] == "<" for cell in column])
+    if below.any():
+        bare = [str(x)[1:].strip() if mark else x for x, mark in zip(column, below, strict=True)]
+        sheet.refuse(below & np.array([not cells.readings(x) for x in bare]), title, "has no limit")
+        sheet = dataclasses.replace(sheet, columns=sheet.columns | {title: bare})
+    value = np.where(np.isnan(loq), sheet.numbers(title, used & np.isnan(loq)), loq)
+    sigma, censored = sheet.numbers(series.sigma, used), np.where(below, 1, flags)
     sheet.refuse(sigma <= 0, series.sigma or "", "is no SD, which must be above zero")
-    return np.stack([value, sigma])
-
-
-def _subjects(sheet: Sheet, title: str | None, used: np.ndarray) -> np.ndarray:
-    if title is None:
-        return np.full(len(used), "")
-    labels = sheet.labels(title)
-    sheet.refuse(used & np.isin(labels, ["", "."]), title, "names no subject")
-    first: dict[str, str] = {}
-    for name in dict.fromkeys(labels[used].tolist()):
-        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:")
-        if (other := first.setdefault(plain, name)) != name:
-            sheet.refuse(used & (labels == name), title, f"may be a misspelling of {other!r}")
-    return labels
+    cause = "is no limit of quantification; put the limit here, or in a column LLOQ"
+    sheet.refuse(used & (censored == 1) & (value == 0), title, cause)
+    return np.stack([value, sigma, censored])
 
 
 def _refuse_hidden_groups(

@@ -1,71 +1,108 @@
-"""The columns of NONMEM and Monolix that make a row a dose, a measurement or neither."""
+"""The columns of NONMEM and Monolix that make a row a dose, a reset, a measurement or none."""
 
 import itertools
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsim.model.errors import Argument, Message
+from jaxsim.model.errors import Argument, Message, ModelError
 from jaxsim.readers.sheets import Sheet
 
-_MOST_ADDITIONAL = 1000
+_MOST_ADDITIONAL = 10_000
+MODELLED_RATE, MODELLED_DURATION = -1, -2
+_OCCASION_TITLES = {"occ", "occasion", "date", "dat1", "dat2", "dat3"}
 
 
-@dataclass(frozen=True)
-class TableDose:
-    subject: str
-    time: float
-    amount: float
-    duration: float
-    # Its place in the table; past the end for one of ADDL's, which follows all at its time.
-    row: int = field(default=0, compare=False)
-    rank: int = field(default=0, compare=False)  # among the records at its time
+class Kinds(NamedTuple):
+    """Masks of the table's rows."""
+
+    dosed: np.ndarray
+    resets: np.ndarray
+    unmeasured: np.ndarray  # as EVID or MDV says
 
 
-def _codes(sheet: Sheet, roles: Mapping[str, str], role: str, wanted: np.ndarray) -> np.ndarray:
+@dataclass(frozen=True, eq=False)
+class Records:
+    """The rows that a model needs: each subject's in turn, in the order in which they happen.
+
+    Attributes:
+        row: Each one's index in the sheet.
+        subject: Its index in `subjects`, which are in the order of the table.
+        rank: It rises at each dose, or new covariate, that follows a wanted row at the same time.
+        wanted: Whether it needs a prediction.
+        changes: Whether a covariate differs from that of the record before.
+        doses: The numbers "amount", "duration", "rate", "addl", "ii" and "ss"; 0 in other rows.
+    """
+
+    sheet: Sheet
+    roles: Mapping[str, str]
+    subjects: tuple[str, ...]
+    row: np.ndarray
+    subject: np.ndarray
+    time: np.ndarray
+    rank: np.ndarray
+    wanted: np.ndarray
+    dosed: np.ndarray
+    resets: np.ndarray
+    changes: np.ndarray
+    doses: dict[str, np.ndarray]
+    covariates: dict[str, np.ndarray]
+
+    def index_of(self, rows: np.ndarray) -> np.ndarray:
+        index = np.zeros(len(self.sheet.row_numbers), int)
+        index[self.row] = np.arange(len(self.row))
+        return index[rows]
+
+    def refuse(self, wrong: np.ndarray, role: str, cause: str) -> None:
+        if wrong.any():
+            rows = np.isin(np.arange(len(self.sheet.row_numbers)), self.row[wrong])
+            self.sheet.refuse(rows, self.roles[role], cause)
+
+
+def codes(sheet: Sheet, roles: Mapping[str, str], role: str, wanted: np.ndarray) -> np.ndarray:
     """In these columns, a missing cell means zero."""
-    return np.nan_to_num(sheet.numbers(roles.get(role), wanted))
+    values = sheet.numbers(roles.get(role), wanted)
+    return np.where(np.isnan(values), 0, values)
 
 
 def classify_rows(
     sheet: Sheet, roles: Mapping[str, str], measuring: np.ndarray, dosing: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that give a dose, and those that EVID or MDV says hold no measurement."""
-    amount = _codes(sheet, roles, "amount", dosing)
+) -> Kinds:
+    amount = codes(sheet, roles, "amount", dosing)
     event = sheet.numbers(roles.get("evid"), dosing)
-    flag = _codes(sheet, roles, "mdv", measuring)
+    flag = codes(sheet, roles, "mdv", measuring)
     sheet.refuse(amount < 0, roles.get("amount", ""), "is a negative dose")
     sheet.refuse(~np.isin(flag, (0, 1)), roles.get("mdv", ""), "is neither 0 nor 1")
-    title = roles.get("evid", "")
+    title, gives = roles.get("evid", ""), (event == 1) | (event == 4)
     sheet.refuse(
-        ~np.isin(np.nan_to_num(event), (0, 1, 2)),
+        ~np.isin(event, range(5)) & ~np.isnan(event),
         title,
-        "is not supported; only 0 (a measurement), 1 (a dose) and 2 (neither) are",
+        "is none of 0 (a measurement), 1 (a dose), 2 (neither), 3 (a reset) and 4 (both of those)",
     )
-    sheet.refuse(np.isin(event, (0, 2)) & (amount > 0), title, "is no dose, yet has an amount")
+    sheet.refuse(np.isin(event, (0, 2, 3)) & (amount > 0), title, "is no dose, yet has an amount")
+    may_dose = dosing & (gives | np.isnan(event))
+    infused = codes(sheet, roles, "rate", may_dose) != 0
+    steady = codes(sheet, roles, "ss", may_dose & ((amount > 0) | gives | infused)) != 0
     stated = sheet.filled(roles["amount"]) if "amount" in roles else np.zeros_like(dosing)
-    sheet.refuse((event == 1) & ~stated, title, "marks a dose, but the row has no amount")
-    infused = (event != 0) & (_codes(sheet, roles, "rate", dosing & (event != 0)) != 0)
-    steady = _codes(sheet, roles, "ss", dosing & ((amount > 0) | (event == 1) | infused)) != 0
-    cause = "asks for a steady state, which is not supported; list the doses"
-    sheet.refuse(steady, roles.get("ss", ""), cause)
     sheet.refuse(
-        infused & (event == 1) & (amount == 0), roles.get("rate", ""), "has no amount to infuse"
+        gives & ~stated & ~(steady & infused), title, "marks a dose, but the row has no amount"
     )
-    return amount > 0, (event > 0) | (flag == 1)
+    empty = infused & gives & (amount == 0) & ~steady
+    if empty.any():  # A placebo may have the code of a modelled infusion.
+        empty &= codes(sheet, roles, "rate", empty) > 0
+    sheet.refuse(empty, roles.get("rate", ""), "has no amount to infuse")
+    if "compartment" in roles:
+        closes = dosing & np.char.startswith(sheet.labels(roles["compartment"]), "-")
+        cause = "switches a compartment off, which is not supported"
+        sheet.refuse(closes & sheet.filled(roles["compartment"]), roles["compartment"], cause)
+    return Kinds((amount > 0) | steady, event >= 3, (event > 0) | (flag == 1))
 
 
 def check_measurements(sheet: Sheet, roles: Mapping[str, str], used: np.ndarray) -> None:
-    sheet.refuse(
-        _codes(sheet, roles, "censored", used) != 0,
-        roles.get("censored", ""),
-        Message(
-            "marks a censored value, which cannot be fitted; leave such rows out with ",
-            Argument("rows="),
-        ),
-    )
     if "name" not in roles:
         fix = Message(
             "say what each holds with ",
@@ -73,10 +110,10 @@ def check_measurements(sheet: Sheet, roles: Mapping[str, str], used: np.ndarray)
             " and ",
             Argument("outputs="),
         )
-        _require_one(sheet, roles.get("compartment"), used, Message("measurements; ", fix))
+        require_one(sheet, roles.get("compartment"), used, Message("measurements; ", fix))
 
 
-def _require_one(sheet: Sheet, title: str | None, among: np.ndarray, what: str) -> None:
+def require_one(sheet: Sheet, title: str | None, among: np.ndarray, what: str) -> None:
     if title is not None and (among := among & sheet.filled(title)).any():
         labels = sheet.labels(title)
         sheet.refuse(
@@ -84,19 +121,33 @@ def _require_one(sheet: Sheet, title: str | None, among: np.ndarray, what: str) 
         )
 
 
+def subject_labels(sheet: Sheet, title: str | None, used: np.ndarray) -> np.ndarray:
+    if title is None:
+        return np.full(len(used), "")
+    labels = sheet.labels(title)
+    sheet.refuse(used & ((labels == "") | (labels == ".")), title, "names no subject")
+    first: dict[str, str] = {}
+    for name in dict.fromkeys(labels[used].tolist()):
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".,;:")
+        if (other := first.setdefault(plain, name)) != name:
+            sheet.refuse(used & (labels == name), title, f"may be a misspelling of {other!r}")
+    return labels
+
+
 def individuals(
-    subject: np.ndarray, time: np.ndarray, measured: np.ndarray, dosed: np.ndarray
+    subject: np.ndarray, time: np.ndarray, used: np.ndarray, measured: np.ndarray, dosed: np.ndarray
 ) -> np.ndarray:
     """NONMEM takes an ID that returns after another for a new individual, here "1 (2)".
 
     Other tables merely interleave their subjects. So each stretch of the ID's rows must have doses
     and measurements of its own, and must start the time again.
     """
-    rows, stretches = np.flatnonzero(measured | dosed), defaultdict(list)
+    rows, stretches = np.flatnonzero(used), defaultdict(list)
     for stretch in np.split(rows, 1 + np.flatnonzero(subject[rows][1:] != subject[rows][:-1])):
         stretches[subject[stretch[0]]].append(stretch)
-    names = subject.astype(object)
-    for name, own in stretches.items():
+    returning = {name: own for name, own in stretches.items() if own[1:]}
+    names = subject.astype(object) if returning else subject
+    for name, own in returning.items():
         restarts = all(time[b].min() < time[a].max() for a, b in itertools.pairwise(own))
         ordered = all((np.diff(time[each]) >= 0).all() for each in own)
         if restarts and ordered and all(measured[each].any() and dosed[each].any() for each in own):
@@ -105,39 +156,100 @@ def individuals(
     return names.astype(str)
 
 
-def in_row_order(
-    doses: Sequence[TableDose], subject: np.ndarray, time: np.ndarray, row: np.ndarray
-) -> tuple[tuple[TableDose, ...], np.ndarray, np.ndarray]:
-    """Rank the doses and measurements that share a time, as they are listed.
-
-    The rank rises at each dose that follows a measurement. A dose goes ahead of a measurement of
-    its own rank, such as one in its own row.
-
-    Returns:
-        The doses with their ranks, each measurement's rank, and which measurements are troughs.
-    """
-    ranked, ranks, troughs = list(doses), np.zeros(len(row), int), np.zeros(len(row), bool)
-    for index, dose in sorted(enumerate(doses), key=lambda pair: pair[1].row):
-        tied = (subject == dose.subject) & np.isclose(time, dose.time, 1e-12, 0)
-        if (before := tied & (row < dose.row)).any():
-            rank = int(ranks[before].max()) + 1
-            ranked[index], ranks[tied & ~before] = replace(dose, rank=rank), rank
-            troughs |= before
-    return tuple(ranked), ranks, troughs
+def find_covariates(sheet: Sheet, covariates: Any) -> dict[str, str]:
+    """The title for each parameter, from a list of names or a mapping of titles to them."""
+    given = [covariates] if isinstance(covariates, str) else covariates or []
+    pairs = given.items() if isinstance(given, Mapping) else ((name, name) for name in given)
+    return {name: sheet.find(title, "covariates") for title, name in pairs}
 
 
-def read_doses(
-    sheet: Sheet, roles: Mapping[str, str], given: np.ndarray, subject: np.ndarray, time: np.ndarray
-) -> tuple[TableDose, ...]:
+def _differs(values: np.ndarray) -> np.ndarray:
+    """From the one before, as the first does."""
+    return np.append(True, values[1:] != values[:-1])
+
+
+def _since(starts: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """How many `marks` there have been from the last of the `starts` on."""
+    counts = np.cumsum(marks)
+    return counts - np.maximum.accumulate(np.where(starts, counts - marks, 0))
+
+
+def read_records(
+    sheet: Sheet,
+    roles: Mapping[str, str],
+    kinds: Kinds,
+    used: np.ndarray,
+    wanted: np.ndarray,
+    subject: np.ndarray,
+    time: np.ndarray,
+    covariates: Mapping[str, str],
+) -> Records:
+    """The arrays have an entry for each row of the sheet."""
+    import pandas
+
+    numbers = np.zeros(len(used), int)
+    numbers[used], subjects = pandas.factorize(subject[used].astype(object))
+    row = _in_order(sheet, roles, np.flatnonzero(used), numbers, time, kinds.resets)
+    doses = {role: x[row] for role, x in _read_doses(sheet, roles, kinds.dosed & used).items()}
+    begins, time, wanted, dosed = _differs(numbers[row]), time[row], wanted[row], kinds.dosed[row]
+
+    values, changes = {}, np.zeros(len(row), bool)
+    for name, title in covariates.items():
+        by_subject = pandas.Series(sheet.numbers(title, used)[row]).groupby(numbers[row])
+        values[name] = by_subject.ffill().fillna(by_subject.transform("first")).to_numpy()
+        lacking = np.isin(np.arange(len(used)), row[np.isnan(values[name])])
+        sheet.refuse(lacking, title, "is no value, and no other row of the subject has one")
+        changes |= _differs(values[name]) & ~begins
+    # Times that differ by rounding alone count as one.
+    later = np.append(True, ~np.isclose(time[1:], time[:-1], 1e-12, 0))
+    anew = begins | kinds.resets[row] | (doses["ss"] == 1) | later
+    rank = _since(anew, (dosed | changes) & (_since(anew, wanted) > wanted))
+    given = (row, numbers[row], time, rank, wanted, dosed, kinds.resets[row], changes)
+    return Records(sheet, roles, tuple(subjects), *given, doses, values)
+
+
+def _in_order(
+    sheet: Sheet,
+    roles: Mapping[str, str],
+    rows: np.ndarray,
+    subject: np.ndarray,
+    time: np.ndarray,
+    resets: np.ndarray,
+) -> np.ndarray:
+    """By subject and time, and then as they are listed. At a reset, the time may start again."""
+    rows = rows[np.argsort(subject[rows], stable=True)]
+    begins = _differs(subject[rows])
+    back = np.append(False, np.diff(time[rows]) < 0) & ~begins
+    again = back & resets[rows]
+    unclear = np.isin(subject[rows], subject[rows][again])
+    if not _OCCASION_TITLES.isdisjoint(map(str.casefold, sheet.columns)) and "amount" in roles:
+        unclear |= True
+    sheet.refuse(
+        np.isin(np.arange(len(time)), rows[back & unclear & ~again]),
+        roles["time"],
+        "is before the time above it. Count all of a subject's times from one start, or begin "
+        "each occasion with a reset, which is an EVID of 3 or 4",
+    )
+    return rows[np.lexsort([time[rows], np.cumsum(begins | again)])]
+
+
+def _read_doses(sheet: Sheet, roles: Mapping[str, str], given: np.ndarray) -> dict[str, np.ndarray]:
+    """A rate above zero is turned into a duration too."""
     numbers = {
-        role: _codes(sheet, roles, role, given)
-        for role in ("amount", "duration", "rate", "addl", "ii")
+        role: codes(sheet, roles, role, given)
+        for role in ("amount", "duration", "rate", "addl", "ii", "ss")
     }
-    amount, duration, rate, more, interval = numbers.values()
+    amount, duration, rate, more, interval, steady = numbers.values()
     implied = np.divide(amount, rate, out=duration.copy(), where=rate > 0)
-    for role, wrong, cause in (
-        ("rate", rate < 0, "asks for a modelled infusion, which a table cannot give"),
+    endless = (steady > 0) & (amount == 0) & (interval == 0)
+    faults: Sequence[tuple[str, np.ndarray, str]] = (
+        (
+            "rate",
+            (rate < 0) & ~np.isin(rate, (MODELLED_RATE, MODELLED_DURATION)),
+            "is negative, and neither -1 (a modelled rate) nor -2 (a modelled duration)",
+        ),
         ("duration", duration < 0, "is a negative duration"),
+        ("duration", (duration > 0) & (rate < 0), "is given for an infusion that is modelled"),
         (
             "duration",
             (duration > 0) & ~np.isclose(implied, duration, 1e-2, 0),
@@ -145,23 +257,29 @@ def read_doses(
         ),
         (
             "addl",
-            ~np.isin(more, range(_MOST_ADDITIONAL + 1)),
-            f"is not a whole number from 0 to {_MOST_ADDITIONAL}",
+            (more < 0) | (more > _MOST_ADDITIONAL) | (more % 1 != 0),
+            f"is not a whole number from 0 to {_MOST_ADDITIONAL:,}",
         ),
         ("addl", (more > 0) & (interval <= 0), "needs an interval above zero in a column II"),
-    ):
-        sheet.refuse(wrong, roles.get(role, ""), cause)
-    for role in ("compartment", "adm"):
-        _require_one(sheet, roles.get(role), given, "doses, and a table's doses go to one species")
-    duration = np.where(duration > 0, duration, implied)
-    return tuple(
-        TableDose(
-            str(subject[i]),
-            float(time[i] + n * interval[i]),
-            float(amount[i]),
-            float(duration[i]),
-            len(given) if n else int(i),
-        )
-        for i in np.flatnonzero(given)
-        for n in range(int(more[i]) + 1)
+        ("ss", ~np.isin(steady, (0, 1, 2)), "is none of 0, 1 and 2"),
+        (
+            "ss",
+            (steady > 0) & ~endless & (interval <= 0),
+            "asks for a steady state, which needs an interval above zero in a column II",
+        ),
+        ("rate", endless & (rate == MODELLED_DURATION), "is no rate for a steady infusion"),
+        (
+            "ii",
+            (steady > 0) & (amount == 0) & (rate > 0) & (interval != 0),
+            "must be 0 for a steady infusion, which has no amount",
+        ),
     )
+    for role, wrong, cause in faults:
+        sheet.refuse(wrong, roles.get(role, ""), cause)
+    return numbers | {"duration": np.where(duration > 0, duration, implied)}
+
+
+def require_mapping(**arguments: Any) -> None:
+    for name, given in arguments.items():
+        if not isinstance(given, Mapping | None):
+            raise ModelError(f"{name} must be a mapping, not {given!r}")

@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import dataclasses
 import functools
 import io
 import itertools
@@ -46,6 +47,8 @@ class Sheet:
     row_numbers: list[int]
     separator: str
     notes: list[str]
+    # A DataFrame's columns of numbers again, since a large one is slow to read cell by cell.
+    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def place(self, index: int, title: str) -> str:
         return f"row {self.row_numbers[index]}, column {title!r}"
@@ -71,9 +74,14 @@ class Sheet:
         return found[0]
 
     def labels(self, title: str) -> np.ndarray:
-        return np.array([cells.label(cell) for cell in self.columns[title]], str)
+        if title in self.arrays:
+            distinct, places = np.unique(self.arrays[title], return_inverse=True)
+            return np.array([cells.label(x) if x == x else "" for x in distinct], str)[places]
+        return np.array(list(map(functools.cache(cells.label), self.columns[title])), str)
 
     def filled(self, title: str) -> np.ndarray:
+        if title in self.arrays:
+            return ~np.isnan(self.arrays[title])
         return ~np.array(list(map(functools.cache(cells.is_missing), self.columns[title])), bool)
 
     def numbers(self, title: str | None, wanted: np.ndarray) -> np.ndarray:
@@ -81,6 +89,9 @@ class Sheet:
         values = np.full(len(wanted), np.nan)
         if title is None:
             return values
+        if title in self.arrays:
+            self.refuse(wanted & np.isinf(self.arrays[title]), title, "is not a finite number")
+            return np.where(wanted, self.arrays[title], values)
         mark, column = self._decimal_mark(title), self.columns[title]
         rows = np.flatnonzero(wanted & self.filled(title)).tolist()
         read: dict[Cell, float] = {}
@@ -107,7 +118,9 @@ class Sheet:
 
     @functools.cached_property
     def _marks(self) -> tuple[set[str], bool]:
-        return cells.decimal_marks(self.columns.values())
+        return cells.decimal_marks(
+            x for title, x in self.columns.items() if title not in self.arrays
+        )
 
     def _decimal_mark(self, title: str) -> str | None:
         """For cells such as 1.234, which have two readings; None if the table does not say."""
@@ -126,7 +139,7 @@ def read_sheet(data: Any, landmark: Landmark) -> Sheet:
             raise ModelError("the DataFrame has several levels of column titles; give it one")
         named = [name for name in data.index.names if name not in (None, *data.columns)]
         data = data.reset_index(named) if named else data
-        return _below_header([list(map(cells.tidy, data.columns)), *_grid(data)], 0, "", [])
+        return _read_frame(data)
     if not isinstance(data, str | os.PathLike):
         raise ModelError(
             f"data must be a DataFrame or the path of a CSV, TSV or xlsx file, "
@@ -143,6 +156,29 @@ def read_sheet(data: Any, landmark: Landmark) -> Sheet:
     except OSError as error:
         raise ModelError(f"cannot read {data}: {error.strerror or error}") from None
     return _read_text(read_text(path), landmark)
+
+
+def _read_frame(frame: Any) -> Sheet:
+    """Column by column, unless a title or a comment needs the care that a file gets."""
+    titles = _titles(list(map(cells.tidy, frame.columns)))
+    plain = all(titles) and len({*titles}) == len(titles) > 0 and not {"c", "C"} & {*titles}
+    columns, arrays, filled = {}, {}, np.zeros(len(frame), bool)
+    for title, (_, given) in zip(titles, frame.items(), strict=True) if plain else ():
+        if given.dtype.kind in "iuf" and not (given.abs() > 2**53).any():
+            arrays[title] = given.to_numpy(float, na_value=np.nan)
+            column = arrays[title].astype(object)
+            column[np.isnan(arrays[title])] = ""
+            filled |= ~np.isnan(arrays[title])
+        else:
+            places, distinct = given.factorize()
+            read = [*map(cells.tidy, distinct), ""]
+            plain &= title != titles[0] or not any(re.match("[#Cc@]", str(x)) for x in read)
+            column = np.array(read, object)[places]
+            filled |= column != ""
+        columns[title] = column.tolist()
+    if plain and filled.any() and filled.all():
+        return Sheet(columns, list(range(2, len(frame) + 2)), "", [], arrays)
+    return _below_header([list(map(cells.tidy, frame.columns)), *_grid(frame)], 0, "", [])
 
 
 def _grid(frame: Any, for_nan: str = "") -> Grid:

@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxsim.model.arguments import read_replicates
 from jaxsim.model.dde import Layout
+from jaxsim.model.doses import FIELDS
 from jaxsim.model.errors import ModelError
-from jaxsim.model.events import FIELDS
 from jaxsim.results import netcdf
 from jaxsim.results.names import GRIDS, NEVER, STOPPED_AT, ModelNames, pending_state
 from jaxsim.results.netcdf import FORMAT_VERSION, VERSIONS
@@ -150,7 +150,10 @@ def _doses(dataset: "xarray.Dataset") -> tuple[Mapping[str, Mapping[str, Any]], 
         return np.asarray(np.inf if given is None else given, np.float64)
 
     doses = json.loads(dataset.attrs.get("doses", "[]"))
-    return tuple({dose["species"]: {key: number(dose[key]) for key in FIELDS}} for dose in doses)
+    return tuple(
+        {dose["species"]: {key: number(dose[key]) for key in (*FIELDS, "steady") if key in dose}}
+        for dose in doses
+    )
 
 
 def _placed(array: np.ndarray) -> Any:

@@ -12,7 +12,7 @@ import jaxlib
 import numpy as np
 
 from jaxsim.backend.devices import platform_of
-from jaxsim.model.events import FIELDS
+from jaxsim.model.doses import FIELDS
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array, as_numbers
 from jaxsim.results import host
@@ -186,7 +186,7 @@ def _doses(run: Run, taken: Mapping[str, Any]) -> tuple[list[dict[str, Any]], di
                 )
             else:
                 dose[field] = None if field == "count" and array == np.inf else array
-        doses.append(dose)
+        doses.append(dose | ({"steady": True} if "steady" in numbers else {}))
     return doses, variables
 
 

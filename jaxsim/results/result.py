@@ -290,6 +290,7 @@ class Solution(_Saved):
     _values: jax.Array  # (members, times, states and then derived outputs)
     _tolerances: Sequence[Array]  # rtol, atol and max_step
     _dense: DenseOutput | None
+    _began: Array | None = None  # when each member's run-in did, if it has steady doses
     _columns: Layout = static()
     _internal: frozenset[str] = static()  # the columns that the solver has added
     _observed: tuple[str, ...] = static()  # the derived outputs

@@ -33,3 +33,4 @@ class Status(enum.IntEnum):
     BAD_DELAY = 17
     BAD_BURST = 18
     BAD_DRAW = 19  # in an event
+    NO_STEADY_STATE = 20

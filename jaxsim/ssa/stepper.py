@@ -17,9 +17,9 @@ from jaxsim.ensemble import clock
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.draws import Injected
 from jaxsim.model.definition import find_channel
+from jaxsim.model.doses import Dose
 from jaxsim.model.draws import MOST_DRAWS, is_random
 from jaxsim.model.errors import ModelError, SimulationError
-from jaxsim.model.events import Dose
 from jaxsim.model.network import Network
 from jaxsim.model.values import as_numbers
 from jaxsim.network.doses import doses_given

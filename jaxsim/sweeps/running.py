@@ -14,6 +14,7 @@ from jaxsim.api import simulate, stochastic
 from jaxsim.backend.devices import require_memory, tracing
 from jaxsim.ensemble.progress import Progress, part_of, shown_progress
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
+from jaxsim.model.doses import count_lists, every_dose
 from jaxsim.model.draws import is_random
 from jaxsim.model.errors import Argument, Message, ModelError, Phrase, PythonOnly, SimulationError
 from jaxsim.model.lattice.model import Model
@@ -169,6 +170,12 @@ def plan_sweep(model: Any, sets: Any, replicates: int, **arguments: Any) -> Swee
             Phrase("simulate"),
             " takes both",
             PythonOnly(", with a value for each replicate in params"),
+        )
+    if count_lists(doses := arguments.get("doses")) or any(x.steady for x in every_dose(doses)):
+        raise ModelError(
+            "a sweep takes one list of doses, and none that is steady; ",
+            Phrase("simulate"),
+            " does",
         )
     names = Settable.of(model)
     sets = sets if isinstance(sets, Sets) else read_sets(sets, names)

@@ -14,8 +14,8 @@ import numpy as np
 from jaxsim.api import stochastic
 from jaxsim.ensemble.keys import typed_key
 from jaxsim.model.arguments import DTYPES, one_of, output_times, positive_count
+from jaxsim.model.doses import Dose
 from jaxsim.model.errors import Argument, ModelError, SimulationError, describe_unknown
-from jaxsim.model.events import Dose
 from jaxsim.model.network import Network
 from jaxsim.network.leaping import read_tolerance
 from jaxsim.network.table import ALGORITHMS

@@ -8,7 +8,6 @@ import pytest
 
 from jaxsim import ModelError
 from jaxsim.readers.measurements import read_observations
-from jaxsim.readers.nonmem import TableDose
 
 LONG = "time,name,value,sigma\n0,drug,1.5,0.25\n0,cells,1200,30\n2.5,drug,-0.125,0.5\n"
 WIDE = "time,drug,drug_sd,cells,cells_sd\n0,1.5,0.25,1200,30\n2.5,-0.125,0.5,,\n"
@@ -30,6 +29,13 @@ def read(tmp_path):
         return read_observations(data, known, columns=columns, outputs=outputs, rows=rows)
 
     return reader
+
+
+def doses(seen):
+    """The subject, time, amount and duration of each."""
+    found = seen.records
+    columns = np.array(found.subjects)[found.subject], found.time, *found.doses.values()
+    return list(zip(*(each[found.dosed] for each in columns[:4]), strict=True))
 
 
 def entries(seen):
@@ -104,7 +110,7 @@ def test_letter_case_counts_where_the_model_needs_it(read):
 
 def test_an_output_may_have_the_name_of_a_role_or_of_a_missing_value(read):
     seen = read("time,amount,ID\n1,2,3\n", ("amount", "ID"))
-    assert seen.output.tolist() == ["amount", "ID"] and not seen.doses
+    assert seen.output.tolist() == ["amount", "ID"] and not doses(seen)
     assert read("time,name,value\n1,Na,2\n", ("Na", "K")).output.tolist() == ["Na"]
     assert read("time,[X]\n1,2\n", ("X", "[X]")).output.tolist() == ["[X]"]
 
@@ -116,7 +122,7 @@ def test_choosing_an_output_keeps_the_doses_and_counts_the_rest(read, code, as_f
     seen = read(data, outputs={code: "drug"})
     assert (seen.subject.tolist(), seen.value.tolist()) == (["1", "2"], [9.5, 7])
     assert seen.where.tolist() == ["row 4", "row 7"] and np.isnan(seen.sigma).all()
-    assert seen.doses == (TableDose("1", 0, 100, 0), TableDose("2", 0, 80, 0))
+    assert doses(seen) == [("1", 0, 100, 0), ("2", 0, 80, 0)]
     assert seen.notes == (
         "Rows left out for being of other outputs: 2.",
         "Missing values left out: 1.",
@@ -131,7 +137,7 @@ def test_choosing_an_output_keeps_the_doses_and_counts_the_rest(read, code, as_f
 )
 def test_doses_outlive_a_filter_on_measurements(read, rows, amounts):
     seen = read(TRIAL, outputs={1: "drug"}, rows=rows)
-    assert [dose.amount for dose in seen.doses] == amounts
+    assert [dose[2] for dose in doses(seen)] == amounts
 
 
 def test_rows_are_chosen_by_value_list_or_range(read):
@@ -155,22 +161,22 @@ def test_event_columns_make_infusions_repeats_and_gaps(read):
         outputs=["drug"],
     )
     assert (seen.time.tolist(), seen.value.tolist()) == ([1, 40], [4, 0])
-    infusions = [TableDose("1", time, 10, 2) for time in (0, 12, 24)]
-    assert seen.doses == (*infusions, TableDose("1", 40, 7, 0))
+    assert doses(seen) == [("1", 0, 10, 2), ("1", 40, 7, 0)]
+    assert (seen.records.doses["addl"][0], seen.records.doses["ii"][0]) == (2, 12)
     assert "EVID or MDV marks no measurement: 2" in seen.notes[0]
     assert "listed before a dose" in seen.notes[1]
 
 
 def test_a_zero_beside_a_dose_is_no_measurement(read):
     seen = read("time,amt,dur,dv\n0,10,0.5,0\n1,,,3\n2,10,,2\n", outputs=["drug"])
-    assert seen.value.tolist() == [3, 2] and [d.duration for d in seen.doses] == [0.5, 0]
+    assert seen.value.tolist() == [3, 2] and [d[3] for d in doses(seen)] == [0.5, 0]
     assert seen.notes[0].startswith("Zeros left out") and "both a dose" in seen.notes[1]
 
 
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("A title\n\ntime,drug\n\n1,<0.1\n", {}, "row 5, column 'drug': '<0.1' is not a"),
+        ("A title\n\ntime,drug\n\n1,~0.1\n", {}, "row 5, column 'drug': '~0.1' is not a"),
         ("time,drug\n#DIV/0!,1\n1,2\n", {}, "row 2, column 'time'"),
         ("time,drug\n1,inf\n", {}, "row 2, column 'drug': 'inf' is not a finite"),
         ("time,drug\n0:30,1\n1,2\n", {}, "row 2, column 'time'"),
@@ -208,15 +214,14 @@ def test_a_zero_beside_a_dose_is_no_measurement(read):
         (LONG, {"rows": {"time": (5, 6)}}, "no row is left"),
         (LONG, {"rows": {"time": [0, 7]}}, "unknown value 7"),
         (LONG, {"rows": {"name": ("drug", "cells")}}, "as a list"),
-        ("time,amt,evid,drug\n0,1,4,.\n1,.,0,2\n", {}, "row 2, column 'evid'"),
+        ("time,amt,evid,drug\n0,1,5,.\n1,.,0,2\n", {}, "row 2, column 'evid'"),
         ("time,evid,drug\n0,1,.\n1,0,2\n", {}, "no amount"),
         ("time,amt,drug\n0,-1,.\n1,.,2\n", {}, "negative dose"),
-        ("time,amt,rate,drug\n0,1,-2,.\n1,.,.,2\n", {}, "row 2, column 'rate'"),
+        ("time,amt,rate,drug\n0,1,-3,.\n1,.,.,2\n", {}, "row 2, column 'rate'"),
         ("time,amt,addl,drug\n0,1,3,.\n1,.,.,2\n", {}, "needs an interval"),
         ("time,amt,ss,drug\n0,1,1,.\n1,.,.,2\n", {}, "steady state"),
-        ("time,amt,cmt,drug\n0,1,1,.\n1,1,2,.\n2,.,2,2\n", {}, "row 3, column 'cmt'"),
         ("time,cmt,dv\n1,1,2\n2,2,2\n", {"outputs": ["drug"]}, "row 3, column 'cmt'"),
-        ("time,cens,drug\n1,0,2\n2,1,0.1\n", {}, "row 3, column 'cens'"),
+        ("time,cens,drug\n1,0,2\n2,2,0.1\n", {}, "row 3, column 'cens'"),
     ],
 )
 def test_bad_tables_are_refused_with_the_cause(read, text, options, message):
@@ -252,17 +257,31 @@ def test_the_header_that_numpy_writes(read):
 )
 def test_rows_that_are_commented_out(read, text):
     seen = read(text, outputs=["drug"])
-    assert (seen.value.tolist(), seen.doses) == ([4], (TableDose("1", 0, 9, 0),))
+    assert (seen.value.tolist(), doses(seen)) == ([4], [("1", 0, 9, 0)])
     assert "Rows left out for being comments: 2." in seen.notes
 
 
 def test_an_id_that_returns_is_a_new_subject_only_if_it_starts_again(read):
     first = "id,time,amt,dv\n1,0,9,.\n1,2,.,4\n2,0,9,.\n2,2,.,5\n"
     again = read(first + "1,0,7,.\n1,3,.,6\n", outputs=["drug"])
-    assert again.subject.tolist() == [d.subject for d in again.doses] == ["1", "2", "1 (2)"]
+    assert again.subject.tolist() == [d[0] for d in doses(again)] == ["1", "2", "1 (2)"]
     assert read(first + "1,3,.,6\n", outputs=["drug"]).subject.tolist() == ["1", "2", "1"]
 
 
-def test_a_steady_infusion_is_refused_and_not_dropped(read):
-    with pytest.raises(ModelError, match="row 2, column 'SS'.*steady state"):
-        read("TIME,EVID,AMT,RATE,SS,DV\n0,1,0,10,1,.\n1,0,0,0,0,5\n", outputs=["drug"])
+def test_a_steady_infusion_is_not_dropped(read):
+    seen = read("TIME,EVID,AMT,RATE,SS,DV\n0,1,0,10,1,.\n1,0,0,0,0,5\n", outputs=["drug"])
+    assert (seen.records.doses["ss"][0], seen.records.doses["rate"][0]) == (1, 10)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "time,drug,cens\n1,2,0\n2,0.1,1\n",
+        "time,drug,BLQ,LLOQ\n1,2,.,0.1\n2,BLQ,1,0.1\n",
+        "time,drug,blq,loq\n1,2,0,0.1\n2,.,1,0.1\n",
+        "time,drug\n1,2\n2,< 0.1\n",
+    ],
+)
+def test_values_below_the_limit_of_quantification(read, text):
+    seen = read(text)
+    assert (seen.value.tolist(), seen.censored.tolist()) == ([2, 0.1], [0, 1])

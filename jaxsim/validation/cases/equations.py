@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.model.dde import DDE
-from jaxsim.model.events import Dose
+from jaxsim.model.doses import Dose
 from jaxsim.model.values import Array
 from jaxsim.readers.files import bundled_models
 from jaxsim.validation.case import Known, SolveCase

@@ -1,0 +1,160 @@
+"""Solves that start from the steady state of their doses.
+
+The member starts a run-in of N dosing intervals early, and has the doses all that time. So its
+whole past is the steady one, as a delayed model needs, and derivatives are simply those of the
+longer solve. N is about doubled until the state at `t0` no longer depends on it. One N and the next
+have no common factor, so a response that repeats only every second or third dose does not pass.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxsim.backend.devices import tracing
+from jaxsim.dde.batches import Batch
+from jaxsim.dde.evaluation import Moment
+from jaxsim.dde.loop import Ending, Solved
+from jaxsim.dde.past import empty_store, line
+from jaxsim.dde.problem import Inputs, Problem, Rows, axes_of, with_constants
+from jaxsim.dde.regimen import Ready, moment
+from jaxsim.ensemble.progress import Progress
+from jaxsim.model.values import PyTree, is_traced
+from jaxsim.results.status import Status
+
+_FEWEST, MOST_INTERVALS, _MOST_OF_AN_INFUSION = 4, 20_000, 2**24
+_MANY = 300  # Past this, one member tries first, since all may be bound to fail.
+_STEPS_OF_AN_INTERVAL = 1000  # allowed on top of `max_steps`
+
+
+class _Search(NamedTuple):
+    trial: Any  # the number of intervals to try next
+    intervals: Any  # those of the last trial, or of the one that is chosen
+    state: Any
+    done: Any
+    ending: Ending
+
+
+def _xp(*values: Any) -> Any:
+    return jnp if tracing() or is_traced(values) else np
+
+
+def _where(mask: Any, new: PyTree, old: PyTree) -> Any:
+    def one(new: Any, old: Any) -> Any:
+        rows = mask.reshape(mask.shape + (1,) * (new.ndim - mask.ndim))
+        return _xp(mask, new, old).where(rows, new, old).astype(old.dtype)
+
+    return jax.tree.map(one, new, old)
+
+
+def started_earlier(inputs: Inputs, span: Any, ranks: Any) -> Inputs:
+    """`ranks` order the outputs among the doses at their own times."""
+    t0, outputs = inputs.t0 - span, inputs.outputs + span[..., None]
+    if ranks is not None:
+        outputs = outputs + ranks * moment(outputs + t0[..., None], t0[..., None])
+        last = outputs.ndim - 1
+        outputs = (
+            lax.cummax(outputs, last)
+            if is_traced(outputs)
+            else np.maximum.accumulate(outputs, last)
+        )
+    return inputs._replace(t0=t0, outputs=outputs.astype(t0.dtype))
+
+
+def solve_from_steady_state(
+    batch: Batch,
+    inputs: Inputs,
+    ready: Ready,
+    ranks: Any,
+    fatal: Sequence[int],
+    progress: Progress | None,
+) -> tuple[Solved, Inputs]:
+    """With the inputs of that solve. In a batch, each member has its own `t0` and `max_steps`."""
+    fixed = jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, inputs)
+    xp, problem = _xp(fixed, ready), batch.task.problem
+    period = xp.broadcast_to(ready.period, fixed.t0.shape).astype(problem.dtype)
+    lag = _longest_lag(problem, batch.rows, fixed) if problem.reads_past else 0
+    memory = xp.ceil(xp.asarray(lag) / xp.where(period > 0, period, np.inf))
+
+    def with_run_in(inputs: Inputs, intervals: Any, wanted: Any, ranks: Any = None) -> Inputs:
+        limit = xp.minimum(inputs.max_steps + _STEPS_OF_AN_INTERVAL * intervals, 2e9)
+        inputs = inputs._replace(max_steps=xp.where(wanted, limit, 0).astype(np.int32))
+        return started_earlier(inputs, (intervals * period).astype(problem.dtype), ranks)
+
+    def probe(intervals: Any, wanted: Any) -> Solved:
+        # Outside tracing it has as many outputs as the real solve, to share its compiled code.
+        outputs = 0 * (fixed.outputs if xp is np else fixed.outputs[..., :1])
+        given = with_run_in(fixed._replace(outputs=outputs), intervals, wanted)
+        return jax.tree.map(xp.asarray, batch.solve(given, (), None))
+
+    zero, none = xp.zeros_like(period), xp.zeros(period.shape, np.int32)
+    search = _Search(
+        (zero + xp.maximum(memory, _FEWEST)).astype(problem.dtype),
+        zero,
+        xp.full((*period.shape, problem.states.size), np.nan, problem.dtype),
+        ~(period > 0),
+        Ending(none, zero, none, none, none),
+    )
+    advance = functools.partial(_try_longer, probe, ready.periodic, fixed.settings)
+    if xp is jnp:
+        search = lax.while_loop(lambda each: ~each.done.all(), advance, search)
+    while xp is np and not (search.done.all() or np.isin(search.ending.status, fatal).any()):
+        search = advance(search)
+    sound = search.ending.status == 0
+    # The extra intervals make all of the past that the model reads as steady as the state.
+    inputs = with_run_in(inputs, search.intervals + memory * sound, sound, ranks)
+    if xp is np and np.isin(search.ending.status, fatal).any():
+        inputs = inputs._replace(max_steps=0 * inputs.max_steps)
+        return batch.solve(inputs, (), None)._replace(ending=search.ending), inputs
+    solved = batch.solve(inputs, fatal, progress)
+    ending = jax.tree.map(jnp.asarray, _where(sound, solved.ending, search.ending))
+    return solved._replace(ending=ending), inputs
+
+
+def _try_longer(probe: Any, periodic: Any, settings: Any, search: _Search) -> _Search:
+    xp, trial, (rtol, atol, _) = _xp(search), search.trial, settings
+    first = (xp.cumsum(~search.done) == 1).reshape(trial.shape)
+    proven = xp.where(search.done & (search.ending.status == 0), search.trial, _MANY).max()
+    wanted = ~search.done & (first | (trial <= xp.maximum(proven, _MANY)))
+    solved = probe(trial, wanted)
+    state, failed = solved.values[..., 0, : search.state.shape[-1]], solved.ending.status != 0
+
+    scale = xp.maximum(xp.abs(state), xp.abs(search.state)) + 1e-3 * solved.largest
+    slack = 10 * xp.broadcast_to(xp.nan_to_num(atol), state.shape)
+    change = (xp.maximum(xp.abs(state - search.state) - slack, 0) / (scale + 1e-30)).max(-1)
+    # A state that nothing pulls back, as in a lifespan model, gathers the error of each interval.
+    settled = change <= xp.minimum(rtol * (100 + 10 * trial), xp.maximum(1e-3, 10 * rtol))
+    endless = ~settled & (trial >= xp.where(periodic, MOST_INTERVALS, _MOST_OF_AN_INFUSION))
+    status = xp.where(endless & ~failed, Status.NO_STEADY_STATE.value, solved.ending.status)
+    found = _Search(
+        2 * trial + 1 + trial % 2,
+        xp.where(change <= rtol, search.intervals, trial),
+        state,
+        settled | failed | endless,
+        solved.ending._replace(status=status, recorded=0 * status),
+    )
+    return _where(wanted, found, search)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _longest_lag(problem: Problem, rows: Rows, inputs: Inputs) -> jax.Array:
+    """At the start. A shorter run-in could end before a dose had had any effect."""
+
+    def one(inputs: Inputs) -> jax.Array:
+        zero, nothing = jnp.zeros((), problem.dtype), jnp.zeros(problem.states.size, problem.dtype)
+        store, still = (
+            empty_store(4, len(nothing), problem.dtype),
+            line(zero, zero, nothing, nothing),
+        )
+        start = Moment(problem, with_constants(problem, inputs), store, still, zero)
+        state = start.call("history", nothing)
+        for function in ("dynamics", "observe"):
+            start.call(function, state)
+        times = jnp.concatenate([zero[None], *(time.ravel() for time, *_ in start.reads)])
+        return -jnp.where(jnp.isfinite(times), times, 0).min()
+
+    return (jax.vmap(one, (axes_of(inputs, rows),)) if any(rows) else one)(inputs)

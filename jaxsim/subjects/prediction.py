@@ -1,0 +1,187 @@
+"""`predict`: a model's outputs at each row of a dosing table, and their plot."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxsim import api
+from jaxsim.backend.devices import away_from_tpu, tracing
+from jaxsim.dde.solving import MAX_STEPS
+from jaxsim.ensemble.progress import Progress, shown_progress
+from jaxsim.model.dde import DDE
+from jaxsim.model.errors import Argument, ModelError, SimulationError
+from jaxsim.model.network import Network
+from jaxsim.model.values import as_numbers
+from jaxsim.readers.measurements import read_dosing_table
+from jaxsim.readers.nonmem import Records
+from jaxsim.readers.sheets import Sheet
+from jaxsim.subjects.cohort import Cohort, assemble
+from jaxsim.subjects.outputs import Output, curves, output_names, read_output
+from jaxsim.subjects.routes import Dosed
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
+
+RTOL = 1e-7
+_CURVE_POINTS, _MOST_DRAWN, _MOST_NAMED, _MOST_PANELS = 1024, 100, 10, 6
+
+
+def predict(
+    model: Network | DDE,
+    table: Any,
+    *,
+    dosed: Dosed | None = None,
+    outputs: Sequence[str] | Mapping[str, str] | None = None,
+    covariates: Sequence[str] | Mapping[str, str] | None = None,
+    params: Mapping[str, Any] | None = None,
+    initial: Mapping[str, Any] | None = None,
+    columns: Mapping[str, str] | None = None,
+    doses: Any = None,
+    t0: float | None = 0,
+    method: str = "auto",
+    rtol: float = RTOL,
+    atol: float | Mapping[str, float] | None = None,
+    max_step: float | None = None,
+    max_steps: int = MAX_STEPS,
+    progress: Progress | bool | None = None,
+) -> "pandas.DataFrame":
+    """The table, row for row, with a column for each output. It is solved in double precision.
+
+    Args:
+        model: A `DDE`, or a `Network`, whose mean field is solved.
+        table: The path of a CSV, TSV or xlsx file, or a DataFrame, with NONMEM's columns.
+        dosed: Where the doses go: a species, a `Route`, or a mapping from each `CMT` to one.
+        outputs: The model's names or formulas of them, or a mapping from a title to each. By
+            default, all that changes. A column that had such a title gains " (table)".
+        covariates: The parameters that the columns of the same names set, or a mapping from titles
+            to parameters. A row's value holds from that row until the next.
+        params: For each parameter, one value, an array with one for each subject in the order of
+            the table, or a mapping by subject.
+        initial: Initial values, likewise.
+        columns: The column that has each role, where its title does not say.
+        doses: Further doses: a list of `Dose` for all subjects, or a mapping of lists by subject.
+        t0: The start time. With None, each subject starts at its first row.
+        method: As for `solve`, like `rtol`, `atol`, `max_step`, `max_steps` and `progress`.
+
+    Examples:
+        A dose of 100 at its steady state, with a half-life as long as the interval:
+
+        >>> import pandas
+        >>> body = js.Network({"A": 0}, [js.Reaction("A ->", rate=np.log(2) / 12)])
+        >>> table = pandas.DataFrame({"time": [0, 12], "amt": [100, 0], "ss": [1, 0], "ii": 12})
+        >>> js.predict(body, table, dosed="A")["A"].round(3).tolist()
+        [200.0, 100.0]
+    """
+    given = {"params": params, "initial": initial, "doses": doses, "dosed": dosed, "t0": t0}
+    solver = {"method": method, "rtol": rtol, "atol": atol, "max_step": max_step}
+    with away_from_tpu("predict"), jax.enable_x64(True):
+        prediction = prepare(
+            model, table, outputs, covariates, columns, solver | {"max_steps": max_steps}, **given
+        )
+        return prediction.as_table(table, progress)
+
+
+@dataclasses.dataclass(frozen=True)
+class Prediction:
+    records: Records
+    cohort: Cohort
+    outputs: dict[str, Output]
+    solver: Mapping[str, Any]
+
+    def _curves(self, cohort: Cohort, progress: Progress | None = None) -> np.ndarray:
+        try:
+            solution = cohort.solve({}, progress=progress, **self.solver)
+        except SimulationError as error:
+            subject, cause = cohort.cause(error, self.records.subjects)
+            opening = f"subject {subject}" if subject else "the solve"
+            raise SimulationError(
+                opening, cause, replicate=int(cohort.subject[error.replicate])
+            ) from None
+        return np.asarray(curves(solution, list(self.outputs.values())))
+
+    def as_table(self, given: Any, progress: Progress | bool | None) -> "pandas.DataFrame":
+        import pandas
+
+        with shown_progress(progress or False, self.cohort.model.name) as report:
+            found = self._curves(self.cohort, report)[self.cohort.place]
+        sheet, rows = self.records.sheet, self.records.row
+        if isinstance(given, pandas.DataFrame):
+            frame, rows = given, np.array(sheet.row_numbers)[rows] - 2
+        else:
+            frame = pandas.DataFrame({title: _column(sheet, title) for title in sheet.columns})
+        values = np.full((len(frame), len(self.outputs)), np.nan)
+        values[rows] = found
+        frame = frame.rename(columns={title: f"{title} (table)" for title in self.outputs})
+        frame[list(self.outputs)] = values
+        return frame
+
+    def plot(self, titles: Sequence[str] | None = None) -> "Figure":
+        """A panel for each output, with a curve for each of the first hundred subjects."""
+        import matplotlib.pyplot as plt
+
+        cohort, subjects = self.cohort.densely(_CURVE_POINTS), self.records.subjects
+        shown, few = titles or list(self.outputs)[:_MOST_PANELS], len(subjects) <= _MOST_NAMED
+        drawn = self._curves(cohort).reshape(*cohort.times.shape, -1)
+        size = 8, 0.6 + 2.6 * len(shown)
+        figure, panels = plt.subplots(len(shown), figsize=size, layout="constrained", squeeze=False)
+        for title, axes in zip(shown, panels[:, 0], strict=True):
+            lines = {}
+            for times, values, subject in zip(cohort.times, drawn, cohort.subject, strict=True):
+                if subject < _MOST_DRAWN:
+                    style = {"color": f"C{subject}", "linewidth": 1.5 if few else 0.6}
+                    curve = values[:, list(self.outputs).index(title)]
+                    (lines[subjects[subject].replace("$", r"\$")],) = axes.plot(
+                        times, curve, **style
+                    )
+            if few and subjects[1:]:
+                axes.legend(lines.values(), lines, title="subject", frameon=False)
+            axes.set_title(title, parse_math=False)
+            axes.spines[["top", "right"]].set_visible(False)
+        axes.set_xlabel("time")
+        part = f": the first {_MOST_DRAWN} subjects" * (len(subjects) > _MOST_DRAWN)
+        figure.suptitle(cohort.model.name + part, parse_math=False)
+        return figure
+
+
+def prepare(
+    model: Network | DDE,
+    table: Any,
+    outputs: Any,
+    covariates: Any,
+    columns: Mapping[str, str] | None,
+    solver: Mapping[str, Any],
+    t0: float | None,
+    **given: Any,
+) -> Prediction:
+    if tracing():
+        raise ModelError("predict returns a table, so it cannot run under jit or vmap")
+    names = output_names(api.continuous(model))
+    outputs = [outputs] if isinstance(outputs, str) else outputs
+    outputs = [name for name in names if name[0] != "["] if outputs is None else outputs
+    pairs = outputs.items() if isinstance(outputs, Mapping) else ((x, x) for x in outputs)
+    if not (read := {title: read_output(model, text) for title, text in pairs}):
+        raise ModelError(Argument("outputs"), " is empty; leave it out to have every quantity")
+    records = read_dosing_table(table, columns, covariates)
+    t0 = None if t0 is None else float(as_numbers(t0, "t0"))
+    cohort = assemble(model, records, dose_lag=None, t0=t0, shares_code=True, **given)
+    return Prediction(records, cohort, read, solver)
+
+
+def _column(sheet: Sheet, title: str) -> Any:
+    """As numbers if all that is filled in are, and otherwise as text."""
+    labels, filled = sheet.labels(title), sheet.filled(title)
+    try:
+        numbers = sheet.numbers(title, filled)
+    except ModelError:
+        return labels
+    if (
+        len(np.unique(numbers[filled])) < len(np.unique(labels[filled]))
+        and "id" in title.casefold()
+    ):
+        return labels  # Subject 1.10 is not subject 1.1.
+    whole = filled.all() and (numbers % 1 == 0).all() and (abs(numbers) < 2**53).all()
+    return numbers.astype(int) if whole else numbers

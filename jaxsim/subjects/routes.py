@@ -1,0 +1,160 @@
+"""A table's doses as the solver's forms: where each goes, when, how much and for how long."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxsim.dde.covariates import dependents
+from jaxsim.dde.regimen import NO_FORM, Form, column, covariate_column
+from jaxsim.dde.systems import System
+from jaxsim.model import expression as ex
+from jaxsim.model.doses import Route, read_number
+from jaxsim.model.errors import Argument, Message, ModelError, require_known
+from jaxsim.model.expression import ONE, ZERO, Expression
+from jaxsim.readers import cells
+from jaxsim.readers.nonmem import MODELLED_DURATION, MODELLED_RATE, Records, require_one
+
+Dosed = str | Route | Mapping[Any, str | Route]
+# What sets the length of a dose. The last two are infusions that have always been running.
+_BOLUS, _DURATION, _RATE, _ROUTE_DURATION, _ROUTE_RATE, _STEADY_RATE, _STEADY_ROUTE_RATE = range(7)
+
+
+def read_forms(
+    records: Records,
+    dosed: Dosed | None,
+    dose_lag: str | None,
+    system: System,
+    rules: Mapping[str, Expression],
+    varying: tuple[str, ...],
+    overridden: Any,
+) -> tuple[tuple[Form, ...], np.ndarray]:
+    """The forms, and the index of each record's. Covariates are read in the row of the dose."""
+    routes, route_of = _routes(records, dosed)
+    own = {name: column(covariate_column(name)) for name in varying}
+    own |= {k: ex.substitute(x, own) for k, x in dependents(system, varying, overridden).items()}
+    known = {*system.constants, *varying}
+    rules = {name: formula for name, formula in rules.items() if formula.names <= known}
+
+    def read(route: Route, option: str) -> Expression | None:
+        if (given := getattr(route, option)) is None:
+            return None
+        where = f"the {option} of the route to {route.species!r}"
+        found = read_number(given, {*known, *rules}, where)
+        formula = found if isinstance(found, Expression) else ex.number(float(found))
+        return ex.substitute(ex.substitute(formula, rules), own)
+
+    forms: list[Form] = []
+    form_of = np.full(len(route_of), NO_FORM)
+    for index, route in enumerate(routes):
+        require_known([route.species], system.species, "species", Argument("dosed"))
+        options = {name: read(route, name) for name in ("lag", "fraction", "duration", "rate")}
+        kinds = _kinds(records, route, route_of == index)
+        for kind in np.unique(kinds[route_of == index]):
+            form_of[(route_of == index) & (kinds == kind)] = len(forms)
+            forms.append(_form(route.species, kind, dose_lag, **options))
+    return tuple(forms), form_of
+
+
+def _routes(records: Records, dosed: Dosed | None) -> tuple[list[Route], np.ndarray]:
+    """With the index of each record's, or -1."""
+    sheet, roles, given = records.sheet, records.roles, records.dosed
+    if dosed is None:
+        if given.any():
+            raise ModelError(
+                "the table has doses; say which species they go to with ", Argument("dosed=")
+            )
+        return [], given - 1
+    if "amount" not in roles:
+        raise ModelError(
+            Argument("dosed="),
+            " is given, but the table has no doses; name their column in ",
+            Argument("columns="),
+        )
+    mapping = dosed if isinstance(dosed, Mapping) else {None: dosed}
+    routes = [Route(each) if isinstance(each, str) else each for each in mapping.values()]
+    if not (routes and all(isinstance(each, Route) for each in routes)):
+        raise ModelError(
+            f"dosed must be a species' name, a Route, or a mapping of CMT to those, not {dosed!r}"
+        )
+    in_sheet = np.zeros(len(sheet.row_numbers), bool)
+    in_sheet[records.row[given]] = True
+    coded = [
+        x for x in ("compartment", "adm") if x in roles and sheet.filled(roles[x])[in_sheet].any()
+    ]
+    advice = Message(
+        "doses; give each its own species in ", Argument("dosed", "SPECIES", key="CMT")
+    )
+    if not isinstance(dosed, Mapping) or not coded:
+        for role in coded:
+            require_one(sheet, roles[role], in_sheet, advice)
+        if routes[1:] and given.any():
+            raise ModelError(
+                Argument("dosed"),
+                " has several routes, but no column CMT or ADM chooses one; name it with ",
+                Argument("columns", "TITLE", key="compartment"),
+            )
+        return routes, given - 1
+    labels, route_of = sheet.labels(roles[coded[0]]), np.full(len(in_sheet), -1)
+    if not routes[1:]:  # As in NONMEM, these mean the usual compartment.
+        route_of[(labels == "0") | ~sheet.filled(roles[coded[0]])] = 0
+    for index, key in enumerate(mapping):
+        route_of[np.isin(labels, cells.alike(cells.label(key), np.unique(labels).tolist()))] = index
+        for role in coded[1:]:
+            require_one(sheet, roles[role], in_sheet & (route_of == index), "doses of its CMT")
+    cause = Message("has a dose, but no route in ", Argument("dosed"))
+    sheet.refuse(in_sheet & (route_of < 0), roles[coded[0]], cause)
+    return routes, np.where(given, route_of[records.row], -1)
+
+
+def _kinds(records: Records, route: Route, own: np.ndarray) -> np.ndarray:
+    doses = records.doses
+    rate, endless = doses["rate"], (doses["ss"] > 0) & (doses["ii"] == 0)
+    if not {"rate", "duration"} & records.roles.keys():
+        if route.rate is not None and route.duration is not None:
+            raise ModelError(
+                f"the route to {route.species!r} has both a rate and a duration, and the table has "
+                "no column RATE to choose between them"
+            )
+        code = MODELLED_RATE * (route.rate is not None) + MODELLED_DURATION * (
+            route.duration is not None
+        )
+        rate = np.where(endless, 0, code)
+    for code, option in (MODELLED_RATE, "rate"), (MODELLED_DURATION, "duration"):
+        if getattr(route, option) is None:
+            cause = f"asks for a modelled {option}; the route to {route.species!r} has none"
+            records.refuse(own & (rate == code), "rate", cause)
+    kinds = {
+        _STEADY_ROUTE_RATE: endless & (rate == MODELLED_RATE),
+        _STEADY_RATE: endless,
+        _ROUTE_RATE: rate == MODELLED_RATE,
+        _ROUTE_DURATION: rate == MODELLED_DURATION,
+        _RATE: rate > 0,
+        _DURATION: doses["duration"] > 0,
+    }
+    return np.select(list(kinds.values()), list(kinds), _BOLUS)
+
+
+def _form(
+    species: str, kind: int, dose_lag: str | None, lag: Any, fraction: Any, duration: Any, rate: Any
+) -> Form:
+    """With a fraction, an infusion keeps its rate if that is what was given, and else its length."""
+    limits = [("rate", rate, True)] * (kind in (_ROUTE_RATE, _STEADY_ROUTE_RATE))
+    if kind >= _STEADY_RATE:  # Its row has the last unit of time, and no lag or fraction applies.
+        return Form(species, (("amount", rate),) * len(limits), True, tuple(limits))
+    lag, fraction = lag or ZERO, fraction or ONE
+    amount = column("amount") * fraction
+    formulas = {
+        "time": column("time") + lag + (ZERO if dose_lag is None else ex.name(dose_lag)),
+        "amount": amount,
+        "duration": {
+            _RATE: column("duration") * fraction,
+            _ROUTE_DURATION: duration,
+            _ROUTE_RATE: rate and amount / rate,
+        }.get(kind, column("duration")),
+    }
+    limits += [("lag", lag, False)] * (lag != ZERO) + [("fraction", fraction, False)] * (
+        fraction != ONE
+    )
+    changed = tuple((field, x) for field, x in formulas.items() if x != column(field))
+    return Form(species, changed, bool(kind != _BOLUS), tuple(limits))
