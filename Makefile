@@ -41,6 +41,7 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/leaping.py
 	$(BIN)/python benchmarks/dde.py
 	$(BIN)/python benchmarks/gradients.py
+	$(BIN)/python benchmarks/patients.py
 	$(BIN)/python benchmarks/lattice.py
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/vmap.py

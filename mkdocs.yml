@@ -60,6 +60,7 @@ nav:
       - results.md
   - Solving and fitting:
       - dde.md
+      - dosing.md
       - gradients.md
       - fitting.md
       - tables.md

@@ -116,11 +116,10 @@ def solve(
             "compiling included"
         )
         heading = ["", f"at {solution.times[-1]:g}", "min", "max"]
-        table = output.summary(solution, heading, _cells)
         lines = [
             headline,
             *output.dose_lines(arguments["doses"]),
-            *table,
+            *output.summary(solution, heading, _cells),
             *output.stop_lines(solution),
         ]
         output.deliver(solution, lines, out, plot, show)

@@ -142,10 +142,13 @@ def assemble(
     occasion, member = np.cumsum(begins | restarts) - 1, np.cumsum(opens) - 1
     first = np.flatnonzero(begins | restarts)[occasion[opens]]  # the record that each starts from
     start = time[first] if t0 is None else np.where(restarts[first], time[first], t0)
-    advice = Message(
-        "is before ", Argument("t0"), f" = {t0 or 0:g}; pass an earlier ", Argument("t0=")
-    )
-    records.refuse((records.wanted | records.dosed) & (time < start[member]), "time", advice)
+    for index in np.flatnonzero((records.wanted | records.dosed) & (time < start[member]))[:1]:
+        raise ModelError(
+            f"row {records.sheet.row_numbers[records.row[index]]} is at time {time[index]:g}, before ",
+            Argument("t0"),
+            f" = {t0:g}, in column {records.roles['time']!r}; pass an earlier ",
+            Argument("t0="),
+        )
     # Only those with something to predict are solved.
     kept = np.unique(member[records.wanted])
     number = np.full(len(first), -1)

@@ -138,7 +138,7 @@ def _kinds(records: Records, route: Route, own: np.ndarray) -> np.ndarray:
 def _form(
     species: str, kind: int, dose_lag: str | None, lag: Any, fraction: Any, duration: Any, rate: Any
 ) -> Form:
-    """With a fraction, an infusion keeps its rate if that is what was given, and else its length."""
+    """With a fraction, an infusion keeps its rate if that was given, and else its length."""
     limits = [("rate", rate, True)] * (kind in (_ROUTE_RATE, _STEADY_ROUTE_RATE))
     if kind >= _STEADY_RATE:  # Its row has the last unit of time, and no lag or fraction applies.
         return Form(species, (("amount", rate),) * len(limits), True, tuple(limits))

@@ -109,7 +109,7 @@ def test_a_nonlinear_steady_state_and_a_subject_with_none():
         ("0,1,9,-2,0,0,0", {"dosed": "A"}, "row 2, column 'RATE'.* modelled duration"),
         ("0,1,9,0,3,12,0", {}, "row 2, column 'SS'"),
         ("0,1,9,0,1,0,0", {}, "row 2, column 'SS'.* interval"),
-        ("-1,1,9,0,0,0,0", {}, "row 2, column 'TIME'.* before t0"),
+        ("-1,1,9,0,0,0,0", {}, "row 2 is at time -1, before t0.* column 'TIME'"),
         ("0,1,9,0,0,0,0", {"dosed": None}, "the table has doses"),
         ("0,1,9,0,0,0,0", {"dosed": {1: "A"}}, "row 2, column 'CMT'.* no route"),
         ("0,1,9,0,0,0,0", {"params": {"LAG": -1}}, "the lag of the dose in row 2 is -1"),
