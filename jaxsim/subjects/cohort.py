@@ -144,7 +144,8 @@ def assemble(
     start = time[first] if t0 is None else np.where(restarts[first], time[first], t0)
     for index in np.flatnonzero((records.wanted | records.dosed) & (time < start[member]))[:1]:
         raise ModelError(
-            f"row {records.sheet.row_numbers[records.row[index]]} is at time {time[index]:g}, before ",
+            f"row {records.sheet.row_numbers[records.row[index]]} is at time {time[index]:g}, ",
+            "before ",
             Argument("t0"),
             f" = {t0:g}, in column {records.roles['time']!r}; pass an earlier ",
             Argument("t0="),

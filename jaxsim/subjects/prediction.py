@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import pandas
     from matplotlib.figure import Figure
 
-RTOL = 1e-7
+RTOL = 1e-6
 _CURVE_POINTS, _MOST_DRAWN, _MOST_NAMED, _MOST_PANELS = 1024, 100, 10, 6
 
 

@@ -72,7 +72,7 @@ def test_every_kind_of_record():
     rows = [f"{i},{row}" for i, own in enumerate(subjects) for row in own.split(";") + looks]
     data = table(HEADER + "\n".join(rows))
     data.index = data.index[::-1]
-    found = js.predict(BODY, data, dosed=ROUTE, params={"LAG": 1, "F": 0.5})
+    found = js.predict(BODY, data, dosed=ROUTE, params={"LAG": 1, "F": 0.5}, rtol=1e-7)
     expected = [truth(time) for truth in subjects.values() for time in (30, 31.5)]
     assert_allclose(found.groupby("ID").tail(2)["A"], expected, rtol=2e-6)
     assert found.drop(columns="A").equals(data)
@@ -84,7 +84,9 @@ def test_the_order_of_rows_and_covariates_that_change():
         "a,0,.,.,.,.\na,0,60,.,.,1\na,0,40,1,20,.\na,10,.,.,.,3\na,20,.,.,.,.\na,21,.,.,.,0\n"
         "b,9,.,.,.,2\nb,4,10,.,.,2\n"
     )
-    found = js.predict(BODY, data, dosed="A", covariates=["WT"], outputs={"A": "A", "rate": "k"})
+    found = js.predict(
+        BODY, data, dosed="A", covariates=["WT"], outputs={"A": "A", "rate": "k"}, rtol=1e-7
+    )
     late = 100 * np.exp(-4)
     amounts = [0, 60, 100, 100 / np.e, late, (late + 40) * np.exp(-0.3), 10 / np.e, 10]
     assert_allclose(found["A"], amounts, rtol=1e-6)
@@ -95,7 +97,7 @@ def test_the_order_of_rows_and_covariates_that_change():
 def test_a_nonlinear_steady_state_and_a_subject_with_none():
     model = js.Network({"A": 0}, [R("A ->", propensity="5 * A / (10 + A)")])
     data = table(HEADER + "7,0,1,0,4,1,0,0\n8,0,1,0,4.9,1,0,0\n")
-    assert_allclose(js.predict(model, data, dosed="A")["A"], [40, 490], rtol=1e-5)
+    assert_allclose(js.predict(model, data, dosed="A", rtol=1e-7)["A"], [40, 490], rtol=1e-5)
     with pytest.raises(js.SimulationError, match="subject 8 .* no steady state"):
         js.predict(model, data.assign(RATE=[4, 5.1]), dosed="A")
 
@@ -134,7 +136,7 @@ def test_the_command(tmp_path, monkeypatch):
     outcome = CliRunner().invoke(app, [*words.split(), "out.csv"])
     assert outcome.exit_code == 0, outcome.output
     saved = pd.read_csv("out.csv")
-    assert_allclose(saved["twice"], [0, 20 / np.e], rtol=1e-6)
+    assert_allclose(saved["twice"], [0, 20 / np.e], rtol=1e-5)
     assert saved["ID"][0] == "'=a" and (tmp_path / "out.png").exists()
     assert "overwrite" in CliRunner().invoke(app, [*words.split(), "doses.csv"]).output
 
