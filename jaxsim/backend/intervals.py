@@ -64,19 +64,22 @@ _TESTS: dict[str, Function] = {
 
 
 def enclose(
-    function: Callable[[jax.Array], jax.Array], earliest: jax.Array, latest: jax.Array
+    function: Callable[[jax.Array], jax.Array],
+    earliest: jax.Array,
+    latest: jax.Array,
+    dtype: Any = jnp.float64,
 ) -> tuple[jax.Array, jax.Array]:
     """Bound `function` wherever it is not NaN in [earliest, latest]. Infinite means unknown.
 
     The bounds do not follow rounding, or the sign of the infinity where a divisor is exactly zero.
     """
-    earliest, latest = jnp.asarray(earliest, jnp.float64), jnp.asarray(latest, jnp.float64)
+    earliest, latest = jnp.asarray(earliest, dtype), jnp.asarray(latest, dtype)
     window = Interval(earliest, latest, jnp.asarray(False))
     # A new function each time, or JAX would reuse a trace that closed over other values.
     traced = jax.make_jaxpr(lambda time: function(time))(earliest)
     bounds = _lift(_interpret(traced, [window])[0])
     if not jnp.issubdtype(bounds.lower.dtype, jnp.floating):
-        bounds = rules.convert(bounds, jnp.float64)
+        bounds = rules.convert(bounds, dtype)
     # Library functions such as tanh are not monotone in their last digit, so the ends can cross.
     bounds = rules.span(bounds.ends, bounds.undefined)
     return rules.widen(bounds, jnp.isnan(bounds.lower))[:2]

@@ -376,6 +376,10 @@ class Simulation(Experiment):
     def arguments(self, resumed: float | None = None) -> dict[str, Any]:
         """What both `jaxsim.simulate` and `jaxsim.trace` take."""
         state = self.continued.state if self.continued else None
+        if state is not None and self.until is not None and self.until <= float(state.time):
+            raise ModelError(
+                f"--until must be after {float(state.time):g}, where {self.earlier} ends"
+            )
         arguments = super().arguments(resumed if state is None else float(state.time))
         if state is not None:
             # The state has the counts that any --set gave to the first run.

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.hints import Stage
+from jaxsim.backend.intervals import enclose
 from jaxsim.leap.channels import Channels, Group, channels_of, largest, rows, total
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import PyTree
@@ -32,6 +33,8 @@ _FEWEST, _MOST_TURNOVER = 40, 0.3
 _FEWEST_FIRINGS = 12  # A leap costs about as much as so many exact steps.
 _SHARE_OF_A_MARGIN = 0.15  # so that no comparison flips, and flips back, within a leap
 _STEEPEST = 1e10
+# With these, a law can have a narrow peak that is not felt on either side, so it is bounded.
+_PEAKED = {"exp", "sin", "cos", "tan", "cosh", "tanh", "max", "min"}
 
 
 class Rates:
@@ -100,11 +103,17 @@ class Rates:
             return jnp.full((len(group.members), self.lanes), group.order, counts.dtype)
         values = self._values(group, state, counts)
         here = self._evaluate(group, state, values)
-        change = jnp.zeros_like(here)
+        change, operators = jnp.zeros_like(here), group.form.operators
+        may_peak = operators & _PEAKED and not operators & {"function", "factorial"}
         for name in group.counts:
             nudge = jnp.where(values[name] < _FEWEST, 0, self.tolerance * values[name])
-            ends = (values | {name: values[name] + each} for each in (nudge, -nudge))
-            change += jnp.maximum(*(jnp.abs(self._evaluate(group, state, x) - here) for x in ends))
+
+            def at(count: jax.Array, name: str = name) -> jax.Array:
+                return self._evaluate(group, state, values | {name: count})
+
+            low, high = values[name] - nudge, values[name] + nudge
+            ends = enclose(at, low, high, here.dtype) if may_peak else (at(low), at(high))
+            change += jnp.maximum(*(jnp.abs(each - here) for each in ends))
         ratio = jnp.where(change == 0, 0, change / (self.tolerance * jnp.abs(here)))
         return jnp.where(ratio < _STEEPEST, ratio, _STEEPEST)
 

@@ -292,7 +292,9 @@ class _Reader:
         if size and not any(repeated_updates(reaction)):
             raise ModelError(f"{where} has burst=, but makes nothing that a burst could repeat")
         if size and size.operator == "number" and not (size.value >= 0 and size.value % 1 == 0):
-            raise ModelError(f"the burst of {where} is {size}; it must be a whole number")
+            raise ModelError(
+                f"the burst of {where} is {size}; it must be a whole number, 0 or more"
+            )
         change, completion = updates(reaction)
         mass_action = reaction.rate is not None
         return Channel(

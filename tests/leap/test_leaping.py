@@ -152,6 +152,13 @@ def test_a_critical_reaction_follows_what_leaps():
     assert_mean(run["A"], 30 * np.exp(-0.01 * np.expm1(5)), slack=0.05)
 
 
+@pytest.mark.slow
+def test_a_narrow_peak_in_a_law_is_not_passed_over():
+    reactions = [R("-> A", rate=1e4), R("-> Y", propensity="1e3 + 1e4 * exp(-(A / 100 - 1100)^2)")]
+    run = leap(js.Network({"A": 10**5, "Y": 0}, reactions), [2], 1024)
+    assert_mean(run["Y"], 2000 + 100 * np.sqrt(np.pi), slack=2)
+
+
 @pytest.mark.exhaustive
 def test_hundreds_of_reactions():
     names = [f"S{index}" for index in range(15)]
