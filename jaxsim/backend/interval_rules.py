@@ -82,8 +82,8 @@ def convert(x: Interval, dtype: DTypeLike) -> Interval:
         return result
     # An integer that overflows can come out as anything, and float64 counts exactly up to 2**53.
     limits = jnp.iinfo(dtype)
-    fits = x.lower.astype(jnp.float64) > float(max(limits.min - 1, -(2**53)))
-    fits &= x.upper.astype(jnp.float64) < float(min(limits.max + 1, 2**53))
+    fits = x.lower.astype(float) > float(max(limits.min - 1, -(2**53)))
+    fits &= x.upper.astype(float) < float(min(limits.max + 1, 2**53))
     extremes = jnp.asarray(limits.min, dtype), jnp.asarray(limits.max, dtype)
     return widen(result, x.undefined | ~fits, *extremes)._replace(undefined=jnp.zeros_like(fits))
 

@@ -165,7 +165,7 @@ def _apply(equation: JaxprEqn, name: str, operands: list[Interval]) -> Any:
     if _BY_SHAPE.get(name) is rules.rising or name == "not":
         return _BY_SHAPE[name](bind, *operands)
     # Integer arithmetic is done in floats, where an overflow can be seen.
-    exact = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.dtype(jnp.float64)
+    exact = dtype if jnp.issubdtype(dtype, jnp.floating) else jnp.result_type(float)
     operands = [rules.convert(operand, exact) for operand in operands]
     if name in _BY_SHAPE:
         result = _BY_SHAPE[name](bind, *operands)
@@ -183,7 +183,7 @@ def _apply(equation: JaxprEqn, name: str, operands: list[Interval]) -> Any:
 
 
 def _select(which: Any, cases: Sequence[Any]) -> Interval:
-    index = rules.convert(_lift(which), jnp.int64)
+    index = rules.convert(_lift(which), jnp.result_type(int))
     last = len(cases) - 1
     index = rules.rising(lambda end: jnp.clip(end, 0, last), index)
     return rules.union((index.holds(number), _lift(case)) for number, case in enumerate(cases))
@@ -229,7 +229,7 @@ def _slice(sizes: Sequence[int], table: Any, *starts: Any) -> Interval:
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         last = table.lower.shape[axis] - size
         index = rules.rising(
-            lambda end, last=last: jnp.clip(end.astype(jnp.float64), 0, last), _lift(start)
+            lambda end, last=last: jnp.clip(end.astype(float), 0, last), _lift(start)
         )
         rows = np.arange(last + 1)[:, None] + np.arange(size)
         entries = Interval(*(jnp.moveaxis(part.take(rows, axis), axis, 0) for part in table))
@@ -253,7 +253,7 @@ def _gather(bind: Function, params: Any, table: Any, indices: Any) -> Interval:
     tried = np.array(list(itertools.product(*(range(-1, size + 1) for size in sizes))), np.int32)
     tried = np.expand_dims(tried, tuple(range(1, indices.lower.ndim)))
     limits = np.broadcast_to(np.array(sizes, float), indices.lower.shape)
-    index = rules.rising(lambda end: jnp.clip(end.astype(jnp.float64), -1, limits)[None], indices)
+    index = rules.rising(lambda end: jnp.clip(end.astype(float), -1, limits)[None], indices)
     possible = index.holds(tried.astype(float)).all(-1)
     entries = jax.vmap(pick)(jnp.broadcast_to(tried, (len(tried), *indices.lower.shape)))
     return _cover(entries, jnp.expand_dims(possible, [axis + 1 for axis in numbers.offset_dims]))
@@ -265,7 +265,7 @@ def _interpolate(
     """A broken line has its extremes at the ends of the window or at knots inside it."""
     ends = [bind(end, knots, heights, *options)[0] for end in (x.lower, x.upper)]
     places = jnp.asarray(knots, jnp.float64).reshape(-1, *[1] * x.lower.ndim)
-    lower, upper = x.lower.astype(jnp.float64)[None], x.upper.astype(jnp.float64)[None]
+    lower, upper = x.lower.astype(float)[None], x.upper.astype(jnp.float64)[None]
     if periodic:
         period = jnp.abs(jnp.asarray(options[-1], jnp.float64))
         places, start, stop = places % period, lower % period, upper % period

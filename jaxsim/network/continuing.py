@@ -66,6 +66,7 @@ def read_earlier(
         )
     for kind, ours, theirs in zip(names._fields, names, state._names, strict=True):
         if ours != theirs:
+            kind = "drawn parameters" if kind == "parameters" else kind
             raise ModelError(
                 f"the state is from another model: its {kind} are {list(theirs[:8])}, and those "
                 f"of {definition.name!r} are {list(ours[:8])}"
