@@ -151,7 +151,7 @@ def _predict(
         f"{output.counted(len(records.subjects), 'subject')}",
         *output.dose_lines(arguments["doses"]),
         *output.aligned([["", "min", "max"], *ranges[:_MOST_OUTPUTS_SHOWN]]),
-        *records.sheet.notes,
+        *frame.attrs["notes"],
     ]
     output.deliver(SimpleNamespace(save=save, plot=prediction.plot), lines, out, plot, show)
 

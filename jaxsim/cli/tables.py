@@ -9,6 +9,7 @@ import typer
 from jaxsim.cli.experiment import SEPARATOR, number_or_formula
 from jaxsim.model.doses import Route
 from jaxsim.model.errors import ModelError, require_known
+from jaxsim.readers.columns import ROLES
 
 
 def repeated(flag: str, form: str, meaning: str) -> Any:
@@ -80,8 +81,7 @@ Columns = Annotated[
     repeated(
         "--column",
         "ROLE=TITLE",
-        "Say which column is the time, name, value, sigma, subject, amount, duration, "
-        "compartment or censored.",
+        f"Say which column has a role: {', '.join(ROLES)}.",
     ),
 ]
 Dosed = Annotated[

@@ -86,7 +86,9 @@ def describe_failure(task: Task, ending: Ending, t0: Array, max_steps: int, meth
         )
     return Message(
         Phrase(f"member {member}"),
-        f" failed at t = {start[member % len(start)] + times[member]:.7g}: ",
+        " failed: "
+        if statuses[member] == Status.NO_STEADY_STATE
+        else f" failed at t = {start[member % len(start)] + times[member]:.7g}: ",
         causes[Status(statuses[member])],
         PythonOnly(
             " With throw=False the other members are kept, and `status` marks the failed ones."

@@ -4,6 +4,9 @@ The member starts a run-in of N dosing intervals early, and has the doses all th
 whole past is the steady one, as a delayed model needs, and derivatives are simply those of the
 longer solve. N is about doubled until the state at `t0` no longer depends on it. One N and the next
 have no common factor, so a response that repeats only every second or third dose does not pass.
+
+These trials are solved more tightly than was asked. Otherwise the solver's own error could not be
+told from a state that is still creeping, with a half-life of hundreds of intervals.
 """
 
 import functools
@@ -28,6 +31,7 @@ from jaxsim.results.status import Status
 
 _FEWEST, MOST_INTERVALS, _MOST_OF_AN_INFUSION = 4, 20_000, 2**24
 _MANY = 300  # Past this, one member tries first, since all may be bound to fail.
+_TIGHTER, _TIGHTEST = 300, 8  # the last in roundings
 _STEPS_OF_AN_INTERVAL = 1000  # allowed on top of `max_steps`
 
 
@@ -77,6 +81,11 @@ def solve_from_steady_state(
     fixed = jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, inputs)
     xp, problem = _xp(fixed, ready), batch.task.problem
     period = xp.broadcast_to(ready.period, fixed.t0.shape).astype(problem.dtype)
+    rtol, atol, longest = fixed.settings
+    tight = xp.minimum(xp.maximum(rtol / _TIGHTER, _TIGHTEST * np.finfo(problem.dtype).eps), rtol)
+    fixed = fixed._replace(
+        settings=[xp.asarray(x) for x in (tight, atol * (tight / rtol), longest)]
+    )
     lag = _longest_lag(problem, batch.rows, fixed) if problem.reads_past else 0
     memory = xp.ceil(xp.asarray(lag) / xp.where(period > 0, period, np.inf))
 
@@ -99,7 +108,7 @@ def solve_from_steady_state(
         ~(period > 0),
         Ending(none, zero, none, none, none),
     )
-    advance = functools.partial(_try_longer, probe, ready.periodic, fixed.settings)
+    advance = functools.partial(_try_longer, probe, ready.periodic, rtol, fixed.settings)
     if xp is jnp:
         search = lax.while_loop(lambda each: ~each.done.all(), advance, search)
     while xp is np and not (search.done.all() or np.isin(search.ending.status, fatal).any()):
@@ -115,7 +124,7 @@ def solve_from_steady_state(
     return solved._replace(ending=ending), inputs
 
 
-def _try_longer(probe: Any, periodic: Any, settings: Any, search: _Search) -> _Search:
+def _try_longer(probe: Any, periodic: Any, asked: Any, settings: Any, search: _Search) -> _Search:
     xp, trial, (rtol, atol, _) = _xp(search), search.trial, settings
     first = (xp.cumsum(~search.done) == 1).reshape(trial.shape)
     proven = xp.where(search.done & (search.ending.status == 0), search.trial, _MANY).max()
@@ -127,12 +136,12 @@ def _try_longer(probe: Any, periodic: Any, settings: Any, search: _Search) -> _S
     slack = 10 * xp.broadcast_to(xp.nan_to_num(atol), state.shape)
     change = (xp.maximum(xp.abs(state - search.state) - slack, 0) / (scale + 1e-30)).max(-1)
     # A state that nothing pulls back, as in a lifespan model, gathers the error of each interval.
-    settled = change <= xp.minimum(rtol * (100 + 10 * trial), xp.maximum(1e-3, 10 * rtol))
+    settled = change <= xp.minimum(rtol * (30 + 10 * trial * periodic), xp.maximum(1e-3, asked))
     endless = ~settled & (trial >= xp.where(periodic, MOST_INTERVALS, _MOST_OF_AN_INFUSION))
     status = xp.where(endless & ~failed, Status.NO_STEADY_STATE.value, solved.ending.status)
     found = _Search(
         2 * trial + 1 + trial % 2,
-        xp.where(change <= rtol, search.intervals, trial),
+        xp.where(change <= asked, search.intervals, trial),
         state,
         settled | failed | endless,
         solved.ending._replace(status=status, recorded=0 * status),

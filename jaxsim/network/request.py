@@ -184,6 +184,12 @@ def read_request(
         return request
     if run_in is None or completions:
         raise ModelError("a steady dose needs a run-in, which pending= and a Stepper cannot have")
+    for index, own in enumerate(doses if lists else ()):  # type: ignore[arg-type]
+        if not any(dose.steady for dose in every_dose(own)):
+            raise ModelError(
+                f"replicate {index} has no steady dose, and would share the others' run-in. Run it "
+                "apart or, to start it from its own steady state, give it a steady dose of 0"
+            )
     t0 = run_in(request)
     boluses = read_boluses(doses, definition, values, t0)
     return dataclasses.replace(

@@ -20,6 +20,12 @@ ROLES = (
     "duration",
     "compartment",
     "censored",
+    "evid",
+    "mdv",
+    "rate",
+    "addl",
+    "ii",
+    "ss",
 )
 
 _SD_WORDS = "sigma sd std stdev stddev se sem stderr error"
@@ -39,7 +45,7 @@ _TITLES = {
 }
 # Beside no amounts, these titles are likely to mean something else.
 _DOSE_TITLES = {
-    "duration": ("duration dur tinf",),
+    "duration": ("duration dur tinf infdur infusionduration",),
     **{role: (role,) for role in ("rate", "addl", "ii", "ss", "adm")},
 }
 _CENSORING_TITLES = {"loq": ("lloq loq",), "limit": ("limit",)}
@@ -184,13 +190,25 @@ def filter_rows(
         else:
             kept = _equal(sheet, title, wanted, known)
         measuring &= kept
-        if title not in of_measurements:
-            dosing &= kept | ~sheet.filled(title)
+        acting = kept | ~sheet.filled(title)
+        # Such a condition picks the measurements, if it would leave no dose at all.
+        picks = title in (roles.get("evid"), roles.get("compartment"))
+        if title not in of_measurements and (
+            not picks or (acting & has_amount(sheet, roles)).any()
+        ):
+            dosing &= acting
         if not measuring.any():
             raise ModelError(
                 Argument("rows"), f": no row is left once column {title!r} must be {wanted!r}"
             )
     return measuring, dosing
+
+
+def has_amount(sheet: Sheet, roles: Mapping[str, str]) -> np.ndarray:
+    """Without reading any as a number, since a row that is left out need not have a valid one."""
+    if "amount" not in roles:
+        return np.zeros(len(sheet.row_numbers), bool)
+    return sheet.filled(roles["amount"]) & (sheet.labels(roles["amount"]) != "0")
 
 
 def _range(title: str, wanted: tuple[Any, ...]) -> tuple[float, float]:

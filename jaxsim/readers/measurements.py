@@ -14,6 +14,7 @@ from jaxsim.readers.columns import (
     Series,
     assign_roles,
     filter_rows,
+    has_amount,
     long_series,
     read_outputs,
     sd_columns,
@@ -129,6 +130,7 @@ def read_observations(
     _refuse_hidden_groups(sheet, unread, known, entries, keys)
     counts = {
         "Rows left out by the row filter": (~kept & ~dosed).sum(),
+        "Doses among those": (~dosing & has_amount(sheet, roles)).sum(),
         "Doses kept although outside the row filter": (~kept & given_doses).sum(),
         "Rows left out because EVID or MDV marks no measurement": (kept & flagged & ~dosed).sum(),
         "Rows left out for being of other outputs": (filled & ~used).sum(),

@@ -14,7 +14,8 @@ from jaxsim.readers.sheets import Sheet
 
 _MOST_ADDITIONAL = 10_000
 MODELLED_RATE, MODELLED_DURATION = -1, -2
-_OCCASION_TITLES = {"occ", "occasion", "date", "dat1", "dat2", "dat3"}
+_OCCASION_TITLES = {"occ", "occasion", "period", "visit", "day", "date", "dat1", "dat2", "dat3"}
+_DATE_TITLES = ("DATE", "DAT1", "DAT2", "DAT3")
 
 
 class Kinds(NamedTuple):
@@ -51,6 +52,7 @@ class Records:
     changes: np.ndarray
     doses: dict[str, np.ndarray]
     covariates: dict[str, np.ndarray]
+    covariate_titles: tuple[str, ...]
 
     def index_of(self, rows: np.ndarray) -> np.ndarray:
         index = np.zeros(len(self.sheet.row_numbers), int)
@@ -205,7 +207,7 @@ def read_records(
     anew = begins | kinds.resets[row] | (doses["ss"] == 1) | later
     rank = _since(anew, (dosed | changes) & (_since(anew, wanted) > wanted))
     given = (row, numbers[row], time, rank, wanted, dosed, kinds.resets[row], changes)
-    return Records(sheet, roles, tuple(subjects), *given, doses, values)
+    return Records(sheet, roles, tuple(subjects), *given, doses, values, (*covariates.values(),))
 
 
 def _in_order(
@@ -217,13 +219,21 @@ def _in_order(
     resets: np.ndarray,
 ) -> np.ndarray:
     """By subject and time, and then as they are listed. At a reset, the time may start again."""
+    import pandas
+
     rows = rows[np.argsort(subject[rows], stable=True)]
     begins = _differs(subject[rows])
     back = np.append(False, np.diff(time[rows]) < 0) & ~begins
     again = back & resets[rows]
     unclear = np.isin(subject[rows], subject[rows][again])
-    if not _OCCASION_TITLES.isdisjoint(map(str.casefold, sheet.columns)) and "amount" in roles:
-        unclear |= True
+    for title in sheet.columns if "amount" in roles else ():
+        if title.casefold() in _OCCASION_TITLES and title not in roles.values():
+            pairs = pandas.DataFrame({"subject": subject[rows], "label": sheet.labels(title)[rows]})
+            new = ~pairs.duplicated().to_numpy() & ~begins & sheet.filled(title)[rows]
+            unclear |= new
+            if title in _DATE_TITLES and time[rows].max() <= 24:
+                cause = "is another day, and dates are not read; count TIME on, and drop this"
+                sheet.refuse(np.isin(np.arange(len(time)), rows[new]), title, cause)
     sheet.refuse(
         np.isin(np.arange(len(time)), rows[back & unclear & ~again]),
         roles["time"],

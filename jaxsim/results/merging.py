@@ -113,7 +113,10 @@ def _joined(title: str, parts: Sequence["xarray.Dataset"]) -> tuple[Any, ...]:
 
 def _difference(first: "xarray.Dataset", second: "xarray.Dataset") -> str | None:
     """The first thing, other than the replicates, that one run would not have had."""
-    for name in dict.fromkeys(["save", "algorithm", "model", *first.attrs, *second.attrs]):
+    shared = [
+        name for name in ("save", "algorithm") if name in first.attrs and name in second.attrs
+    ]
+    for name in dict.fromkeys([*shared, "model", *first.attrs, *second.attrs]):
         ours, theirs = first.attrs.get(name, ""), second.attrs.get(name, "")
         if name in (*_LISTED, "replicates") or np.array_equal(ours, theirs):
             continue

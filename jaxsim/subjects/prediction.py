@@ -117,6 +117,9 @@ class Prediction:
         values[rows] = found
         frame = frame.rename(columns={title: f"{title} (table)" for title in self.outputs})
         frame[list(self.outputs)] = values
+        used = {*self.records.roles.values(), *self.records.covariate_titles}
+        ignored = ", ".join(repr(title) for title in sheet.columns if title not in used)
+        frame.attrs["notes"] = [*sheet.notes, *[f"Columns not used: {ignored}."] * bool(ignored)]
         return frame
 
     def plot(self, titles: Sequence[str] | None = None) -> "Figure":

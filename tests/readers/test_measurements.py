@@ -285,3 +285,9 @@ def test_a_steady_infusion_is_not_dropped(read):
 def test_values_below_the_limit_of_quantification(read, text):
     seen = read(text)
     assert (seen.value.tolist(), seen.censored.tolist()) == ([2, 0.1], [0, 1])
+
+
+@pytest.mark.parametrize("rows", [{"cmt": 2}, {"evid": 0}])
+def test_picking_the_measurements_keeps_the_doses(read, rows):
+    seen = read("time,amt,evid,cmt,dv\n0,9,1,1,.\n1,0,0,2,4\n", outputs=["drug"], rows=rows)
+    assert doses(seen) == [("", 0, 9, 0)]

@@ -235,7 +235,7 @@ DOUBLING = function("f0", "x + x") + "".join(
 REFUSED = {
     "algebraic rule": document(Rules=element("algebraicRule", "", "k - 1")),
     "a rule and a reaction": document(Rules=element("rateRule", 'variable="X"', "1")),
-    "a rate rule or an event": document(
+    "a rate rule, an event or a draw": document(
         Reactions=decay(reactant=USES_X.replace("species=", 'id="n" species=')),
         Rules=element("rateRule", 'variable="n"', "1"),
     ),

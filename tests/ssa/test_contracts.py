@@ -127,8 +127,8 @@ def test_tiles_blocks_chunks_and_threads_do_not_change_a_path(model, monkeypatch
 def test_paths_do_not_depend_on_the_kernel_hint(monkeypatch):
     expected = paths(MODELS["mass action"])
     use_form(monkeypatch, lanes=8, block=31)
-    monkeypatch.setattr(blocks, "one_cpu_kernel", lambda compute: compute())
-    monkeypatch.setattr(blocks, "stored_once", lambda compute: compute())
+    monkeypatch.setattr(blocks, "one_cpu_kernel", lambda compute, **_: compute())
+    monkeypatch.setattr(blocks, "stored_once", lambda compute, **_: compute())
     np.testing.assert_array_equal(paths(MODELS["mass action"]), expected)
 
 

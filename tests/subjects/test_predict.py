@@ -102,6 +102,27 @@ def test_a_nonlinear_steady_state_and_a_subject_with_none():
         js.predict(model, data.assign(RATE=[4, 5.1]), dosed="A")
 
 
+@pytest.mark.slow
+def test_a_slow_state_with_a_baseline_is_not_taken_for_steady():
+    effect = [R("-> E", propensity="1e-3 * (100 + 0.003 * A)"), R("E ->", rate=1e-3)]
+    model = js.Network({"A": 0, "E": 100}, [R("A ->", rate=0.1), *effect])
+    found = js.predict(model, table(HEADER + "1,0,1,100,0,1,24,0"), dosed="A")
+    left = 1 / np.expm1(24 * np.array([1e-3, 0.1]))
+    assert found["E"][0] == pytest.approx(100 + 3e-4 / 0.099 * (left[0] - left[1]), rel=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("DATE,TIME,AMT\n1,8,9\n2,10,0", "row 3, column 'DATE'"),
+        ("PERIOD,TIME,AMT\n1,0,9\n1,5,0\n2,0,9", "row 4, column 'TIME'"),
+    ],
+)
+def test_times_that_start_again_are_not_piled_up(text, message):
+    with pytest.raises(js.ModelError, match=message):
+        js.predict(BODY, table(text), dosed="A")
+
+
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
