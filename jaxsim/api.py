@@ -178,8 +178,9 @@ def simulate(
             With any, the arithmetic is in double precision.
         t0: The start time.
         save: "paths" keeps every replicate at every output time. For a lattice, "grids" also
-            keeps every site and field. "moments" keeps only each quantity's mean, standard
-            deviation and extremes, in memory that hardly grows with the replicates.
+            keeps every site and field, and "agents" every agent. "moments" keeps only each
+            quantity's mean, standard deviation and extremes, in memory that hardly grows with the
+            replicates.
         species: The species or kinds to keep; by default all. A rule that is named here is kept
             even if the species that it reads are not.
         histograms: With "moments", for each name the edges of its bins, or a number `n` for a bin
@@ -211,7 +212,7 @@ def simulate(
         >>> run["X"].shape, round(float(run.mean("X")[1])), round(float(run.std("X")[1]))
         ((50000, 2), 100, 10)
     """
-    choices = ["paths", "moments", *["grids"] * isinstance(model, Model)]
+    choices = ["paths", "moments", *["grids", "agents"] * isinstance(model, Model)]
     keep = functools.partial(read_save_options, save, choices, species, histograms, histogram_times)
     showing = shown_progress(progress or False, getattr(model, "name", ""))
     if isinstance(model, Model):

@@ -111,6 +111,9 @@ model = lt.Model(
         lt.Phase(
             [lt.Move("t_cell", prob=searching, weights=up_the_gradient, blocked="redraw")], repeat=3
         ),
-        lt.Phase([attack("tumor", "killing"), attack("stem", "stem_killing")], repeat=3),
+        # A T cell can kill three times a day at most, however high the rate.
+        lt.Phase(
+            [attack("tumor", "killing"), attack("stem", "stem_killing")], repeat=3, warn=False
+        ),
     ],
 )

@@ -51,6 +51,7 @@ class Save(enum.StrEnum):
     paths = "paths"
     moments = "moments"
     grids = "grids"
+    agents = "agents"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,8 @@ class Sampling:
         Save | None,
         typer.Option(
             help="What to keep: by default every path. Moments are the mean, standard deviation "
-            "and range at each time, and need little memory.",
+            "and range at each time, and need little memory. "
+            "A lattice can add its grids or agents.",
         ),
     ] = None
     species: Annotated[
@@ -115,18 +117,19 @@ class Sampling:
     def arguments(self, model: Any, out: Path | None) -> dict[str, Any]:
         """Those of `simulate`, but for `replicates`."""
         save = self.save or (Save.grids if self.grids else Save.paths)
-        flag = "--grids" if self.grids else "--save grids"
+        flag = "--grids" if self.grids else f"--save {save}"
+        of_lattice = save in (Save.grids, Save.agents)
         if self.grids and save is not Save.grids:
             raise ModelError(f"--grids and --save {save} contradict each other; give one")
         if not isinstance(model, Model):
-            given = {flag: save is Save.grids, "--audit": self.audit}
+            given = {flag: of_lattice, "--audit": self.audit}
             options.refuse(given, "a lattice model", model.name)
         if self.histogram and save is not Save.moments:
             raise ModelError("--histogram needs --save moments")
         if self.histogram_time and not self.histogram:
             raise ModelError("--histogram-time needs --histogram NAME=BINS")
         for option, used in (
-            (flag, save is Save.grids),
+            (flag, of_lattice),
             ("--histogram", self.histogram),
             ("--save-state", self.save_state),
         ):

@@ -197,7 +197,7 @@ def require_memory_for(saving: SaveOptions, replicates: int, row_bytes: int) -> 
         bins = len(saving.outputs) * sum(map(len, saving.edges.values()))
         needed = 8 * replicates + _MOMENT_ROWS * row_bytes + 4 * bins
         return require_memory(needed, "ask for fewer times, species or bins")
-    other = "no grids" if saving.save == "grids" else Argument("save", "moments")
+    other = Argument("save", "moments") if saving.save == "paths" else f"no {saving.save}"
     advice = "ask for fewer replicates, times or species, or for " + other
     return require_memory(replicates * (64 + row_bytes), advice)
 

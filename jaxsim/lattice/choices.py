@@ -16,9 +16,11 @@ from jaxsim.ensemble.keys import Words, double_uniform, pack, threefry, unpack
 from jaxsim.lattice.state import Context, Site
 from jaxsim.model.errors import ModelError
 from jaxsim.model.lattice.definition import SUM_ROUNDING
-from jaxsim.model.lattice.rules import MOST_REPEATS, Rule, label, probability
+from jaxsim.model.lattice.grid import Grid
+from jaxsim.model.lattice.rules import MOST_REPEATS, Rule, is_pairwise, label, probability, recurs
 
 TURNS, ORDER, INFLUX = 0, 2, 3  # streams; double precision takes two for a turn
+WAITS, GROUPS = 3, 7  # those of a continuous phase, which draws no influx of its own
 ANY = -1
 
 
@@ -52,8 +54,9 @@ class Draws(NamedTuple):
 
     def uniforms(self, bits: list[jax.Array], first: jax.Array, second: Any) -> list[jax.Array]:
         """The two of one turn: which rule, and which direction."""
-        pairs = [unpack(each) for each in bits]
-        drawn = list(map(double_uniform, pairs) if len(pairs) == 2 else map(_single, pairs[0]))
+        return self.or_forced(two_uniforms(bits), first, second)
+
+    def or_forced(self, drawn: list[jax.Array], first: jax.Array, second: Any) -> list[jax.Array]:
         if (forced := self.forced) is None:
             return drawn
         here = (forced.phase == self.phase) & (
@@ -62,6 +65,11 @@ class Draws(NamedTuple):
         here &= (forced.first == first) & (forced.second == second)
         chosen = [jnp.where(here & (given >= 0), given, -1).max() for given in forced.uniforms.T]
         return [jnp.where(c >= 0, c, own) for c, own in zip(chosen, drawn, strict=True)]
+
+
+def two_uniforms(bits: list[jax.Array]) -> list[jax.Array]:
+    pairs = [unpack(each) for each in bits]
+    return list(map(double_uniform, pairs) if len(pairs) == 2 else map(_single, pairs[0]))
 
 
 def _single(word: jax.Array) -> jax.Array:
@@ -78,6 +86,7 @@ class Choice(NamedTuple):
     fires: list[jax.Array]  # for each rule
     threshold: jax.Array  # the upper one of the rule that fires, or else of the last
     valid: jax.Array
+    recurring: jax.Array  # the sum of the rates of those that could be followed again at once
 
 
 def number(context: Context, given: Any, rule: Rule, views: Sequence[Site]) -> jax.Array:
@@ -96,8 +105,12 @@ def choose_rule(
     views: Sequence[Sequence[Site]],
     duration: float,
     uniform: jax.Array,
+    bound: jax.Array | None = None,
 ) -> Choice:
-    """Probabilities lie end to end on (0, 1). Rates share the chance that any of them fires."""
+    """Probabilities lie end to end on (0, 1). Rates share the chance that any of them fires.
+
+    In continuous time, rates lie end to end as shares of the `bound` at which turns are offered.
+    """
     zero = jnp.zeros_like(uniform)
     sizes = [
         jnp.where(
@@ -107,7 +120,11 @@ def choose_rule(
     ]
     valid = functools.reduce(operator.and_, [(size >= 0) & (size < np.inf) for size in sizes])
     hazards = [size for size, rule in zip(sizes, rules, strict=True) if rule.rate is not None]
-    if hazards:
+    recurring = sum((size for size, r in zip(sizes, rules, strict=True) if recurs(r)), zero)
+    if bound is not None:
+        ways = [pair_factor(context.program.grid, rule) for rule in rules]
+        sizes = [size * (way / bound) for size, way in zip(sizes, ways, strict=True)]
+    elif hazards:
         total = sum(hazards, zero)
         share = probability(total, jnp.asarray(duration, zero.dtype)) / jnp.where(
             total > 0, total, 1
@@ -121,7 +138,17 @@ def choose_rule(
         fires.append((lower <= uniform) & (uniform < upper))
         threshold = jnp.where(lower <= uniform, upper, threshold)
         lower = upper
-    return Choice(fires, threshold, valid & (lower <= 1 + SUM_ROUNDING))
+    return Choice(fires, threshold, valid & (lower <= 1 + SUM_ROUNDING), recurring)
+
+
+def pair_factor(grid: Grid, rule: Rule) -> float:
+    """In continuous time an agent tries a pair's rule in one direction, so its rate is multiplied.
+
+    Two agents of one kind can each try their pair, and so have half each.
+    """
+    if not is_pairwise(rule):
+        return 1
+    return len(grid.directions) / (2 if rule.kind == vars(rule)["other"] else 1)
 
 
 def choose_direction(weights: jax.Array, uniform: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,71 +1,213 @@
-"""Diffusion, decay and secretion of a field over one step.
+"""Diffusion, decay, secretion and uptake of the fields over one step, while the agents stand still.
 
-With the grid's Laplacian L, and the agents' secretion s held for the step,
+    c' = D L c - (k + u) c + s,
 
-    c' = D L c - k c + s.
-
-In the eigenvectors of L each mode decays on its own, so this is solved exactly, for any step.
+where an agent gives its site the uptake u and the secretion s. If those do not read a field, the
+equation is linear, and `diffusion` solves it exactly. Otherwise the step is cut into substeps. Each
+is solved with u and s as they are at its start, and again with them at the mean of that solution:
+the exponential midpoint rule. The difference between the two sets the next substep's length. A law
+of uptake U(c) enters as u = U(c) / c, so that it can never take more than there is.
 """
 
 import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxsim.lattice.state import Context, World, get
+from jaxsim.backend.control import choose
+from jaxsim.backend.hints import one_cpu_kernel
+from jaxsim.lattice.diffusion import Equation, by_modes, most_stiffness, sweeps_for
+from jaxsim.lattice.state import Context, World, get, kinds_at_sites
+from jaxsim.model.evaluation import evaluate
+from jaxsim.model.expression import ZERO, Expression
+from jaxsim.model.lattice.definition import Program, known_value
 from jaxsim.model.lattice.grid import BEYOND
 
-_ROUNDINGS = 2
+Values = Mapping[str, jax.Array]
+
+# Modes are always used up to the first side, never above the second, and between them if cheaper.
+_SHORT_SIDE, _LONG_SIDE, _SIDES_FOR_A_SWEEP = 256, 2048, 30
+MOST_SUBSTEPS = 10_000
+# The two solutions of a substep may differ by this share of the value plus that share of the peak.
+_TOLERANCE, _SHARE_OF_THE_PEAK = 4e-3, 0.05
+# Rounding grows with a substep's first slope, which may predict at most so many times the peak.
+_STEEPEST = 16
+_LEAST_SHARE = 1e-6  # of the peak, at which U(c) / c is taken where c is smaller
+_ROUNDINGS = 1000  # that an audit allows a balance
 
 
-@functools.lru_cache(maxsize=16)
-def _modes(side: int, boundary: str) -> tuple[np.ndarray, np.ndarray]:
-    """The rates at which the modes of one axis die away, and the modes as columns."""
-    links = np.eye(side, k=1) + np.eye(side, k=-1)
-    if boundary == "periodic":
-        links[0, -1] = links[-1, 0] = 1
-    rates, modes = np.linalg.eigh(
-        np.diag(links.sum(1) if boundary == "wall" else np.full(side, 2)) - links
-    )
-    # Exactly zero for the uniform mode, so that no step is long enough to lose mass.
-    return np.where(rates < 1e-12, 0, rates), modes
+def _coupled(program: Program) -> list[str]:
+    """The fields whose laws read a field, and those that are read."""
+    read = {name: each.reads & program.fields.keys() for name, each in program.fields.items()}
+    return [name for name in read if read[name] or any(name in each for each in read.values())]
 
 
-def kinds_at_sites(world: World) -> jax.Array:
-    cells = world.tables["cells"][:-BEYOND]
-    return jnp.where(cells > 0, get(world.tables["kind"], cells - 1), 0)
+def _has_modes(program: Program, name: str) -> bool:
+    field, grid = program.fields[name], program.grid
+    if not field.plain or name in _coupled(program) or grid.neighborhood == "hexagonal":
+        return False
+    diffusion = np.max(known_value(program.params, field.diffusion))
+    sweeps = sweeps_for(4 * len(grid.shape) * diffusion * program.dt, np.float32)
+    cheaper = sum(grid.shape) < _SIDES_FOR_A_SWEEP * sweeps and max(grid.shape) <= _LONG_SIDE
+    return max(grid.shape) <= _SHORT_SIDE or bool(cheaper)
 
 
-def spread(context: Context, world: World) -> dict[str, jax.Array]:
-    program, dtype, grid = context.program, context.dtype, context.program.grid
-    if not program.fields:
-        return {}
-    axes = [_modes(side, edge) for side, edge in zip(grid.shape, grid.boundary, strict=True)]
-    stiffness = functools.reduce(np.add.outer, [rates for rates, _ in axes]).astype(dtype)
+def spread(context: Context, world: World, audit: bool) -> tuple[World, Any]:
+    """The world with its fields advanced and, if `audit`, whether their masses balance.
 
-    def transform(values: jax.Array, back: bool = False) -> jax.Array:
-        values = values.reshape(grid.shape)
-        for _, modes in axes:
-            values = jnp.tensordot(
-                values, modes.astype(dtype), ((0,), (int(back),)), precision="highest"
-            )
-        return values
-
-    kinds, dt, fields = kinds_at_sites(world), float(program.dt), {}
+    A field is NaN if its rates are not valid.
+    """
+    program, dt = context.program, float(context.program.dt)
+    if not program.fields or not dt:
+        return world, True
+    kinds, coupled = kinds_at_sites(world), _coupled(program)
+    fields, taken, balanced = {}, dict(world.taken), jnp.bool_(True)
+    groups = [coupled] if coupled else []
     for name, field in program.fields.items():
+        if not _has_modes(program, name):
+            groups += [] if name in coupled else [[name]]
+            continue
         diffusion, decay = context.fixed(field.diffusion), context.fixed(field.decay)
-        loss = (diffusion * stiffness + decay) * dt
-        kept = jnp.where(loss > 0, -jnp.expm1(-loss) / jnp.where(loss > 0, loss, 1), 1)
         source = context.by_kind(field.secretion, kinds)
-        new = transform(
-            jnp.exp(-loss) * transform(world.fields[name]) + dt * kept * transform(source), True
-        )
-        # What is left far from a source is rounding, whose false peaks would attract agents.
-        noise = _ROUNDINGS * jnp.finfo(dtype).eps * jnp.abs(new).max()
-        new = jnp.where(jnp.abs(new) < noise, 0, new).ravel()
+        new = by_modes(program.grid, world.fields[name], diffusion, decay, source, dt)
         new = jnp.maximum(new, jnp.minimum(world.fields[name].min(), 0))
-        fields[name] = jnp.where(
-            (diffusion >= 0) & (decay >= 0) & (source >= 0).all(), new, jnp.nan
+        valid = (diffusion >= 0) & (decay >= 0) & (source >= 0).all()
+        fields[name] = jnp.where(valid, new, jnp.nan)
+    for names in groups:
+        run = Substeps(context, world, kinds, names, audit).run
+        found = one_cpu_kernel(run, if_it_fits=True) if context.form.hinted else run()
+        for name in names:
+            fields[name] = jnp.where(found.left > 0, jnp.nan, found.values[name]).ravel()
+        taken |= {name: taken[name] + amount for name, amount in found.taken.items()}
+        balanced &= found.balanced
+    return world._replace(fields=fields, taken=taken), balanced
+
+
+class Progress(NamedTuple):
+    values: Values
+    taken: Values
+    balanced: jax.Array
+    left: jax.Array  # of the step
+    wanted: jax.Array  # the next substep's length
+    attempts: jax.Array
+
+
+class Substeps:
+    """One step of some fields: a linear one alone, or all that are coupled."""
+
+    def __init__(
+        self, context: Context, world: World, kinds: jax.Array, names: Sequence[str], audit: bool
+    ) -> None:
+        program, self.grid = context.program, context.program.grid
+        self.context, self.audit, self.kinds = context, audit, kinds.reshape(self.grid.shape)
+        self.laws = {name: program.fields[name] for name in names}
+        self.start = {name: world.fields[name].reshape(self.grid.shape) for name in names}
+        reads = frozenset().union(*(each.reads for each in self.laws.values()))
+        self.linear = reads.isdisjoint(names)
+        slots = world.tables["cells"][:-BEYOND].reshape(self.grid.shape) - 1
+        attributes = {k: get(world.tables[k], slots) for k in program.attributes if k in reads}
+        self.known = {**context.params, **world.state, **attributes}
+
+    def run(self) -> Progress:
+        dt = jnp.asarray(float(self.context.program.dt), self.context.dtype)
+        taken = {name: 0 * dt for name, laws in self.laws.items() if laws.uptake}
+        return lax.while_loop(
+            lambda progress: (progress.left > 0) & (progress.attempts < MOST_SUBSTEPS),
+            self._attempt,
+            Progress(self.start, taken, jnp.bool_(True), dt, dt, jnp.int32(0)),
         )
-    return fields
+
+    def _peak(self, name: str, values: jax.Array) -> jax.Array:
+        held = map(self.context.fixed, self.laws[name].held.values())
+        return functools.reduce(jnp.maximum, held, jnp.abs(values).max())
+
+    def _value(self, formula: Expression, fields: Values) -> jax.Array:
+        return evaluate(formula, {**self.known, **fields}, None, jnp, self.context.dtype)
+
+    def _uptake(self, name: str, law: Expression, fields: Values) -> jax.Array:
+        if name not in law.names:
+            return self._value(law, fields)
+        peak = self._peak(name, fields[name])
+        level = jnp.maximum(fields[name], _LEAST_SHARE * jnp.where(peak > 1e-25, peak, 1))
+        from_nothing = self._value(law, {**fields, name: 0 * level}) > 0
+        return jnp.where(from_nothing, jnp.nan, self._value(law, {**fields, name: level}) / level)
+
+    def _at_sites(self, formulas: Sequence[Expression], value: Any) -> jax.Array:
+        found = jnp.zeros((), self.context.dtype)
+        for code, formula in enumerate(formulas):
+            found = (
+                found if formula == ZERO else jnp.where(self.kinds == code, value(formula), found)
+            )
+        return found
+
+    def _equation(self, name: str, fields: Values) -> tuple[Equation, jax.Array, jax.Array]:
+        """The coefficients at these values, the uptake among them, and whether they are valid."""
+        laws, fixed = self.laws[name], self.context.fixed
+        uptake = self._at_sites(laws.uptake, lambda law: self._uptake(name, law, fields))
+        source = self._at_sites(laws.secretion, lambda law: self._value(law, fields))
+        held = {edge: fixed(value) for edge, value in laws.held.items()}
+        numbers = [fixed(laws.diffusion), fixed(laws.decay), uptake, source, *held.values()]
+        numbers += [] if laws.plain else [fields[name]]
+        valid = jnp.stack([((each >= 0) & (each < np.inf)).all() for each in numbers]).all()
+        return Equation(numbers[0], numbers[1] + uptake, source, held), uptake, valid
+
+    def _longest(self, name: str, equation: Equation, values: jax.Array) -> jax.Array:
+        """The longest substep that one series can take without losing digits."""
+        norm, slope = equation.norm(self.grid), jnp.abs(equation.slope(self.grid, values)).max()
+        gentle = jnp.where(slope > 0, self._peak(name, values) / slope, np.inf)
+        return jnp.minimum(
+            _STEEPEST * jnp.maximum(gentle, 1 / norm), most_stiffness(norm.dtype) / norm
+        )
+
+    def _solved(self, equations: Mapping[str, Any], start: Values, h: jax.Array) -> list[Values]:
+        """The ends and the means. Rounding may leave either just below zero."""
+        ends, means = {}, {}
+        for name, values in start.items():
+            least = jnp.minimum(values.min(), 0) if self.laws[name].plain else 0
+            found = equations[name][0].advance(self.grid, values, h)
+            ends[name], means[name] = (jnp.maximum(each, least) for each in found)
+        return [ends, means]
+
+    def _attempt(self, progress: Progress) -> Progress:
+        start = progress.values
+        equations = {name: self._equation(name, start) for name in start}
+        valid = jnp.stack([each[2] for each in equations.values()]).all()
+        longest = [self._longest(name, equations[name][0], start[name]) for name in start]
+        h = functools.reduce(jnp.minimum, longest, jnp.minimum(progress.left, progress.wanted))
+        ends, means = self._solved(equations, start, h)
+        accepted, wanted = valid, progress.wanted
+        if not self.linear:
+            rough, equations = ends, {name: self._equation(name, means) for name in start}
+            ends, means = self._solved(equations, start, h)
+            error = jnp.stack([self._error(k, equations[k], h, rough[k], ends[k]) for k in start])
+            accepted &= error.max() <= 1
+            wanted = h * jnp.clip(0.9 * lax.rsqrt(error.max()), 0.1, 10)
+        taken = {k: v + h * (equations[k][1] * means[k]).sum() for k, v in progress.taken.items()}
+        balanced = progress.balanced
+        for name in start if self.audit else ():
+            balanced &= self._balances(equations[name][0], h, start[name], means[name], ends[name])
+        kept = choose(accepted, (ends, taken, balanced, progress.left - h), progress[:4])
+        return Progress(*kept, wanted, jnp.where(valid, progress.attempts + 1, MOST_SUBSTEPS))
+
+    def _error(self, name: str, found: Any, h: jax.Array, rough: Any, end: jax.Array) -> jax.Array:
+        """As a share of what is allowed; infinite if the midpoint's equation is not valid."""
+        equation, _, valid = found
+        peak = self._peak(name, jnp.maximum(jnp.abs(end), jnp.abs(self.start[name])))
+        allowed = _TOLERANCE * (jnp.abs(end) + _SHARE_OF_THE_PEAK * peak)
+        error = jnp.where(end == rough, 0, jnp.abs(end - rough) / allowed).max()
+        fits = h * equation.norm(self.grid) <= 1.01 * most_stiffness(end.dtype)
+        return jnp.where(valid & fits & (error >= 0), error, np.inf)
+
+    def _balances(
+        self, equation: Equation, h: jax.Array, start: jax.Array, mean: jax.Array, end: jax.Array
+    ) -> jax.Array:
+        inflow, at_edges = equation.inflow(self.grid, mean)
+        gained = jnp.broadcast_to(equation.source, mean.shape).sum()
+        lost = (equation.loss * mean).sum()
+        gross = (jnp.abs(start) + jnp.abs(end)).sum() + h * (gained + jnp.abs(lost) + at_edges)
+        gap = (end - start).sum() - h * (gained - lost + inflow)
+        return jnp.abs(gap) <= _ROUNDINGS * jnp.finfo(end.dtype).eps * gross + 1e-30

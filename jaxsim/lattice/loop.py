@@ -14,9 +14,9 @@ from jaxsim.backend.division import with_exact_division
 from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.ensemble.chunks import Chunk, Report
 from jaxsim.lattice.choices import Draws
-from jaxsim.lattice.fields import kinds_at_sites
+from jaxsim.lattice.observing import missing, record
 from jaxsim.lattice.state import Numbers, World
-from jaxsim.lattice.step import Engine, counts_of, start, step
+from jaxsim.lattice.step import Engine, start, step
 from jaxsim.model.values import Array, PyTree
 
 
@@ -36,6 +36,7 @@ class Saved(NamedTuple):
 
     outputs: dict[str, Any]
     ending: Ending
+    final: jax.Array  # see `World.hasty`
 
 
 class Carry(NamedTuple):
@@ -71,19 +72,8 @@ class Replicates:
         each = jax.vmap(one, (axes, 0, *[0] * len(worlds)))
         return with_exact_division(lambda: each(own, rows, *worlds))
 
-    def _observe(self, _: Numbers, world: World, draws: Draws) -> dict[str, Any]:
-        program = self.engine.program
-        seen: dict[str, Any] = {
-            "counts": counts_of(program, world),
-            "totals": world.totals,
-            "reals": dict(world.state),
-        }
-        if self.grids:
-            seen["grids"] = kinds_at_sites(world).astype(jnp.int8).reshape(program.grid.shape)
-            seen["reals"] |= {
-                name: each.reshape(program.grid.shape) for name, each in world.fields.items()
-            }
-        return choose(world.status == 0, seen, jax.tree.map(_missing, seen))
+    def _observe(self, numbers: Numbers, world: World, draws: Draws) -> dict[str, Any]:
+        return record(self.engine, self.grids, numbers, world)
 
     def begin(self, chunk: Chunk) -> Carry:
         zero, leading = jnp.int32(0), int(self.engine.form.parallel)
@@ -94,10 +84,12 @@ class Replicates:
         seen = jax.eval_shape(lambda: self._each(chunk, zero, self._observe, world))
         shape = (self.chunk_size, len(chunk.shared.outputs))
         outputs = jax.tree.map(
-            lambda each: jnp.full((*shape, *each.shape[leading:]), _missing(each)), seen
+            lambda each: jnp.full((*shape, *each.shape[leading:]), missing(each)), seen
         )
         ending = Ending(*[jnp.zeros(self.chunk_size, jnp.int32)] * 4)
-        return Carry(zero, zero, zero - 1, world.steps, world, Saved(outputs, ending))
+        return Carry(
+            zero, zero, zero - 1, world.steps, world, Saved(outputs, ending, ending.status - 1)
+        )
 
     def resume(self, chunk: Chunk, carry: Carry, budget: jax.Array) -> tuple[Carry, Report]:
         """Run until the chunk is done or `budget` steps are taken."""
@@ -155,11 +147,13 @@ class Replicates:
             )
             world, done = carry.world, carry.output == len(outputs)
             found = Ending(world.status, world.culprit, world.steps, carry.recorded)
-            ending = jax.tree.map(
-                lambda table, value: write(table, value, carry.row), carry.saved.ending, found
+            ends = jax.tree.map(
+                lambda table, value: write(table, value, carry.row),
+                carry.saved[1:],
+                (found, world.hasty),
             )
             place = choose(done, (carry.row + lanes, 0, -1, 0 * carry.recorded), carry[:4])
-            return Carry._make([*place, world, carry.saved._replace(ending=ending)]), budget
+            return Carry._make([*place, world, Saved(carry.saved.outputs, *ends)]), budget
 
         def run() -> Carry:
             return lax.while_loop(
@@ -175,7 +169,3 @@ class Replicates:
 
     def finish(self, carry: Carry) -> Saved:
         return carry.saved
-
-
-def _missing(like: Any) -> jax.Array:
-    return jnp.asarray(jnp.nan if jnp.issubdtype(like.dtype, jnp.floating) else -1, like.dtype)

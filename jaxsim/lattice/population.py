@@ -1,5 +1,6 @@
 """Filling the table of agents: at the start, after a phase, and by influx."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.control import repeat
+from jaxsim.ensemble.draws import Keyed
 from jaxsim.lattice.choices import INFLUX, ORDER, Draws, below, choose_rule
 from jaxsim.lattice.state import (
     DROPPING,
@@ -22,10 +24,71 @@ from jaxsim.lattice.state import (
     only,
     put,
 )
-from jaxsim.lattice.turn import Outcome
+from jaxsim.lattice.turn import Outcome, Turn
+from jaxsim.model.draws import CONCENTRATED, is_random
+from jaxsim.model.evaluation import evaluate
+from jaxsim.model.expression import Expression
 from jaxsim.model.lattice.definition import TOTALS, Stage
 from jaxsim.model.values import Array
 from jaxsim.results.status import Status
+
+# Above this mean or number of trials, single precision would spoil the test of a proposed count.
+MOST_IN_SINGLE = 1000
+
+
+def new_attributes(
+    context: Context, draws: Draws, kind: jax.Array, ids: jax.Array, at_start: bool = False
+) -> Tables:
+    """Those of agents that start or enter, in the order of their ids. A bad draw is NaN."""
+    program, found = context.program, {}
+    for index, (name, values) in enumerate(program.attributes.items()):
+        plain = [isinstance(each, Expression) and not is_random(each) for each in values]
+        found[name] = context.by_kind(
+            [v if p else 0 for v, p in zip(values, plain, strict=True)], kind
+        )
+        for code in (code for code in range(len(values)) if not plain[code]):
+            given, wanted = values[code], kind == code
+            if isinstance(given, Expression):
+                draw = functools.partial(_drawn, context, given, draws, index)
+                own = jax.vmap(draw)(ids, wanted)
+            elif len(given) and at_start:
+                own = get(
+                    context.fixed(given), ids if name in program.listed_whole else _ranks(wanted)
+                )
+            else:
+                continue
+            found[name] = jnp.where(wanted, own, found[name])
+    return found
+
+
+def _ranks(wanted: jax.Array) -> jax.Array:
+    """A cumulative sum, as a loop that can be part of any kernel."""
+    return jax.lax.scan(lambda count, one: (count + one, count), jnp.int32(0), wanted)[1]
+
+
+def _drawn(
+    context: Context, formula: Expression, draws: Draws, index: int, id_: jax.Array, wanted: Any
+) -> jax.Array:
+    """It depends on the agent's id, and so not on the room that there is for agents."""
+    keyed = Keyed(draws.key, id_).branch(index)
+
+    def value(part: Expression) -> jax.Array:
+        return evaluate(part, context.params, None, jnp, context.dtype, draw)
+
+    def draw(node: Expression) -> jax.Array:
+        arguments = [value(each) for each in node.operands]
+        if node.operator in CONCENTRATED and np.dtype(context.dtype) == np.float32:
+            arguments[0] = jnp.where(arguments[0] > MOST_IN_SINGLE, jnp.nan, arguments[0])
+        return keyed.draw(node, arguments, wanted)
+
+    return value(formula)
+
+
+def badly_drawn(context: Context, rows: Tables) -> jax.Array:
+    drawn = [name for name, each in context.program.attributes.items() if any(map(is_random, each))]
+    return functools.reduce(
+        jnp.logical_or, [~jnp.isfinite(rows[name]).all() for name in drawn], jnp.bool_(False)
+    )
 
 
 def populate(context: Context, numbers: Numbers, draws: Draws) -> tuple[Tables, jax.Array]:
@@ -58,8 +121,8 @@ def populate(context: Context, numbers: Numbers, draws: Draws) -> tuple[Tables, 
         tables, _ = in_turn(context.form, count, capacity, choice, place, tables | {"free": free})
         del tables["free"]
     tables |= {"id": jnp.arange(slots, dtype=jnp.int32), "parent": jnp.full(slots, -1, jnp.int32)}
-    for name, formulas in context.program.attributes.items():
-        tables[name] = context.by_kind(formulas, tables["kind"])
+    kinds = tables["kind"].at[-1].set(0)  # The spare slot holds any write that was not wanted.
+    tables |= new_attributes(context, draws, kinds, tables["id"], at_start=True)
     return tables, fixed + ends[-1]
 
 
@@ -119,13 +182,66 @@ def close_up(context: Context, world: World, daughters: Any) -> World:
     return world._replace(tables=tables, size=size, next_id=next_id)
 
 
+def influx_sites(stage: Stage) -> np.ndarray:
+    masks = [vars(rule)["where"].ravel() for rule in stage.influx]
+    return np.flatnonzero(np.any(masks, 0)).astype(np.int32)
+
+
+def enter(
+    context: Context,
+    stage: Stage,
+    tables: Tables,
+    draws: Draws,
+    site: jax.Array,
+    uniform: jax.Array,
+    bound: jax.Array,
+    new: tuple[jax.Array, jax.Array],
+) -> Turn:
+    """The turn of one site in a continuous phase. `new` has the slot and id for an agent."""
+    program, (slot, id_), none = context.program, new, jnp.int32(-1)
+    empty = get(tables["cells"], site) == 0
+    applies = [empty & get(vars(rule)["where"].ravel(), site) for rule in stage.influx]
+    views = [[Site(context, tables, site)]] * len(applies)
+    choice = choose_rule(context, stage.influx, applies, views, 0, uniform, bound)
+    kind, chosen = _entering(context, stage, choice.fires)
+    enters = kind > 0
+    drawn = new_attributes(context, draws, kind[None], id_[None])
+    row = {name: 0 for name in context.world.tables if name not in ("cells", "id")}
+    given = {name: each[0] for name, each in drawn.items()} | {"site": site, "kind": kind}
+    patch: Patch = {name: [(slot, value)] for name, value in (row | given | {"parent": -1}).items()}
+    patch["cells"] = [(site, slot + 1)] * 2  # as many as any turn writes
+    order = np.arange(len(TOTALS) + len(program.rules), dtype=np.int32)
+    totals = enters & ((order == TOTALS.index("entries")) | (order == len(TOTALS) + chosen))
+    valid = choice.valid & ~badly_drawn(context, drawn)
+    record = {"agent": id_, "other": none, "site": site, "target": none, "rule": chosen}
+    record |= {"u": uniform, "threshold": choice.threshold, "u_direction": uniform * np.nan}
+    return Turn(
+        only(enters, patch, tables),
+        totals.astype(jnp.int32),
+        jnp.where(valid, enters.astype(jnp.int32), Outcome.INVALID.value),
+        record,
+        choice.recurring,
+        (none, jnp.where(enters, slot, -1)),
+        (kind, kind),
+    )
+
+
+def _entering(context: Context, stage: Stage, fires: list[jax.Array]) -> tuple[Any, Any]:
+    """The kind that enters, or 0; and the number of its rule, or -1."""
+    kind, chosen = jnp.int32(0), jnp.int32(-1)
+    for rule, fired in zip(stage.influx, fires, strict=True):
+        kind = jnp.where(fired, context.program.code(rule.kind), kind)
+        chosen = jnp.where(fired, context.program.rules.index(rule), chosen)
+    return kind, chosen
+
+
 def admit(
     context: Context, stage: Stage, world: World, draws: Draws
 ) -> tuple[World, jax.Array, Tables]:
     """Let every empty site draw at once. Gives the new world, the totals and the trace."""
     program, tables = context.program, world.tables
     masks = np.array([vars(rule)["where"].ravel() for rule in stage.influx])
-    sites = np.flatnonzero(masks.any(0)).astype(np.int32)
+    sites = influx_sites(stage)
 
     def draw(site: Any, allowed: Any) -> Any:
         uniform = draws.uniforms(draws.bits(INFLUX, site, context.dtype), site, -2)[0]
@@ -136,20 +252,18 @@ def admit(
         )
 
     uniforms, choice = jax.vmap(draw)(sites, masks[:, sites].T)
-    kind, chosen = jnp.zeros(len(sites), jnp.int32), jnp.full(len(sites), -1, jnp.int32)
+    kind, chosen = _entering(context, stage, choice.fires)
     totals = jnp.zeros_like(world.totals)
     for rule, fires in zip(stage.influx, choice.fires, strict=True):
         index = program.rules.index(rule)
-        kind, chosen = (
-            jnp.where(fires, program.code(rule.kind), kind),
-            jnp.where(fires, index, chosen),
-        )
         totals = totals.at[np.array([TOTALS.index("entries"), len(TOTALS) + index])].add(
             fires.sum(dtype=jnp.int32)
         )
     enters = kind > 0
     rank, count = jnp.cumsum(enters, dtype=jnp.int32) - 1, enters.sum(dtype=jnp.int32)
-    row = {name: context.by_kind(formulas, kind) for name, formulas in program.attributes.items()}
+    row = {name: 0 * kind for name in tables if name != "cells"}
+    row |= new_attributes(context, draws, kind, world.next_id + rank)
+    world = fail(world, badly_drawn(context, row), Status.BAD_DRAW, stage.index)
     row |= {
         "site": jnp.asarray(sites),
         "kind": kind,

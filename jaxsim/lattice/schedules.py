@@ -7,6 +7,8 @@
 | `replacement` | As many picks as there are agents, with replacement |
 | `simultaneous` | All propose at once, and a random one wins each site |
 
+The fifth, `continuous`, has no order of turns, and a module of its own.
+
 A CPU takes turns one after another. An accelerator takes them in rounds, in which a turn goes ahead
 once no earlier one that shares a site is waiting. For the same order, the result is the same.
 """
@@ -19,6 +21,7 @@ import numpy as np
 
 from jaxsim.backend.control import anywhere
 from jaxsim.backend.hints import inline, one_cpu_kernel
+from jaxsim.lattice.advice import MOST_IN_A_TURN, is_watched
 from jaxsim.lattice.choices import ORDER, TURNS, Draws, below
 from jaxsim.lattice.state import (
     DROPPING,
@@ -169,10 +172,16 @@ def is_blind(stage: Stage) -> bool:
     return True
 
 
+def stays_until_its_turn(stage: Stage) -> bool:
+    """If so, the sites that turns will touch can be found for many at once."""
+    return stage.schedule != "replacement" and not stage.swaps
+
+
 class Taken(NamedTuple):
     tables: Tables  # with a table `log.COLUMN` for each column of a trace, if one is kept
     totals: jax.Array
     invalid: jax.Array
+    hasty: jax.Array  # whether a rate was too large for a turn
     claims: Any
 
 
@@ -197,7 +206,8 @@ class Turns:
 
     def take(self) -> Taken:
         world, schedule = self.context.world, self.stage.schedule
-        start = Taken(world.tables, jnp.zeros_like(world.totals), jnp.bool_(False), world.claims)
+        no = jnp.bool_(False)
+        start = Taken(world.tables, jnp.zeros_like(world.totals), no, no, world.claims)
         if self.logged:
             turns, rows, _ = self._everyone()
             turn = jax.eval_shape(jax.vmap(self._turn, (0, 0, None)), turns, rows, world.tables)
@@ -209,11 +219,14 @@ class Turns:
             start = start._replace(tables=start.tables | log)
         if schedule == "simultaneous":
             return self._at_once(start)
-        return (
-            self.in_rounds(start)
-            if self.context.form.parallel and schedule != "replacement"
-            else self.in_order(start)
-        )
+        in_rounds = self.context.form.parallel and stays_until_its_turn(self.stage)
+        return self.in_rounds(start) if in_rounds else self.in_order(start)
+
+    def _hasty(self, turn: Turn) -> jax.Array:
+        program = self.context.program
+        if not is_watched(program, self.stage):
+            return jnp.zeros_like(turn.recurring, bool)
+        return turn.recurring * (float(program.dt) / self.stage.repeat) > MOST_IN_A_TURN
 
     def _prepare(self, turns: jax.Array, tables: Tables, stage: Any = inline) -> Any:
         """The slots and the random bits of some turns."""
@@ -227,9 +240,8 @@ class Turns:
             None if turn_order.second is None else get(turn_order.second, numbers),
         )
         bits = stage(lambda: self.draws.bits(TURNS, turns, self.context.dtype))
-        if self.stage.schedule == "replacement":
+        if not stays_until_its_turn(self.stage):
             return slots, bits, None
-        # An agent stays where it is until its one turn, so a block of targets is found at once.
         turn_draws = jax.vmap(self._turn_draws, (0, None))((slots, bits, None), tables)
         return slots, bits, turn_draws.blind
 
@@ -254,7 +266,8 @@ class Turns:
     def in_order(self, start: Taken) -> Taken:
         def visit(index: jax.Array, row: Any, tables: Tables, carry: PyTree) -> Any:
             turn = self._turn(index, row, tables)
-            after = carry[0] + turn.totals, carry[1] | (turn.outcome == Outcome.INVALID.value)
+            invalid = turn.outcome == Outcome.INVALID.value
+            after = carry[0] + turn.totals, carry[1] | invalid, carry[2] | self._hasty(turn)
             return turn.patch | self._log(index, turn), after
 
         def prepare(turns: jax.Array, tables: Tables) -> Any:
@@ -262,15 +275,16 @@ class Turns:
                 return self._prepare(turns, tables)
             # Kept apart, or the bits would be drawn again, in scalar code, for the targets.
             slots, bits, targets = self._prepare(turns, tables, one_cpu_kernel)
-            if form.capacity > _MOST_CACHED and self.stage.schedule == "shuffle":
+            shuffles = self.stage.schedule == "shuffle" and targets is not None
+            if form.capacity > _MOST_CACHED and shuffles:
                 return slots, bits, _fetched(tables, slots[0], targets)
             return slots, bits, targets
 
         form = self.context.form
-        tables, (totals, invalid) = in_turn(
-            form, self.turn_order.size, self.most, prepare, visit, start.tables, start[1:3]
+        tables, (totals, invalid, hasty) = in_turn(
+            form, self.turn_order.size, self.most, prepare, visit, start.tables, start[1:4]
         )
-        return Taken(tables, totals, invalid, start.claims)
+        return Taken(tables, totals, invalid, hasty, start.claims)
 
     def _everyone(self) -> tuple[jax.Array, Any, jax.Array]:
         turns = jnp.arange(self.most, dtype=jnp.int32)
@@ -301,6 +315,7 @@ class Turns:
             totals=taken.totals
             + jnp.where(acting[:, None], found.totals, 0).sum(0, dtype=jnp.int32),
             invalid=taken.invalid | jnp.any(seen & (found.outcome == Outcome.INVALID.value)),
+            hasty=taken.hasty | jnp.any(seen & self._hasty(found)),
         )
 
     def in_rounds(self, start: Taken) -> Taken:

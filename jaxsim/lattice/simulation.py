@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.devices import arithmetic, tracing
@@ -19,20 +20,27 @@ from jaxsim.ensemble.saving import (
     result_fields,
     run_and_keep,
 )
+from jaxsim.lattice.advice import warn_of_rates_met
+from jaxsim.lattice.choices import Draws
+from jaxsim.lattice.continuous import MOST_OFFERS
+from jaxsim.lattice.fields import MOST_SUBSTEPS
 from jaxsim.lattice.loop import Ending, Replicates, Shared
+from jaxsim.lattice.observing import summaries
+from jaxsim.lattice.population import MOST_IN_SINGLE
 from jaxsim.lattice.request import Request
-from jaxsim.lattice.state import Form
-from jaxsim.lattice.step import INVARIANTS, Engine, takes_turns_at_once
+from jaxsim.lattice.state import Form, Numbers, laps_table
+from jaxsim.lattice.step import INVARIANTS, Engine, start, takes_turns_at_once
 from jaxsim.model.arguments import LARGEST_COUNT
-from jaxsim.model.errors import Argument, Message, PythonOnly, SimulationError
+from jaxsim.model.errors import Argument, Message, ModelError, PythonOnly, SimulationError
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, Program, Stage
-from jaxsim.model.lattice.grid import site_count
+from jaxsim.model.lattice.grid import periodic_axes, site_count
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import label
 from jaxsim.model.values import PyTree, is_traced
+from jaxsim.results.agents import RESERVED_COLUMNS, trimmed
 from jaxsim.results.base import Places
-from jaxsim.results.names import GRIDS, ModelNames, firing_names
+from jaxsim.results.names import AGENTS, GRIDS, UPTAKE, ModelNames, firing_names
 from jaxsim.results.result import LatticeResult
 from jaxsim.results.status import Status
 from jaxsim.results.sums import module_of
@@ -47,6 +55,7 @@ class LatticeReader:
     reals: tuple[str, ...]
     rules: tuple[str, ...]  # the label of each
     grids: bool
+    agents: tuple[str, ...]  # their columns, if they are kept
 
     @property
     def places(self) -> Places:
@@ -54,6 +63,7 @@ class LatticeReader:
         return (
             *((self.kinds[column], (_COUNTS, place)) for place, column in enumerate(self.kept)),
             *((name, (name, None)) for name in (*self.reals, *[GRIDS] * self.grids)),
+            *((AGENTS + name, (AGENTS + name, None)) for name in self.agents),
             *((name, (_TOTALS, place)) for place, name in enumerate(totals)),
         )
 
@@ -66,6 +76,7 @@ class LatticeReader:
             by_label = xp.stack([_total(totals, group) for group in groups], -1)
             totals = xp.concatenate([totals[..., : len(TOTALS)], by_label], -1)
         arrays = {_TOTALS: totals, **outputs["reals"]}
+        arrays |= {AGENTS + name: outputs["agents"][name] for name in self.agents}
         if self.kept:
             whole = len(self.kept) == len(self.kinds)
             arrays[_COUNTS] = counts if whole else counts[..., np.array(self.kept, np.int32)]
@@ -84,23 +95,38 @@ def _total(totals: PyTree, rules: Sequence[int]) -> Any:
 def reader_for(program: Program, saving: SaveOptions) -> LatticeReader:
     chosen = {*saving.chosen(program.kinds), *saving.wanted}
     grids = saving.save == "grids" or saving.measure is not None and GRIDS in saving.wanted
+    taken = [UPTAKE + name for name, field in program.fields.items() if field.uptake]
+    agents: tuple[str, ...] = ()
+    if saving.save == "agents":
+        for name in program.attributes.keys() & set(RESERVED_COLUMNS):
+            raise ModelError(f"the table of agents has a column {name!r}; rename that attribute")
+        laps = map(laps_table, periodic_axes(program.grid))
+        agents = ("id", "parent", "kind", "site", *laps, *program.attributes)
     return LatticeReader(
         program.kinds,
         tuple(column for column, kind in enumerate(program.kinds) if kind in chosen),
-        (*program.state, *(program.fields if grids else ())),
+        (*program.state, *program.observe, *taken, *(program.fields if grids else ())),
         tuple(map(label, program.rules)),
         grids,
+        agents,
     )
 
 
 def make_job(
-    program: Program, dtype: str, agents: int, audit: bool, grids: bool, on_cpu: bool, rows: int
+    program: Program,
+    dtype: str,
+    agents: int,
+    audit: bool,
+    grids: bool,
+    tracks: bool,
+    on_cpu: bool,
+    rows: int,
 ) -> Replicates:
     scatters = takes_turns_at_once(program) or any(isinstance(r, lr.Influx) for r in program.rules)
     # Under a caller's `jit`, XLA would split the operations over whole tables between threads.
-    whole = on_cpu and not (scatters or program.fields or tracing())
+    whole = on_cpu and not (scatters or program.fields or program.observe or tracing())
     form = Form(agents, parallel=not on_cpu, hinted=on_cpu and not whole)
-    return Replicates(Engine(program, form, dtype, audit), rows, grids, whole)
+    return Replicates(Engine(program, form, dtype, audit, tracks=tracks), rows, grids, whole)
 
 
 def simulate_lattice(
@@ -129,6 +155,10 @@ def simulate_lattice(
             ),
             replicate=int(replicate),
         )
+    if not is_traced(kept):
+        warn_of_rates_met(request.program, kept.rows.final)
+        if reader.agents:
+            kept = kept._replace(rows=kept.rows._replace(arrays=trimmed(kept.rows.arrays)))
     return LatticeResult(
         times=request.times,
         key=request.key,
@@ -157,10 +187,8 @@ def _run(
     program, replicates, grids = request.program, request.replicates, reader.grids
     sites, width = site_count(program.grid), np.dtype(request.dtype).itemsize
     reals = sum(map(np.size, program.state.values())) + grids * sites * len(program.fields)
-    row_bytes = len(request.times) * (
-        4 * (len(program.kinds) + len(program.rules) + 4) + grids * sites + width * reals
-    )
-    require_memory_for(saving, len(replicates), row_bytes)
+    reals += _size_of_summaries(request) + len(program.fields)
+    fixed_bytes = 4 * (len(program.kinds) + len(program.rules) + 4) + grids * sites + width * reals
     inputs = Chunk(None, None, np.int32(replicates.start), np.int32(len(replicates)), ())
     shared, key = Shared(request.outputs), jax.random.key_data(request.key)
     everything = Chunk(
@@ -168,8 +196,10 @@ def _run(
     )
 
     def attempt(capacity: int, fatal: Sequence[Status]) -> tuple[Kept, Any]:
+        row_bytes = len(request.times) * (fixed_bytes + capacity * width * len(reader.agents))
+        require_memory_for(saving, len(replicates), row_bytes)
         columns = len(program.grid.directions) + len(program.attributes) + 8
-        structure = (program, request.dtype, capacity, audit, grids)
+        structure = (program, request.dtype, capacity, audit, grids, bool(reader.agents))
         work = Workload(make_job, structure, 64 + row_bytes, 32 * (sites + capacity * columns), 1)
         run = functools.partial(run_job, work, everything, fatal, progress)
         kept = run_and_keep(run, saving, reader, inputs, request.dtype)
@@ -180,6 +210,31 @@ def _run(
     return with_growing_buffer(
         attempt, capacity, capacity if traced else request.most_agents, throw
     )
+
+
+def _size_of_summaries(request: Request) -> int:
+    """How many numbers the model's `observe` gives at an output."""
+    if not request.program.observe:
+        return 0
+    numbers = Chunk(None, request.numbers, 0, 1, request.batched).map_rows(lambda leaf: leaf[0])
+    leaves, structure = jax.tree.flatten(jax.eval_shape(lambda same: same, numbers))
+    return _summaries_size(request.program, request.dtype, tuple(leaves), structure)
+
+
+@functools.lru_cache(maxsize=32)
+def _summaries_size(program: Program, dtype: str, leaves: Any, structure: Any) -> int:
+    def observed(capacity: int, numbers: Numbers) -> dict[str, jax.Array]:
+        engine, key = Engine(program, Form(capacity, parallel=False), dtype), jnp.uint32(0)
+        return summaries(engine, numbers, start(engine, numbers, Draws((key, key))))
+
+    numbers = jax.tree.unflatten(structure, leaves)
+    one, other = (jax.eval_shape(functools.partial(observed, n), numbers) for n in (64, 128))
+    for name in (name for name in one if one[name].shape != other[name].shape):
+        raise ModelError(
+            f"observe[{name!r}] has an entry for each agent; reduce over them, or use ",
+            Argument("save", "agents"),
+        )
+    return sum(each.size for each in one.values())
 
 
 def describe_fault(request: Request, ending: Ending, capacity: int) -> str:
@@ -201,7 +256,21 @@ def describe_fault(request: Request, ending: Ending, capacity: int) -> str:
             )
         ),
         Status.COUNT_OVERFLOW: "the ids have passed 2^31 - 1. End the run earlier.",
-        Status.BLOW_UP: "a field or the state is not finite. Check the hooks and the rates.",
+        Status.BLOW_UP: (
+            "a field or the state is not finite. Check the hooks, and that a field's rates are not "
+            "negative, its uptake is 0 where it is, and its laws are smooth enough for "
+            f"{MOST_SUBSTEPS:,} substeps."
+        ),
+        Status.EVENT_LIMIT: (
+            f"phase {culprit} ({rules}) would take over {MOST_OFFERS:,} turns in one step. Shorten "
+            "dt, or lower its rates."
+        ),
+        Status.BAD_DRAW: Message(
+            "a random attribute was drawn with arguments that are not valid. A Poisson mean or a "
+            f"binomial n above {MOST_IN_SINGLE:,} needs ",
+            Argument("precision", "double"),
+            ".",
+        ),
         Status.AUDIT_FAILED: f"the audit found that {INVARIANTS[culprit % len(INVARIANTS)]}.",
         Status.BAD_ARGUMENT: "the times or the initial numbers are not valid.",
     }

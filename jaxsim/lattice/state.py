@@ -16,12 +16,14 @@ from jax import lax
 
 from jaxsim.backend.control import choose
 from jaxsim.backend.hints import one_cpu_kernel
+from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
-from jaxsim.model.lattice.definition import Program
-from jaxsim.model.lattice.grid import coordinates, neighbor, site_count
+from jaxsim.model.lattice.definition import TIME_IN_A_RATE, Program
+from jaxsim.model.lattice.grid import BEYOND, coordinates, neighbor, site_count
 from jaxsim.model.lattice.placement import Layout
 from jaxsim.model.values import Array, Named, PyTree, guarded
+from jaxsim.results.status import Status
 
 Tables = dict[str, jax.Array]
 Patch = dict[str, list[tuple[Any, Any]]]  # for each table, indexes and values, written in order
@@ -36,6 +38,7 @@ class Form:
     capacity: int  # the most agents
     parallel: bool
     hinted: bool = False  # whether each serial loop is a CPU kernel of its own
+    thread: bool = False  # whether it runs as a GPU's thread, which has no vectors to fill
 
 
 def get(table: Any, index: Array) -> jax.Array:
@@ -68,6 +71,14 @@ def only(wanted: Any, patch: Patch, tables: Mapping[str, jax.Array]) -> Patch:
     }
 
 
+def typed(patch: Patch, tables: Tables) -> Patch:
+    """As arrays, for a loop to carry."""
+    return {
+        name: [(jnp.asarray(i, jnp.int32), jnp.asarray(v, tables[name].dtype)) for i, v in writes]
+        for name, writes in patch.items()
+    }
+
+
 def in_turn(
     form: Form,
     count: jax.Array,
@@ -82,7 +93,7 @@ def in_turn(
     Each turn first writes what the last one decided, and then reads: XLA would copy a table that
     a loop read before it wrote.
     """
-    size = min(_BLOCK, 1 << max(most - 1, 0).bit_length())
+    size = 1 if form.thread else min(_BLOCK, 1 << max(most - 1, 0).bit_length())
 
     def run(tables: Tables, carry: PyTree) -> tuple[Tables, Any]:
         def block(index: jax.Array, loop: PyTree) -> Any:
@@ -93,13 +104,7 @@ def in_turn(
             def decide(within: jax.Array, tables: Tables, carry: PyTree) -> tuple[Patch, Any]:
                 row = jax.tree.map(lambda part: get(part, within), rows)
                 patch, after = visit(first + within, row, tables, carry)
-                patch = {
-                    name: [
-                        (jnp.asarray(i, jnp.int32), jnp.asarray(v, tables[name].dtype))
-                        for i, v in writes
-                    ]
-                    for name, writes in patch.items()
-                }
+                patch = typed(patch, tables)
                 if not form.parallel:
                     return patch, after
                 # Under `vmap` every replicate takes the same number of turns, and some idle.
@@ -154,14 +159,33 @@ class World(NamedTuple):
     status: jax.Array
     culprit: jax.Array  # the phase that failed, or the invariant that broke
     claims: jax.Array | None  # scratch over sites, for turns that are taken at once
+    taken: dict[str, jax.Array]  # how much of each field the agents have taken up
+    hasty: jax.Array  # a phase that has met a rate too large for a turn, or -1
 
 
-def fail(world: World, condition: Array, status: int, culprit: Any = 0) -> World:
+def laps_table(axis: int) -> str:
+    """The table of how often each agent has gone round a periodic axis, kept only for tracks."""
+    return f"laps.{axis}"
+
+
+def kinds_at_sites(world: World) -> jax.Array:
+    cells = world.tables["cells"][:-BEYOND]
+    return jnp.where(cells > 0, get(world.tables["kind"], cells - 1), 0)
+
+
+def fail(world: World, condition: Array, status: Any, culprit: Any = 0) -> World:
     new = condition & (world.status == 0)
     return world._replace(
         status=jnp.where(new, jnp.int32(status), world.status),
         culprit=jnp.where(new, jnp.int32(culprit), world.culprit),
     )
+
+
+def within_limits(form: Form, world: World, phase: int) -> World:
+    world = fail(world, world.size > form.capacity, Status.BUFFER_FULL, phase)
+    world = fail(world, world.next_id < 0, Status.COUNT_OVERFLOW, phase)
+    # What is left of a failed replicate has no agents, and so costs nothing.
+    return world._replace(size=jnp.where(world.status == 0, world.size, 0))
 
 
 @dataclass(frozen=True)
@@ -197,14 +221,20 @@ class Site:
     """What an `Influx` function is given.
 
     Attributes:
-        time: When this repeat of the phase began.
         state: The model's state, by name.
     """
 
     def __init__(self, context: Context, tables: Tables, site: jax.Array) -> None:
         self._context, self._tables, self._site = context, tables, site
         self._attributes: dict[str, jax.Array] = {}
-        self.time, self.state = context.time, Named("state", context.world.state)
+        self.state = Named("state", context.world.state)
+
+    @property
+    def time(self) -> jax.Array:
+        """When this repeat of the phase began; in a continuous phase, the time of the event."""
+        if self._context.time is None:
+            raise ModelError(f"it {TIME_IN_A_RATE}")
+        return self._context.time
 
     @functools.cached_property
     def _adjacent(self) -> jax.Array:
@@ -220,18 +250,20 @@ class Site:
         return jnp.where(self._cells > 0, get(self._tables["kind"], self._cells - 1), 0)
 
     @property
+    def _holding(self) -> dict[str, jax.Array]:
+        program = self._context.program
+        found = {kind: self._kinds == program.code(kind) for kind in program.kinds}
+        return found | {"empty": self._cells == 0}
+
+    @property
     def position(self) -> jax.Array:
         return jnp.stack(coordinates(self._context.program.grid, self._site))
 
     @property
     def neighbors(self) -> Mapping[str, jax.Array]:
         """How many adjacent sites hold each kind, and how many are "empty"."""
-        program = self._context.program
-        found = {kind: self._kinds == program.code(kind) for kind in program.kinds}
-        found["empty"] = self._cells == 0
-        return Named(
-            "kind", {name: each.sum(dtype=self._context.dtype) for name, each in found.items()}
-        )
+        dtype = self._context.dtype
+        return Named("kind", {name: each.sum(dtype=dtype) for name, each in self._holding.items()})
 
     @property
     def fields(self) -> Mapping[str, jax.Array]:
@@ -242,13 +274,22 @@ class Site:
 
     @property
     def around(self) -> Mapping[str, jax.Array]:
-        """Each field in each direction: as here beyond a wall, and 0 beyond an absorbing edge."""
-        wall = site_count(self._context.program.grid)
+        """What lies in each of the grid's directions.
+
+        By a kind's name or "empty", 1 or 0; by "kind", its number as in the grids. By a field's
+        name, its value: beyond an edge, its `boundary`, or else as here at a wall and 0 otherwise.
+        """
+        context, grid = self._context, self._context.program.grid
+        wall, here = site_count(grid), coordinates(grid, self._site)
         sites = jnp.where(self._adjacent == wall, self._site, self._adjacent)
-        fields = self._context.world.fields
-        return Named(
-            "field", {k: jnp.where(sites > wall, 0, get(v, sites)) for k, v in fields.items()}
-        )
+        found = {name: each.astype(context.dtype) for name, each in self._holding.items()}
+        for name, values in context.world.fields.items():
+            found[name] = jnp.where(sites > wall, 0, get(values, sites))
+            for (axis, side), value in context.program.fields[name].held.items():
+                at_edge = here[axis] == (0 if side < 0 else grid.shape[axis] - 1)
+                beyond = at_edge & (grid.directions[:, axis] == side)
+                found[name] = jnp.where(beyond, context.fixed(value), found[name])
+        return Named("field or kind", found | {"kind": self._kinds})
 
 
 class Agent(Site):

@@ -19,16 +19,27 @@ import jax
 import jax.numpy as jnp
 
 from jaxsim.lattice.choices import Draws
+from jaxsim.lattice.continuous import run_continuously
 from jaxsim.lattice.fields import spread
-from jaxsim.lattice.population import admit, close_up, populate
+from jaxsim.lattice.population import admit, badly_drawn, close_up, populate
 from jaxsim.lattice.schedules import UNCLAIMED, Turns, order_turns
-from jaxsim.lattice.state import Context, Form, Numbers, Tables, World, fail, get
+from jaxsim.lattice.state import (
+    Context,
+    Form,
+    Numbers,
+    Tables,
+    World,
+    fail,
+    get,
+    laps_table,
+    within_limits,
+)
 from jaxsim.lattice.turn import removes
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.errors import ModelError, require_known
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, Program, Stage
-from jaxsim.model.lattice.grid import BEYOND, site_count
+from jaxsim.model.lattice.grid import BEYOND, periodic_axes, site_count
 from jaxsim.model.lattice.rules import Hook
 from jaxsim.model.values import Named, guarded
 from jaxsim.results.status import Status
@@ -40,6 +51,7 @@ INVARIANTS = (
     "the grid and the table of agents disagree",
     "an obstacle or an edge was overwritten",
     "ids are not unique",
+    "a field changed by other than secretion - uptake - decay + what crossed the edges",
 )
 
 
@@ -49,7 +61,8 @@ class Engine:
     form: Form
     dtype: Any
     audit: bool = False
-    logged: bool = False
+    logged: int = 0  # for a trace: the most events of a continuous phase, and otherwise not 0
+    tracks: bool = False  # whether to count each agent's laps of the periodic axes
 
 
 def takes_turns_at_once(program: Program) -> bool:
@@ -62,6 +75,8 @@ def start(engine: Engine, numbers: Numbers, draws: Draws) -> World:
     program, zero = engine.program, jnp.int32(0)
     context = Context(program, engine.form, engine.dtype, numbers.params)
     tables, size = populate(context, numbers, draws.of_phase(jnp.int32(-1), 0, 0))
+    for axis in periodic_axes(program.grid) if engine.tracks else ():
+        tables[laps_table(axis)] = jnp.zeros_like(tables["site"])
     shape, claimed = program.grid.shape, engine.form.parallel or takes_turns_at_once(program)
     world = World(
         tables=tables,
@@ -79,16 +94,12 @@ def start(engine: Engine, numbers: Numbers, draws: Draws) -> World:
         claims=jnp.full(site_count(program.grid) + BEYOND, UNCLAIMED, jnp.int32)
         if claimed
         else None,
+        taken={k: jnp.zeros((), engine.dtype) for k, v in program.fields.items() if v.uptake},
+        hasty=zero - 1,
     )
     crowded = sum(numbers.scattered) > numbers.layout.free_count
-    return _within_limits(engine, fail(world, ~numbers.valid | crowded, Status.BAD_ARGUMENT), 0)
-
-
-def _within_limits(engine: Engine, world: World, phase: int) -> World:
-    world = fail(world, world.size > engine.form.capacity, Status.BUFFER_FULL, phase)
-    world = fail(world, world.next_id < 0, Status.COUNT_OVERFLOW, phase)
-    # What is left of a failed replicate has no agents, and so costs nothing.
-    return world._replace(size=jnp.where(world.status == 0, world.size, 0))
+    world = fail(world, ~numbers.valid | crowded, Status.BAD_ARGUMENT)
+    return within_limits(engine.form, fail(world, badly_drawn(context, tables), Status.BAD_DRAW), 0)
 
 
 def step(
@@ -119,11 +130,11 @@ def step(
             world, logs[stage.index] = jax.lax.scan(
                 once, world, jnp.arange(stage.repeat, dtype=jnp.int32)
             )
-    world = world._replace(fields=spread(context, world))
+    world, balanced = spread(context, world, engine.audit)
     for values in (*world.fields.values(), *world.state.values()):
         world = fail(world, ~jnp.isfinite(values).all(), Status.BLOW_UP)
     if engine.audit:
-        world = audited(program, numbers, before, world)
+        world = audited(program, numbers, before, world, balanced)
     return world._replace(steps=world.steps + (before.status == 0)), logs
 
 
@@ -131,17 +142,22 @@ def _phase(
     engine: Engine, context: Context, stage: Stage, world: World, draws: Draws
 ) -> tuple[World, list[Tables]]:
     logs, added = [], jnp.zeros_like(world.totals)
-    if stage.turns:
+    if stage.continuous and (stage.turns or stage.influx):
+        world, added, log = run_continuously(context, stage, world, draws, engine.logged)
+        logs.append(log)
+    elif stage.turns:
         context = dataclasses.replace(context, world=world)
         turn_order = order_turns(context, stage, draws)
-        tables, added, invalid, claims = Turns(
-            context, stage, draws, turn_order, engine.logged
+        tables, added, invalid, hasty, claims = Turns(
+            context, stage, draws, turn_order, bool(engine.logged)
         ).take()
         logs.append(
             {name[4:]: tables.pop(name)[:-1] for name in list(tables) if name.startswith("log.")}
         )
         world = fail(
-            world._replace(tables=tables, claims=claims),
+            world._replace(
+                tables=tables, claims=claims, hasty=jnp.where(hasty, stage.index, world.hasty)
+            ),
             invalid,
             Status.BAD_PROPENSITY,
             stage.index,
@@ -149,10 +165,10 @@ def _phase(
         bears = any(isinstance(rule, lr.Divide) for rule in stage.turns)
         if bears or any(removes(engine.program, rule) for rule in stage.turns):
             world = close_up(context, world, turn_order.size if bears else 0)
-        world = _within_limits(engine, world, stage.index)
-    if stage.influx:
+        world = within_limits(engine.form, world, stage.index)
+    if stage.influx and not stage.continuous:
         world, entered, log = admit(dataclasses.replace(context, world=world), stage, world, draws)
-        world, added = _within_limits(engine, world, stage.index), added + entered
+        world, added = within_limits(engine.form, world, stage.index), added + entered
         logs.append(log)
     totals = world.totals + jnp.minimum(added, LARGEST_COUNT - world.totals)
     return world._replace(totals=totals), logs if engine.logged else []
@@ -184,7 +200,9 @@ def counts_of(program: Program, world: World) -> jax.Array:
     )
 
 
-def audited(program: Program, numbers: Numbers, before: World, world: World) -> World:
+def audited(
+    program: Program, numbers: Numbers, before: World, world: World, balanced: Any
+) -> World:
     """The world, marked as failed if the step from `before` broke one of the `INVARIANTS`."""
     tables = {name: table[:-1] for name, table in world.tables.items()}
     slots, ids = jnp.arange(len(tables["kind"]), dtype=jnp.int32), tables["id"]
@@ -198,6 +216,7 @@ def audited(program: Program, numbers: Numbers, before: World, world: World) -> 
         & (jnp.sum(tables["cells"] > 0) == world.size),
         jnp.all(jnp.minimum(tables["cells"], 0) == jnp.minimum(numbers.layout.cells[:-1], 0)),
         jnp.all(unused[1:] | (ids[1:] > ids[:-1])) & jnp.all(unused | (ids < world.next_id)),
+        jnp.asarray(balanced),
     )
     for index, held in enumerate(holds):
         world = fail(world, ~held, Status.AUDIT_FAILED, index)

@@ -1,6 +1,7 @@
 """`Stepper` and `trace` for a lattice: one replicate, a step at a time, with tables of turns."""
 
 import collections
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +12,13 @@ import numpy as np
 from jaxsim.backend.devices import arithmetic, default_device, tracing
 from jaxsim.ensemble.chunks import Chunk
 from jaxsim.ensemble.keys import replicate_key
+from jaxsim.lattice.advice import warn_of_rates_met
 from jaxsim.lattice.choices import ANY, Draws, Forced
-from jaxsim.lattice.fields import kinds_at_sites
 from jaxsim.lattice.loop import Ending
+from jaxsim.lattice.observing import summaries
 from jaxsim.lattice.request import Request, read_request
 from jaxsim.lattice.simulation import describe_fault
-from jaxsim.lattice.state import Form, World
+from jaxsim.lattice.state import Form, World, kinds_at_sites
 from jaxsim.lattice.step import Engine, counts_of, start, step
 from jaxsim.lattice.turn import Outcome
 from jaxsim.model.arguments import LARGEST_COUNT, positive_count
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     import pandas
 
 _start, _step = jax.jit(start, static_argnums=0), jax.jit(step, static_argnums=0)
-_FORCED_ROWS = 16
+_FORCED_ROWS, _FIRST_EVENTS = 16, 4096
 
 MOST_TURNS = 1_000_000
 _COLUMNS = (
@@ -64,7 +66,7 @@ class Replicate:
         form = Form(
             request.most_agents if program.grows else request.capacity, not on_cpu, hinted=False
         )
-        self.engine = Engine(program, form, request.dtype, audit=True, logged=True)
+        self.engine = Engine(program, form, request.dtype, audit=True, logged=_FIRST_EVENTS)
         self.numbers = Chunk(None, request.numbers, 0, 1, request.batched).map_rows(
             lambda leaf: leaf[row]
         )
@@ -73,8 +75,18 @@ class Replicate:
             self.world: World = _start(self.engine, self.numbers, Draws(self.key))
 
     def next(self, forced: Forced | None = None) -> tuple[World, Any]:
-        with arithmetic(self.request.dtype):
-            return _step(self.engine, self.numbers, self.world, Draws(self.key, forced))
+        """The step is taken again, with a longer trace, if a continuous phase fills its own."""
+        while True:
+            with arithmetic(self.request.dtype):
+                world, logs = _step(self.engine, self.numbers, self.world, Draws(self.key, forced))
+            timed = [log for each in logs.values() for log in each if "time" in log]
+            if not any((np.asarray(log["outcome"])[:, -1] >= 0).any() for log in timed):
+                if world.hasty != self.world.hasty:
+                    warn_of_rates_met(self.request.program, world.hasty)
+                return world, logs
+            if self.engine.logged > MOST_TURNS:
+                raise ModelError(f"a step has over {MOST_TURNS:,} events to list; shorten dt")
+            self.engine = dataclasses.replace(self.engine, logged=16 * self.engine.logged)
 
     def fault(self, world: World) -> str | None:
         ending = Ending(*jax.device_get((world.status, world.culprit, world.steps, world.steps)))
@@ -183,6 +195,25 @@ class Stepper:
         """By id: each agent's kind, parent, position and attributes."""
         return agents_table(self._program, self._one.world)
 
+    @property
+    def fields(self) -> dict[str, np.ndarray]:
+        """Each field, in the shape of the grid."""
+        shape = self._program.grid.shape
+        return {k: np.asarray(v).reshape(shape) for k, v in self._one.world.fields.items()}
+
+    @property
+    def uptake(self) -> dict[str, float]:
+        """How much of each field the agents have taken up so far."""
+        return {name: float(amount) for name, amount in self._one.world.taken.items()}
+
+    @property
+    def observed(self) -> dict[str, np.ndarray]:
+        """What each function in the model's `observe` gives now."""
+        one = self._one
+        with arithmetic(one.request.dtype):
+            numbers = jax.tree.map(jnp.asarray, one.numbers)
+            return jax.device_get(summaries(one.engine, numbers, one.world))
+
     def set_draw(
         self,
         *,
@@ -199,7 +230,8 @@ class Stepper:
         Args:
             phase: Its position among the model's phases.
             repeat: One of its repeats, from 0. By default all of them.
-            u: The uniform that is compared with the rules' probabilities.
+            u: The uniform that is compared with the rules' probabilities. In a continuous phase it
+                holds for every turn that is offered, and is compared with shares of a bound.
             direction: The uniform that chooses a neighbour; or a step, such as `(1, 0)`, for the
                 uniform that gives it when all directions are equally likely.
         """
@@ -212,7 +244,7 @@ class Stepper:
         ):
             raise ModelError(f"phase {phase} draws nothing for that; its rules are of another sort")
         named = [agent] if agent is not None else sorted(pair or ())
-        born_meanwhile = program.grows and (phase > 0 or stage.repeat > 1)
+        born_meanwhile = program.grows and (phase > 0 or stage.repeat > 1 or stage.continuous)
         for stray in (each for each in named if each not in ids and not born_meanwhile):
             raise ModelError(f"there is no agent with the id {stray}")
         if pair is not None and len(set(pair)) != 2:
@@ -270,13 +302,15 @@ def _positions(program: Program, sites: np.ndarray) -> list[Any]:
 def turns_table(program: Program, step: int, logs: Mapping[int, Any]) -> "pandas.DataFrame":
     import pandas
 
-    parts = [dict.fromkeys(_COLUMNS, np.zeros(0, np.int32))]
+    names = (*["time"] * any(each.continuous for each in program.phases), *_COLUMNS)
+    parts = [dict.fromkeys(names, np.zeros(0, np.int32))]
     for phase, own in sorted(jax.device_get(logs).items()):
         for log in own:
             repeat, turn = np.nonzero(log["outcome"] >= 0)
             columns = {name: column[repeat, turn] for name, column in log.items()}
-            parts.append(columns | {"phase": 0 * repeat + phase, "repeat": repeat})
-    found = {name: np.concatenate([part[name] for part in parts]) for name in _COLUMNS}
+            place = {"phase": 0 * repeat + phase, "repeat": repeat}
+            parts.append({"time": np.full(len(repeat), np.nan)} | columns | place)
+    found = {name: np.concatenate([part[name] for part in parts]) for name in names}
     order = np.lexsort((found["repeat"], found["phase"]))
     table: dict[str, Any] = {"step": np.full(len(order), step)} | {
         k: v[order] for k, v in found.items()

@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxsim.backend.control import choose
 from jaxsim.lattice.choices import any_direction, choose_direction, choose_rule, number
-from jaxsim.lattice.state import Agent, Context, Patch, Tables, get
+from jaxsim.lattice.state import Agent, Context, Patch, Tables, get, laps_table
 from jaxsim.model.errors import ModelError
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, Program, Stage
-from jaxsim.model.lattice.grid import Grid, neighbor
+from jaxsim.model.lattice.grid import Grid, coordinates, neighbor, periodic_axes
 from jaxsim.model.lattice.placement import EXIT
 from jaxsim.model.values import Array
 
@@ -45,6 +45,9 @@ class Turn(NamedTuple):
     totals: jax.Array
     outcome: jax.Array
     record: dict[str, jax.Array]  # for a trace
+    recurring: jax.Array  # see `Choice`
+    slots: tuple[Any, Any]  # those that it changes, or -1
+    kinds: tuple[Any, Any]  # what it leaves in them
 
 
 class _Effect(NamedTuple):
@@ -64,23 +67,40 @@ def removes(program: Program, rule: lr.Rule) -> bool:
     return leaves or isinstance(rule, lr.Die) or None in vars(rule).get("result", ())
 
 
-def _columns(program: Program, stage: Stage) -> tuple[set[str], set[str]]:
+def _laps(tables: Tables) -> list[str]:
+    return [name for name in map(laps_table, range(3)) if name in tables]
+
+
+def _columns(program: Program, stage: Stage, tables: Tables) -> tuple[set[str], set[str]]:
     """What the phase can change of the agent whose turn it is, and of a daughter or partner."""
-    own, other = set[str](), set[str]()
+    own, other, place = set[str](), set[str](), {"site", *_laps(tables)}
     for rule in stage.turns:
         own |= set(vars(rule).get("update", ()))
-        own |= {"site"} if isinstance(rule, lr.Move) else set()
+        own |= place if isinstance(rule, lr.Move) else set()
+        other |= place if lr.swaps(rule) else set()
         if removes(program, rule) or isinstance(rule, lr.Change | lr.Interact):
             own.add("kind")
         if isinstance(rule, lr.Divide):
-            other |= {"site", "kind", "parent", *program.attributes}
+            other |= {*place, "kind", "parent", *program.attributes}
         if isinstance(rule, lr.Interact):
             other |= {"kind", *rule.other_update}
     return (own | other, own | other) if stage.pairwise else (own, other)
 
 
 def _row(agent: Agent) -> dict[str, Any]:
-    return {"site": agent._site, "kind": agent._kind, "parent": agent.parent, **agent._attributes}
+    laps = {name: get(agent._tables[name], agent._slot) for name in _laps(agent._tables)}
+    row = {"site": agent._site, "kind": agent._kind, "parent": agent.parent}
+    return row | agent._attributes | laps
+
+
+def _stepped(grid: Grid, row: Mapping[str, Any], target: jax.Array) -> dict[str, Any]:
+    """The columns that change with a step to an adjacent site."""
+    changed = {"site": target}
+    for axis in periodic_axes(grid):
+        if (name := laps_table(axis)) in row:
+            jump = coordinates(grid, target)[axis] - coordinates(grid, row["site"])[axis]
+            changed[name] = row[name] + (jump < -1) - (jump > 1).astype(jnp.int32)
+    return changed
 
 
 def _updated(
@@ -95,7 +115,7 @@ def _aim(
     """The target, whether there is one, and whether the weights are valid."""
     grid = context.program.grid
     count = len(grid.directions)
-    if rule.weights is None and rule.blocked == "lost":
+    if rule.weights is None and rule.blocked != "redraw":
         return turn_draws.blind, True, True
     weights = jnp.ones(count, context.dtype)
     if callable(rule.weights):
@@ -123,18 +143,25 @@ def _alone(
         cells = ((site, 0 if dies else slot + 1), (-1, 0))
         return _Effect(True, True, -1, (slot, -1), (changed, row), cells, (0, dies, 0, 0))
     target, found, valid = _aim(context, rule, agent, turn_draws)
-    there = get(agent._tables["cells"], target)
-    exits: Any = (there == EXIT) if "absorbing" in context.program.grid.boundary else False
+    there, grid = get(agent._tables["cells"], target), context.program.grid
+    exits: Any = (there == EXIT) if "absorbing" in grid.boundary else False
     possible, inside = found & ((there == 0) | exits), jnp.where(exits, -1, target)
     if isinstance(rule, lr.Divide):
         daughter = changed | _updated(context, rule, rule.daughter_update, agent)
-        daughter |= {"site": target, "kind": code(rule.daughter or rule.kind), "parent": agent.id}
+        daughter |= _stepped(grid, row, target)
+        daughter |= {"kind": code(rule.daughter or rule.kind), "parent": agent.id}
         slots, cells = (
             (slot, jnp.where(exits, -1, daughter_slot)),
             ((site, slot + 1), (inside, daughter_slot + 1)),
         )
         return _Effect(possible, valid, target, slots, (changed, daughter), cells, (1, 0, 0, exits))
-    changed |= {"site": target, "kind": jnp.where(exits, 0, agent._kind)}
+    changed |= _stepped(grid, row, target) | {"kind": jnp.where(exits, 0, agent._kind)}
+    if lr.swaps(rule):
+        other, occupant = _row(Agent(context, agent._tables, there - 1)), jnp.maximum(there, 0)
+        agents = changed, other | _stepped(grid, other, site)
+        slots, cells = (slot, occupant - 1), ((site, occupant), (inside, slot + 1))
+        possible |= found & (there > 0)
+        return _Effect(possible, valid, target, slots, agents, cells, (0, 0, 0, exits))
     cells = ((site, 0), (inside, slot + 1))
     return _Effect(possible, valid, target, (slot, -1), (changed, row), cells, (0, 0, 0, exits))
 
@@ -167,8 +194,12 @@ def take_turn(
     slots: tuple[Any, Any],
     turn_draws: TurnDraws,
     daughter_slot: Any,
+    bound: jax.Array | None = None,
 ) -> Turn:
-    """`slots` has an agent's and, for a pair, its partner's. A daughter goes to `daughter_slot`."""
+    """`slots` has an agent's and, for a pair, its partner's. A daughter goes to `daughter_slot`.
+
+    In a continuous phase, `bound` is the rate at which this agent is offered turns.
+    """
     program, (u_rule, u_direction) = context.program, turn_draws[:2]
     agent = first = Agent(context, tables, slots[0])
     alive, partner = agent._kind > 0, None
@@ -190,6 +221,11 @@ def take_turn(
             views.append((agent, partner) if own <= program.code(rule.other) else (partner, agent))
             can = (views[-1][0]._kind == own) & (views[-1][1]._kind == program.code(rule.other))
             effects.append(_together(context, rule, views[-1], True))
+        elif lr.is_pairwise(rule):
+            cell = get(tables["cells"], turn_draws.blind)
+            views.append((agent, Agent(context, tables, cell - 1)))
+            effects.append(_together(context, rule, views[-1], True))
+            can &= (cell > 0) & (views[-1][1]._kind == program.code(rule.other))
         else:
             eligible = (agent._kinds == program.code(rule.other)).astype(context.dtype)
             direction, found = choose_direction(eligible, u_direction)
@@ -197,9 +233,8 @@ def take_turn(
             effects.append(_together(context, rule, views[-1], True))
             can &= found
         applies.append(can)
-    choice = choose_rule(
-        context, stage.turns, applies, views, float(program.dt) / stage.repeat, u_rule
-    )
+    duration = float(program.dt) / stage.repeat
+    choice = choose_rule(context, stage.turns, applies, views, duration, u_rule, bound)
     effect, chosen = effects[0], jnp.int32(-1)
     for rule, fires, own_effect in zip(stage.turns, choice.fires, effects, strict=True):
         effect, chosen = (
@@ -214,7 +249,7 @@ def take_turn(
 
     patch: Patch = {"cells": [(place(site, "cells"), value) for site, value in effect.cells]}
     for slot, row, columns in zip(
-        effect.slots, effect.agents, _columns(program, stage), strict=True
+        effect.slots, effect.agents, _columns(program, stage, tables), strict=True
     ):
         for column in sorted(columns):
             patch.setdefault(column, []).append((place(slot, column), row[column]))
@@ -239,4 +274,7 @@ def take_turn(
         "threshold": choice.threshold,
         "u_direction": u_direction,
     }
-    return Turn(patch, jnp.where(done, totals, 0), outcome.astype(jnp.int32), record)
+    changed = tuple(jnp.where(done, slot, -1) for slot in effect.slots)
+    totals, outcome = jnp.where(done, totals, 0), outcome.astype(jnp.int32)
+    kinds = effect.agents[0]["kind"], effect.agents[1]["kind"]
+    return Turn(patch, totals, outcome, record, choice.recurring, (changed[0], changed[1]), kinds)

@@ -11,6 +11,7 @@ import numpy as np
 from jaxsim.model.arguments import nearest_outputs
 from jaxsim.model.errors import ModelError, UnknownNameError, describe_unknown
 from jaxsim.results import host
+from jaxsim.results.agents import grid_of
 from jaxsim.results.atomic import check_destination, replacing
 from jaxsim.results.base import Ensemble
 from jaxsim.results.names import GRIDS
@@ -19,7 +20,6 @@ from jaxsim.results.plots import spread
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from matplotlib.image import AxesImage
 
 ANIMATION_SUFFIXES = (".gif",)
 _SNAPSHOTS, _COLUMNS = 6, 3
@@ -28,7 +28,7 @@ _OBSTACLE, _EMPTY = "0.55", "white"
 _MOST_ELONGATED = 8  # beyond this ratio of sides, square sites would leave only a sliver
 
 
-def plot_snapshots(run: Ensemble, times: Any, replicate: int) -> "Figure":
+def plot_snapshots(run: Ensemble, times: Any, replicate: int, field: str | None) -> "Figure":
     import matplotlib.pyplot as plt
 
     recorded = _recorded(run, replicate)
@@ -36,31 +36,47 @@ def plot_snapshots(run: Ensemble, times: Any, replicate: int) -> "Figure":
     if outputs.max() >= recorded:
         raise ModelError(f"replicate {replicate} failed before {_when(run, recorded)}")
     columns, height = (1, 1.1) if _rank(run) == 1 else (min(len(outputs), _COLUMNS), 3.3)
-    rows = math.ceil(len(outputs) / columns)
+    levels = _levels(run, replicate, field, outputs)
+    layers = 1 if levels is None else 2
+    rows = layers * math.ceil(len(outputs) / columns)
     figure = plt.figure(figsize=(max(7, 3.4 * columns), 1 + height * rows), layout="constrained")
+    images = []
     for position, output in enumerate(outputs):
-        axes = figure.add_subplot(rows, columns, position + 1)
+        place = position // columns * layers * columns + position % columns + 1
+        axes = figure.add_subplot(rows, columns, place)
         _show(axes, run, _picture(run, replicate, output))
         axes.set_title(_when(run, output))
-    _caption(figure, run, replicate)
+        if levels is not None:
+            below = figure.add_subplot(rows, columns, place + columns)
+            images.append(_show(below, run, levels[position], **_scale(levels)))
+    if images:
+        figure.colorbar(images[0], ax=[each.axes for each in images], label=field, shrink=0.8)
+    caption(figure, run, replicate)
     return figure
 
 
-def animate(run: Ensemble, path: str | os.PathLike[str], replicate: int) -> None:
+def animate(run: Ensemble, path: str | os.PathLike[str], replicate: int, field: str | None) -> None:
     from matplotlib.animation import PillowWriter
     from matplotlib.figure import Figure
 
     check_destination(path, ANIMATION_SUFFIXES)
     outputs = spread(np.arange(_recorded(run, replicate)), _MOST_FRAMES)
-    figure = Figure(figsize=(6, 2.2 if _rank(run) == 1 else 6), layout="constrained")
-    axes, writer = figure.add_subplot(), PillowWriter(fps=_FRAMES_A_SECOND)
-    image = _show(axes, run, _picture(run, replicate, 0))
-    _caption(figure, run, replicate)
+    levels = _levels(run, replicate, field, outputs)
+    width, height = (6, 6) if levels is None else (8, 4)
+    figure = Figure(figsize=(width, 2.2 if _rank(run) == 1 else height), layout="constrained")
+    axes = figure.add_subplot(1, 1 if levels is None else 2, 1)
+    image, writer = _show(axes, run, _picture(run, replicate, 0)), PillowWriter(_FRAMES_A_SECOND)
+    if levels is not None:
+        beside = _show(figure.add_subplot(1, 2, 2), run, levels[0], **_scale(levels))
+        figure.colorbar(beside, label=field, shrink=0.8)
+    caption(figure, run, replicate)
     with replacing(path) as draft:
         named = draft.with_suffix(".gif")  # the writer takes the format from the name
         writer.setup(figure, named, dpi=90)
-        for output in outputs:
-            image.set_data(_picture(run, replicate, output))
+        for frame, output in enumerate(outputs):
+            _redraw(image, _picture(run, replicate, output))
+            if levels is not None:
+                _redraw(beside, levels[frame])
             axes.set_title(_when(run, output))
             writer.grab_frame()
             figure.set_layout_engine("none")  # so that the later frames stay put
@@ -108,8 +124,7 @@ def grids_of(run: Ensemble) -> jax.Array:
 
 
 def _obstacles(run: Ensemble) -> np.ndarray:
-    assert run._model.obstacles is not None
-    return run._model.obstacles
+    return grid_of(run).obstacles
 
 
 def _rank(run: Ensemble) -> int:
@@ -120,13 +135,19 @@ def _when(run: Ensemble, output: int) -> str:
     return f"t = {host.host_times(run)[output]:g}"
 
 
-def _recorded(run: Ensemble, replicate: int) -> int:
-    """How many grids the replicate has."""
+def row_of(run: Ensemble, replicate: int) -> int:
     host.require_one_run(run)
-    first, last = run.replicates.start, run.replicates.start + len(grids_of(run)) - 1
+    first, last = run.replicates.start, run.replicates.start + len(run.status) - 1
     if not (isinstance(replicate, numbers.Integral) and first <= replicate <= last):
         raise ModelError(f"replicate must be from {first} to {last}, not {replicate!r}")
-    if not (recorded := int(run._recorded[replicate - first])):
+    return replicate - first
+
+
+def _recorded(run: Ensemble, replicate: int) -> int:
+    """How many grids the replicate has."""
+    row = row_of(run, replicate)
+    grids_of(run)
+    if not (recorded := int(run._recorded[row])):
         raise ModelError(f"replicate {replicate} failed before {_when(run, 0)}")
     return recorded
 
@@ -135,7 +156,7 @@ def _outputs(run: Ensemble, times: Any) -> np.ndarray:
     return nearest_outputs(host.host_times(run), times, "times")
 
 
-def _palette(run: Ensemble) -> np.ndarray:
+def palette(run: Ensemble) -> np.ndarray:
     """The colours of an empty site, each kind and an obstacle."""
     from matplotlib import colormaps, colors
 
@@ -149,27 +170,77 @@ def _picture(run: Ensemble, replicate: int, output: int) -> np.ndarray:
     """Colours, with a row for each y."""
     grid = grids_of(run)[replicate - run.replicates.start, output]
     codes = np.where(_obstacles(run), -1, np.asarray(grid))
-    flat = codes[..., codes.shape[2] // 2] if codes.ndim == 3 else codes
-    return _palette(run)[np.atleast_2d(flat.T)]
+    return palette(run)[_plane(codes)]
 
 
-def _show(axes: "Axes", run: Ensemble, picture: np.ndarray, **style: Any) -> "AxesImage":
+def _plane(sites: np.ndarray) -> np.ndarray:
+    return np.atleast_2d((sites[..., sites.shape[2] // 2] if sites.ndim == 3 else sites).T)
+
+
+def _levels(run: Ensemble, replicate: int, field: str | None, outputs: np.ndarray) -> Any:
+    """A field's picture at each of these outputs."""
+    if field is None:
+        return None
+    if field not in run._model.fields:
+        raise UnknownNameError(describe_unknown("field", field, run._model.fields))
+    values = np.asarray(run[field][replicate - run.replicates.start])
+    return np.array([_plane(values[output]) for output in outputs])
+
+
+def _scale(levels: np.ndarray) -> dict[str, Any]:
+    return {"cmap": "viridis", "vmin": min(levels.min(), 0), "vmax": max(levels.max(), 0) or 1}
+
+
+def _show(axes: "Axes", run: Ensemble, picture: np.ndarray, **style: Any) -> Any:
     sides = picture.shape[:2]
     square = _rank(run) > 1 and max(sides) <= _MOST_ELONGATED * min(sides)
     axes.locator_params(integer=True, min_n_ticks=1)
     axes.set(xlabel="x", ylabel="y")
     axes.yaxis.set_visible(_rank(run) > 1)
+    if grid_of(run).neighborhood == "hexagonal":
+        axes.set_aspect("equal" if square else "auto")
+        return _hexagons(axes, run, picture, **style)
     return axes.imshow(picture, origin="lower", aspect="equal" if square else "auto", **style)
 
 
-def _caption(figure: "Figure", run: Ensemble, replicate: int) -> None:
+def _hexagons(axes: "Axes", run: Ensemble, picture: np.ndarray, **style: Any) -> Any:
+    from matplotlib.collections import PolyCollection
+    from matplotlib.colors import Normalize
+    from matplotlib.patches import Polygon
+
+    grid, angles = grid_of(run), np.radians(np.arange(30, 390, 60))
+    corners = np.column_stack([np.cos(angles), np.sin(angles)]) / math.sqrt(3)
+    centers = grid.centers().swapaxes(0, 1).reshape(-1, 1, 2)
+    norm = Normalize(style.get("vmin"), style.get("vmax"))
+    tiles = PolyCollection(
+        centers + corners, cmap=style.get("cmap"), norm=norm, linewidths=0, antialiaseds=False
+    )
+    _redraw(tiles, picture)
+    axes.add_collection(tiles)
+    outline = np.array([(0, 0), (1, 0), (1, 1), (0, 1)]) * (np.array(grid.shape) + 0.4) - 0.7
+    axes.add_patch(Polygon(grid.centers(outline), fill=False, color=_OBSTACLE, linewidth=0.6))
+    axes.margins(0.01)
+    axes.autoscale_view()
+    return tiles
+
+
+def _redraw(image: Any, picture: np.ndarray) -> None:
+    if hasattr(image, "set_data"):
+        image.set_data(picture)
+    elif picture.ndim == 3:
+        image.set_facecolor(picture.reshape(-1, 4))
+    else:
+        image.set_array(picture.ravel())
+
+
+def caption(figure: "Figure", run: Ensemble, replicate: int, sites: bool = True) -> None:
     from matplotlib.patches import Patch
 
     obstacles = _obstacles(run)
-    labels = [*run._model.species, *["obstacle"] * bool(obstacles.any())]
-    patches = [Patch(color=color) for color in _palette(run)[1 : 1 + len(labels)]]
+    labels = [*run._model.species, *["obstacle"] * bool(sites and obstacles.any())]
+    patches = [Patch(color=color) for color in palette(run)[1 : 1 + len(labels)]]
     figure.legend(patches, labels, loc="outside lower center", ncols=5, frameon=False)
     title = f"{run._model.title}: replicate {replicate}"
-    title += f", at z = {obstacles.shape[2] // 2}" if _rank(run) == 3 else ""
+    title += f", at z = {obstacles.shape[2] // 2}" if sites and _rank(run) == 3 else ""
     title += ", which failed" if run.status[replicate - run.replicates.start] else ""
     figure.suptitle(title, parse_math=False)

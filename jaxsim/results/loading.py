@@ -15,6 +15,7 @@ from jaxsim.model.dde import Layout
 from jaxsim.model.errors import ModelError
 from jaxsim.model.events import FIELDS
 from jaxsim.results import netcdf
+from jaxsim.results.agents import PADDING
 from jaxsim.results.names import GRIDS, NEVER, STOPPED_AT, ModelNames, pending_state
 from jaxsim.results.netcdf import FORMAT_VERSION, VERSIONS
 from jaxsim.results.result import LatticeResult, Result, Solution
@@ -169,7 +170,8 @@ def _sampled(dataset: "xarray.Dataset") -> dict[str, Any]:
         raise ValueError("it does not have the replicates that were run")
     read_replicates(replicates)
     arrays = {}
-    for title, variable in with_role(dataset, "path", "pending", "firings", "field", "moments"):
+    roles = ("path", "pending", "firings", "field", "moments", *PADDING)
+    for title, variable in with_role(dataset, *roles):
         name = title if "." in title else variable.attrs["quantity"]
         moments = variable.attrs["role"] == "moments"
         arrays[name] = (

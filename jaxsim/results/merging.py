@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxsim.model.errors import ModelError
-from jaxsim.results import netcdf, sums
+from jaxsim.results import agents, netcdf, sums
 from jaxsim.results.base import Ensemble, Run
 from jaxsim.results.histograms import add_bins
 from jaxsim.results.loading import from_dataset, with_role
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # Other software may differ; the merged result lists all that was used.
 _LISTED = [name for name in VERSIONS if name != "jaxsim_version"]
 _TOTALLED = ("moments", "sums", "histogram")
-_PADDING = {"initial_pending": np.inf, "state": 0}  # for queues of unequal lengths
+_PADDING = {"initial_pending": np.inf, "state": 0, **agents.PADDING}  # for lists of unequal lengths
 _JSON = ("model", "parameters", "initial", "doses")
 _ARGUMENTS = {"histograms.time": "histogram_times", "time": "times"}
 

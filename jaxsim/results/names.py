@@ -22,7 +22,7 @@ from jaxsim.model.lattice.rules import label as rule_label
 from jaxsim.model.network import Network
 
 PENDING, CONCENTRATION, FIRINGS = "pending.", "concentration.", "firings."
-GRIDS = "lattice.grids"
+GRIDS, AGENTS, UPTAKE = "lattice.grids", "agents.", "uptake."
 # The state in which an event notes that it has stopped a solve, and its value until then.
 STOPPED_AT, NEVER = "stopped at", 1e30
 _LONGEST_LABEL = 60  # characters of up to four bytes; a NetCDF name may have 256 bytes
@@ -77,7 +77,9 @@ class ModelNames:
         delayed: The label of each delayed reaction.
         arrays: The names whose values are not single numbers.
         lattice_rules: The label of each of a lattice's rules.
-        obstacles: A mask in the shape of a lattice's grid; None for any other model.
+        observed: A lattice's summaries, and the totals of its uptake.
+        attributes: What a lattice's agents carry.
+        grid: A lattice's; None for any other model.
     """
 
     origin: Definition | DDE | Model | SavedOrigin
@@ -91,7 +93,9 @@ class ModelNames:
     arrays: frozenset[str] = frozenset()
     fields: tuple[str, ...] = ()
     lattice_rules: tuple[str, ...] = ()
-    obstacles: np.ndarray | None = None
+    observed: tuple[str, ...] = ()
+    attributes: tuple[str, ...] = ()
+    grid: Grid | None = None
 
     # Results of one model must be pytrees of one structure.
     def __eq__(self, other: object) -> bool:
@@ -114,7 +118,12 @@ class ModelNames:
                 arrays=_arrays({**model.params, **model.state}).union(model.fields),
                 fields=tuple(model.fields),
                 lattice_rules=tuple(map(rule_label, model._program.rules)),
-                obstacles=model.grid.obstacles,
+                observed=(
+                    *model.observe,
+                    *(UPTAKE + k for k, v in model.fields.items() if v.uptake),
+                ),
+                attributes=tuple(model.attributes),
+                grid=model.grid,
             )
         definition = model._definition if isinstance(model, Network) else model
         return cls(
@@ -141,7 +150,12 @@ class ModelNames:
                 variables=tuple(state),
                 arrays=_arrays(parameters | state).union(described["fields"]),
                 fields=tuple(described["fields"]),
-                obstacles=Grid(tuple(grid["shape"]), obstacles=grid["obstacles"]).obstacles,
+                observed=(
+                    *described.get("observe", ()),
+                    *(UPTAKE + k for k, v in described["fields"].items() if "uptake" in v),
+                ),
+                attributes=tuple(described["attributes"]),
+                grid=Grid(**grid),
             )
         if "reactions" not in described:
             return names
@@ -158,13 +172,13 @@ class ModelNames:
 
     @property
     def is_lattice(self) -> bool:
-        return self.obstacles is not None
+        return self.grid is not None
 
     @property
     def declared(self) -> tuple[str, ...]:
         """Every name that can be read from a run that kept everything, but for the dotted ones."""
         own = (*self.species, *self.parameters, *self.variables, *self.rules, *self.fields)
-        return (*own, *TOTALS) if self.is_lattice else own
+        return (*own, *self.observed, *TOTALS) if self.is_lattice else own
 
     @property
     def pending(self) -> list[str]:

@@ -16,6 +16,7 @@ from jaxsim.model.events import FIELDS
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array, as_numbers
 from jaxsim.results import host
+from jaxsim.results.agents import agent_variables, grid_of
 from jaxsim.results.base import Ensemble, Run, part_of
 from jaxsim.results.histograms import Binned
 from jaxsim.results.host import row_name
@@ -81,6 +82,7 @@ def to_dataset(run: Run) -> "xarray.Dataset":
 
 def _ensemble_variables(run: Ensemble, others: Mapping[str, Any]) -> dict[str, Any]:
     variables = _sites(run, others) | _starting_pending(run) | histogram_variables(run._histograms)
+    variables |= agent_variables(run)
     state = getattr(run, "_state", None)
     return variables if state is None else variables | state_variables(state)
 
@@ -136,9 +138,9 @@ def _quantities(run: Run) -> dict[str, Any]:
 
 def _sites(run: Ensemble, others: Mapping[str, Any]) -> dict[str, Any]:
     """The grids, the fields and the obstacles, if the grids were kept."""
-    obstacles, kinds = run._model.obstacles, run._model.species
-    if obstacles is None or GRIDS not in run._kept:
+    if GRIDS not in run._kept:
         return {}
+    obstacles, kinds = grid_of(run).obstacles, run._model.species
     stored = host.stored_names(run)
     taken = {*others, *stored.values()}
     axes = [unused_name(axis, taken) for axis in "xyz"[: obstacles.ndim]]

@@ -17,6 +17,7 @@ import numpy as np
 from jaxsim.model.dde import DDE, History
 from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.events import Event
+from jaxsim.model.lattice.fields import Field
 from jaxsim.model.lattice.grid import Grid, sites_of
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import Hook, Phase, Rule
@@ -127,15 +128,16 @@ def _describe_lattice(model: Model) -> dict[str, Any]:
         "parameters": dict(model.params),
         "attributes": _plain(model.attributes),
         "state": dict(model.state),
-        "fields": {
-            name: {
-                key: _plain(getattr(field, key))
-                for key in ("diffusion", "decay", "secretion", "initial")
-            }
-            for name, field in model.fields.items()
-        },
+        "fields": {name: _describe_field(field) for name, field in model.fields.items()},
+        **({"observe": _plain(model.observe)} if model.observe else {}),
         "phases": [_describe_phase(grid, phase) for phase in model.phases],
     }
+
+
+def _describe_field(field: Field) -> dict[str, Any]:
+    keys = ["diffusion", "decay", "secretion", "initial"]
+    keys += ["uptake"] * bool(field.uptake) + ["boundary"] * (field.boundary is not None)
+    return {key: _plain(getattr(field, key)) for key in keys}
 
 
 def _describe_phase(grid: Grid, phase: Phase | Hook) -> dict[str, Any]:
@@ -168,7 +170,7 @@ def fingerprint(model: Any) -> str:
     if isinstance(model, Definition):
         functions = [each.law.value for each in model.channels if each.law.operator == "function"]
     elif isinstance(model, Model):
-        functions = list(_functions_in(model.phases))
+        functions = list(_functions_in((model.phases, model.observe)))
     digest = hashlib.sha256()
     for function in functions:
         for part in _parts(function, getattr(function, "__globals__", None), {}):

@@ -16,7 +16,8 @@ from jaxsim.model.dde import Layout
 from jaxsim.model.errors import Argument, ModelError, UnknownNameError, describe_unknown
 from jaxsim.model.lattice.definition import TOTALS
 from jaxsim.model.values import Array, as_numbers
-from jaxsim.results import grid_plots
+from jaxsim.results import agent_plots, grid_plots
+from jaxsim.results.agents import agent_table
 from jaxsim.results.atomic import check_destination, replacing
 from jaxsim.results.base import Ensemble, Run, along_paths, constant_paths, static
 from jaxsim.results.csv import write_csv
@@ -197,14 +198,35 @@ class LatticeResult(Ensemble, _Saved):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """The kinds, state and fields that were kept, and the totals of births and so on."""
-        every = (*self.kinds, *self._model.variables, *self._model.fields, *TOTALS)
+        """The kinds, state, fields and summaries that were kept, and the totals."""
+        model = self._model
+        every = (*self.kinds, *model.variables, *model.fields, *model.observed, *TOTALS)
         return tuple(name for name in every if name in self._kept)
 
     @property
     def grids(self) -> jax.Array:
         """`(replicates, times, *shape)`: 0 is empty or an obstacle, and kinds count from 1."""
         return grid_plots.grids_of(self)
+
+    @property
+    def agents(self) -> "pandas.DataFrame":
+        """A row for each agent at each output of each replicate. It needs `save="agents"`.
+
+        The columns are `replicate`, `time`, `id`, `parent`, `kind`, the site's coordinates `x`, `y`
+        and `z` as far as the grid has them, and the attributes. It is made anew at each call.
+        """
+        return agent_table(self)
+
+    def tracks(self, unwrap: bool = True) -> "pandas.DataFrame":
+        """`agents`, with positions from which distances can be measured.
+
+        On a hexagonal grid they are the `centers` of the sites.
+
+        Args:
+            unwrap: Whether they run on across periodic edges. Every crossing counts, however far
+                apart the outputs are, and a daughter starts beside her parent.
+        """
+        return agent_table(self, unwrap, in_space=True)
 
     def firings(self, rule: str) -> jax.Array:
         """How often the rules with this name have been followed so far: `(replicates, times)`."""
@@ -221,15 +243,41 @@ class LatticeResult(Ensemble, _Saved):
         return plot_ensemble(self, names)
 
     def plot_snapshots(
-        self, times: ArrayLike | None = None, replicate: int | None = None
+        self, times: ArrayLike | None = None, replicate: int | None = None, field: str | None = None
     ) -> "Figure":
         """Draw one replicate's grid; in three dimensions, the middle of the last axis.
 
         Args:
             times: Some of the output times. By default up to six, from the first to the last.
             replicate: Its number. By default the first.
+            field: One to draw beside each grid.
         """
-        return grid_plots.plot_snapshots(self, times, self._or_first(replicate))
+        return grid_plots.plot_snapshots(self, times, self._or_first(replicate), field)
+
+    def plot_tracks(
+        self,
+        kind: str | None = None,
+        *,
+        ids: ArrayLike | None = None,
+        unwrap: bool = False,
+        replicate: int | None = None,
+    ) -> "Figure":
+        """Draw the paths of one replicate's agents in x and y, or on a line against time.
+
+        Args:
+            kind: By default all.
+            ids: The agents to draw; by default all.
+            unwrap: Whether paths run on across periodic edges.
+        """
+        return agent_plots.plot_tracks(self, kind, ids, unwrap, self._or_first(replicate))
+
+    def plot_lineage(self, ids: ArrayLike | None = None, replicate: int | None = None) -> "Figure":
+        """Draw a line for each agent's life, joined to its parent's when it is first seen.
+
+        Args:
+            ids: The agents whose descendants to draw; by default all.
+        """
+        return agent_plots.plot_lineage(self, ids, self._or_first(replicate))
 
     def plot_occupancy(self, kind: str | None = None, time: float | None = None) -> "Figure":
         """Draw the share of replicates that have an agent on each site.
@@ -242,9 +290,11 @@ class LatticeResult(Ensemble, _Saved):
         """
         return grid_plots.plot_occupancy(self, kind, time)
 
-    def animate(self, path: str | os.PathLike[str], replicate: int | None = None) -> None:
+    def animate(
+        self, path: str | os.PathLike[str], replicate: int | None = None, field: str | None = None
+    ) -> None:
         """Write a `.gif` of one replicate's snapshots. It appears whole or not at all."""
-        grid_plots.animate(self, path, self._or_first(replicate))
+        grid_plots.animate(self, path, self._or_first(replicate), field)
 
     def _or_first(self, replicate: int | None) -> int:
         return self.replicates.start if replicate is None else replicate

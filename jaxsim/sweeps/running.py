@@ -170,6 +170,13 @@ def plan_sweep(model: Any, sets: Any, replicates: int, **arguments: Any) -> Swee
             " takes both",
             PythonOnly(", with a value for each replicate in params"),
         )
+    if arguments.get("save") == "agents":
+        raise ModelError(
+            "a sweep cannot have ",
+            Argument("save", "agents"),
+            "; record summaries with the model's observe",
+            PythonOnly(", or give simulate a value for each replicate in params"),
+        )
     names = Settable.of(model)
     sets = sets if isinstance(sets, Sets) else read_sets(sets, names)
     replicates = positive_count(replicates, "replicates", LARGEST_COUNT // len(sets))

@@ -2,24 +2,30 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from jaxsim.model.draws import numbered
 from jaxsim.model.errors import ModelError, refuse_repeats, require_known
 from jaxsim.model.expression import Expression
 from jaxsim.model.lattice import rules as lr
+from jaxsim.model.lattice.fields import Field, FieldLaws, held_edges
 from jaxsim.model.lattice.grid import Grid, mask_of
-from jaxsim.model.lattice.placement import read_starts
-from jaxsim.model.lattice.rules import Field, Hook, Phase, Rule, is_pairwise, label
+from jaxsim.model.lattice.placement import Start, read_starts
+from jaxsim.model.lattice.rules import Hook, Phase, Rule, is_pairwise, label
 from jaxsim.model.parsing import IDENTIFIER, parse
 from jaxsim.model.values import Array, as_numbers, compute, is_traced
 
 TOTALS = ("births", "deaths", "entries", "exits")
-MOST_KINDS, LONGEST_FIELD_AXIS = 127, 2048
+MOST_KINDS = 127
 SUM_ROUNDING = 1e-6
+TIME_IN_A_RATE = (
+    "reads the time, which a continuous phase cannot follow exactly; have a Hook put the value in "
+    "the state, which is held for the step"
+)
 _RESERVED = ("empty", "site", "kind", "id", "parent", "cells", "position", *TOTALS)
 
 
@@ -32,10 +38,20 @@ class Stage:
     repeat: int
     turns: tuple[Rule, ...]
     influx: tuple[Rule, ...]
+    warn: bool = True
+
+    @property
+    def continuous(self) -> bool:
+        return self.schedule == "continuous"
 
     @property
     def pairwise(self) -> bool:
-        return any(map(is_pairwise, self.turns))
+        """Whether its turns go to pairs."""
+        return not self.continuous and any(map(is_pairwise, self.turns))
+
+    @property
+    def swaps(self) -> bool:
+        return any(map(lr.swaps, self.turns))
 
 
 class Program:
@@ -51,9 +67,10 @@ class Program:
         attributes: Mapping[str, Any],
         fields: Mapping[str, Field],
         state: Mapping[str, Any],
+        observe: Mapping[str, Callable[..., Any]],
     ) -> None:
         self.name, self.grid, self.kinds = name, grid, tuple(initial)
-        names = [*initial, *params, *attributes, *fields, *state]
+        names = [*initial, *params, *attributes, *fields, *state, *observe]
         for name in names:
             if not isinstance(name, str) or not IDENTIFIER.fullmatch(name) or name in _RESERVED:
                 raise ModelError(
@@ -68,8 +85,13 @@ class Program:
             raise ModelError(f"dt must be one plain number, zero or more, not {dt!r}")
         self.params = {name: as_numbers(value, repr(name)) for name, value in params.items()}
         self.state = {name: self._fixed(value, repr(name), True) for name, value in state.items()}
-        self.attributes = {name: self._by_kind(v, repr(name)) for name, v in attributes.items()}
-        self.fields = {name: self._field(each, name) for name, each in fields.items()}
+        self.attributes = {name: self._attribute(v, repr(name)) for name, v in attributes.items()}
+        # The attributes whose array runs over the agents of all kinds.
+        self.listed_whole = {name for name, given in attributes.items() if _is_array(given)}
+        self.fields = {name: self._field(each, name, fields) for name, each in fields.items()}
+        self.observe = dict(observe)
+        for name in (name for name, each in observe.items() if not callable(each)):
+            raise ModelError(f"observe[{name!r}] must be a function of (snapshot, p)")
         self.starts = read_starts(self.grid, initial)
         self.stages = tuple(
             each if isinstance(each, Hook) else self._stage(index, each)
@@ -79,6 +101,7 @@ class Program:
         self.rules = tuple(rule for each in stages for rule in (*each.turns, *each.influx))
         refuse_repeats([rule.name for rule in self.rules if rule.name], "rule name")
         self.check_numbers(self.params)
+        self.check_attributes(self.starts)
 
     def code(self, kind: str | None) -> int:
         """Kinds count from 1, and 0 is no agent."""
@@ -88,8 +111,15 @@ class Program:
     def grows(self) -> bool:
         return any(isinstance(rule, lr.Divide | lr.Influx) for rule in self.rules)
 
-    def _formula(self, given: Any, known: Collection[str], where: str) -> Expression:
-        formula = parse(given, known, where)
+    @functools.cached_property
+    def phases(self) -> list[Stage]:
+        """The stages that are not hooks."""
+        return [each for each in self.stages if isinstance(each, Stage)]
+
+    def _formula(
+        self, given: Any, known: Collection[str], where: str, random: bool = False
+    ) -> Expression:
+        formula = parse(given, known, where, random)
         require_known(sorted(formula.names), known, "name", where)
         for name in sorted(formula.names):
             if np.ndim((self.params | getattr(self, "state", {})).get(name, 0)):
@@ -99,33 +129,63 @@ class Program:
     def _fixed(self, given: Any, where: str, array: bool = False) -> Any:
         if array and not isinstance(given, str):
             return as_numbers(given, where)
-        formula = self._formula(given, self.params, where)
+        return self._timeless(self._formula(given, self.params, where), where)
+
+    def _timeless(self, formula: Expression, where: str) -> Expression:
         if not formula.operators.isdisjoint({"time", "delay"}):
             raise ModelError(f"{where} reads the time; it must be fixed for a run")
         return formula
 
-    def _by_kind(self, given: Any, where: str) -> list[Expression]:
+    def _by_kind(self, given: Any, where: str) -> list[Any]:
+        """What is given for an empty site, which is 0, and then for each kind."""
         if not isinstance(given, Mapping):
             given = dict.fromkeys(self.kinds, given)
         require_known(given, self.kinds, "kind", where)
-        return [self._fixed(given.get(kind, 0), where) for kind in (None, *self.kinds)]
+        return [given.get(kind, 0) for kind in (None, *self.kinds)]
 
-    def _field(self, field: Field, name: str) -> Field:
+    def _attribute(self, given: Any, where: str) -> list[Any]:
+        def read(value: Any) -> Any:
+            if not _is_array(value):
+                formula = self._formula(value, self.params, where, random=True)
+                return numbered([self._timeless(formula, where)], where)[0]
+            values = as_numbers(value, where)
+            if is_traced(values) or values.ndim != 1 or not np.isfinite(values).all():
+                raise ModelError(f"the array for {where} must be a list of finite numbers")
+            return values
+
+        return [*map(read, self._by_kind(given, where))]
+
+    def _field(self, field: Field, name: str, fields: Collection[str]) -> FieldLaws:
         where = f"the field {name!r}"
-        if not isinstance(field, Field) or not isinstance(field.secretion, Mapping):
-            raise ModelError(f"{where} must be a Field, with a mapping of kinds for its secretion")
-        if max(self.grid.shape) > LONGEST_FIELD_AXIS:
+        if not isinstance(field, Field) or not all(
+            isinstance(each, Mapping) for each in (field.secretion, field.uptake)
+        ):
             raise ModelError(
-                f"a grid with fields may have {LONGEST_FIELD_AXIS} sites along an axis"
+                f"{where} must be a Field, with a mapping of kinds for its secretion and uptake"
             )
         initial = self._fixed(field.initial, where, True)
         if np.shape(initial) not in ((), self.grid.shape):
             raise ModelError(
                 f"{where} must start at a number or an array of shape {self.grid.shape}"
             )
-        secretion: Any = self._by_kind(field.secretion, where)
-        diffusion, decay = self._fixed(field.diffusion, where), self._fixed(field.decay, where)
-        return Field(diffusion=diffusion, decay=decay, secretion=secretion, initial=initial)
+        known = [*self.params, *self.state, *self.attributes, *fields]
+        secretion, uptake = (
+            [
+                self._timeless(self._formula(v, known, where), where)
+                for v in self._by_kind(by, where)
+            ]
+            for by in (field.secretion, field.uptake)
+        )
+        names = frozenset(name for each in (*secretion, *uptake) for name in each.names)
+        return FieldLaws(
+            diffusion=self._fixed(field.diffusion, where),
+            decay=self._fixed(field.decay, where),
+            secretion=secretion,
+            uptake=uptake if field.uptake else [],
+            held=held_edges(self.grid, field.boundary, where, lambda v: self._fixed(v, where)),
+            initial=initial,
+            reads=names.difference(self.params),
+        )
 
     def _rule(self, rule: Rule) -> Rule:
         where, given = label(rule), vars(rule)
@@ -176,14 +236,15 @@ class Program:
     def _stage(self, index: int, phase: Phase) -> Stage:
         rules = [self._rule(rule) for rule in phase.rules]
         turns = tuple(rule for rule in rules if not isinstance(rule, lr.Influx))
-        if len(set(map(is_pairwise, turns))) > 1:
+        if phase.schedule == "continuous":
+            _require_rates(index, rules)
+        elif len(set(map(is_pairwise, turns))) > 1:
             raise ModelError(
                 f"phase {index} mixes an Interact over pairs with rules of single agents, which "
                 "cannot share turns; give it a phase of its own, or pairing='pick'"
             )
-        stage = Stage(
-            index, phase.schedule, phase.repeat, turns, tuple(r for r in rules if r not in turns)
-        )
+        influx = tuple(rule for rule in rules if rule not in turns)
+        stage = Stage(index, phase.schedule, phase.repeat, turns, influx, bool(phase.warn))
         for group in rivals(stage):
             if len({rule.prob is None for rule in group}) > 1:
                 raise ModelError(
@@ -195,15 +256,7 @@ class Program:
     def check_numbers(self, params: Mapping[str, Any]) -> None:
         """Refuse the probabilities, rates and fields that can be judged before the run."""
 
-        def known(formula: Any) -> Any:
-            plain = isinstance(formula, Expression) and formula.names <= params.keys()
-            if (
-                not plain
-                or "time" in formula.operators
-                or is_traced([params[n] for n in formula.names])
-            ):
-                return np.zeros(())
-            return compute(formula, params, None)
+        known = functools.partial(known_value, params)
 
         def require(value: Any, most: float, what: str) -> None:
             for found in value[~((value >= 0) & (value <= most) & (value < np.inf))].flat:
@@ -213,9 +266,7 @@ class Program:
         for rule in self.rules:
             require(known(rule.prob), 1, f"the prob of {label(rule)}")
             require(known(rule.rate), np.inf, f"the rate of {label(rule)}")
-        for group in (
-            g for stage in self.stages if isinstance(stage, Stage) for g in rivals(stage)
-        ):
+        for group in (group for stage in self.phases for group in rivals(stage)):
             if not isinstance(group[0], lr.Influx):
                 total = np.asarray(sum(known(rule.prob) for rule in group))
                 require(
@@ -224,8 +275,70 @@ class Program:
                     f"the sum of the probs of {', '.join(map(label, group))}",
                 )
         for name, field in self.fields.items():
-            for formula in (field.diffusion, field.decay, *field.secretion):
+            for formula in (field.diffusion, field.decay, *field.secretion, *field.uptake):
                 require(known(formula), np.inf, f"a rate of the field {name!r}")
+            for formula in field.held.values():
+                require(known(formula), np.inf, f"the boundary of the field {name!r}")
+            if not field.plain:
+                start = field.initial if isinstance(field.initial, np.ndarray) else None
+                start = known(field.initial) if start is None else start
+                require(start, np.inf, f"the initial value of the field {name!r}")
+            for law in (law for law in field.uptake if name in law.names):
+                if np.any(known_value({**params, name: np.zeros(())}, law) > 0):
+                    raise ModelError(
+                        f"the uptake {law} names the field, so it is the amount taken per unit of "
+                        f"time, and must be 0 where {name} is; multiply a rate by {name}"
+                    )
+
+    def check_attributes(self, starts: Mapping[str, Start]) -> None:
+        """An array of starting values needs exactly one entry for each agent that it is for."""
+        counts = {
+            kind: np.nan if is_traced(s.number) else np.array([*map(len, s.sites)]) + s.number
+            for kind, s in starts.items()
+        }
+        entering = {rule.kind for rule in self.rules if isinstance(rule, lr.Influx)}
+        for name, values in self.attributes.items():
+            for kind, given in zip(self.kinds, values[1:], strict=True):
+                if isinstance(given, Expression):
+                    continue
+                whole = name in self.listed_whole
+                if kind in entering:
+                    raise ModelError(
+                        f"the array for {name!r} has no values for the {kind} that Influx brings; "
+                        "give that kind a number or a formula"
+                    )
+                if np.any((sum(counts.values()) if whole else counts[kind]) != len(given)):
+                    raise ModelError(
+                        f"{name!r} has {len(given)} starting values, so every replicate must start "
+                        f"with that fixed number of {'agents' if whole else kind}"
+                    )
+
+
+def is_fixed(params: Mapping[str, Any], formula: Any) -> bool:
+    """Whether it is a formula of the parameters alone."""
+    plain = isinstance(formula, Expression) and formula.names <= params.keys()
+    return plain and "time" not in formula.operators
+
+
+def known_value(params: Mapping[str, Any], formula: Any) -> Any:
+    """Its value if that can be told before the run, and otherwise zero."""
+    if not is_fixed(params, formula) or is_traced([params[n] for n in formula.names]):
+        return np.zeros(())
+    return compute(formula, params, None)
+
+
+def _is_array(given: Any) -> bool:
+    return isinstance(given, list | tuple | range) or bool(getattr(given, "shape", ()))
+
+
+def _require_rates(index: int, rules: Sequence[Rule]) -> None:
+    for rule in rules:
+        if rule.rate is None:
+            raise ModelError(
+                f"phase {index} is continuous, so {label(rule)} needs rate=, not prob="
+            )
+        if isinstance(rule.rate, Expression) and "time" in rule.rate.operators:
+            raise ModelError(f"the rate of {label(rule)} {TIME_IN_A_RATE}")
 
 
 def rivals(stage: Stage) -> list[list[Rule]]:

@@ -15,6 +15,7 @@ from jaxsim.model.arguments import one_of, positive_count
 from jaxsim.model.errors import ModelError
 
 MOST_SITES = 2**24
+AXES = "xyz"
 # Three places follow the sites: beyond a wall, beyond an absorbing edge, and one that is spare.
 BEYOND = 3
 
@@ -26,7 +27,8 @@ class Grid:
     Args:
         shape: The number of sites along each axis.
         boundary: "wall", "periodic" or "absorbing", for all axes or for each.
-        neighborhood: "von_neumann", across faces; or "moore", across edges and corners too.
+        neighborhood: "von_neumann", across faces; "moore", across edges and corners too; or
+            "hexagonal", in two dimensions, where each row lies half a site further along x.
         obstacles: Sites that no agent can enter, as a list or a mask.
 
     Examples:
@@ -56,7 +58,9 @@ class Grid:
                 and side < 3
             ):
                 raise ModelError(f"a periodic axis needs at least 3 sites, not {side}")
-        one_of(self.neighborhood, "neighborhood", ["von_neumann", "moore"])
+        one_of(self.neighborhood, "neighborhood", ["von_neumann", "moore", "hexagonal"])
+        if self.neighborhood == "hexagonal" and len(shape) != 2:
+            raise ModelError(f"a hexagonal grid has 2 axes, not {len(shape)}")
         object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "boundary", tuple(edges))
         object.__setattr__(self, "obstacles", mask_of(self, self.obstacles, "obstacles"))
@@ -66,7 +70,34 @@ class Grid:
         """The steps to a site's neighbours, a row each, in sorted order."""
         steps = np.array(list(itertools.product((-1, 0, 1), repeat=len(self.shape))), np.int32)
         moved = np.abs(steps).sum(1)
+        if self.neighborhood == "hexagonal":
+            return steps[(moved > 0) & (steps[:, 0] != steps[:, 1])]
         return steps[moved > 0 if self.neighborhood == "moore" else moved == 1]
+
+    def centers(self, positions: Any = None) -> Any:
+        """Where sites or steps lie in space, with neighbours across a face 1 apart.
+
+        Only on a hexagonal grid does that differ from their coordinates.
+
+        Args:
+            positions: Coordinates, along the last axis. By default those of every site.
+
+        Examples:
+            >>> lt.Grid((9, 9), neighborhood="hexagonal").centers([(0, 1)]).round(3).tolist()
+            [[0.5, 0.866]]
+        """
+        if positions is None:
+            positions = np.moveaxis(np.indices(self.shape), 0, -1)
+        xp = jnp if isinstance(positions, jax.Array) else np
+        positions = xp.asarray(positions, float)
+        if self.neighborhood != "hexagonal":
+            return positions
+        x, y = positions[..., 0], positions[..., 1]
+        return xp.stack([x + y / 2, y * (math.sqrt(3) / 2)], -1)
+
+
+def periodic_axes(grid: Grid) -> list[int]:
+    return [axis for axis, edge in enumerate(grid.boundary) if edge == "periodic"]
 
 
 def site_count(grid: Grid) -> int:

@@ -1,14 +1,15 @@
 """Lattice models as users write them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
 from typing import Any
 
 from jaxsim.model.errors import ModelError
 from jaxsim.model.lattice.definition import Program
+from jaxsim.model.lattice.fields import Field
 from jaxsim.model.lattice.grid import Grid
-from jaxsim.model.lattice.rules import Field, Hook, Phase
+from jaxsim.model.lattice.rules import Hook, Phase
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,10 +21,13 @@ class Model:
         phases: Each `Phase` and `Hook` of a step, in order.
         params: Numbers or arrays.
         dt: The time that a step takes.
-        attributes: What agents carry, and its value in a new one: a number or a formula of
-            parameters, or a mapping of those by kind.
+        attributes: What agents carry, and its value in a new one: a number, a formula of
+            parameters and random draws, or an array with an entry for each starting agent. Or a
+            mapping of those by kind.
         fields: Each `Field`, by name.
         state: The starting values of what hooks update.
+        observe: Summaries to record at each output, by name. Each is a JAX function
+            `(snapshot, p)` of a `Snapshot`, and returns a number or an array.
         name: Shown in plots and saved with results.
 
     Examples:
@@ -41,13 +45,14 @@ class Model:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     fields: Mapping[str, Field] = field(default_factory=dict)
     state: Mapping[str, Any] = field(default_factory=dict)
+    observe: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     name: str = "lattice"
     _program: Program = field(init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.grid, Grid):
             raise ModelError(f"a lattice model starts with a Grid, not {self.grid!r}")
-        for attribute in ("initial", "params", "attributes", "fields", "state"):
+        for attribute in ("initial", "params", "attributes", "fields", "state", "observe"):
             given = getattr(self, attribute)
             if not isinstance(given, Mapping):
                 raise ModelError(f"{attribute} must map names to values, not {given!r}")

@@ -1,4 +1,4 @@
-"""What agents can do, and the phases, hooks and fields that make up a step.
+"""What agents can do, and the phases and hooks that make up a step.
 
 Each rule takes `prob` or `rate`: a number, a formula, or a JAX function `(agent, p)`. So does each
 value in an `update`, which maps attributes to their new values.
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxsim.model.arguments import one_of, positive_count
 from jaxsim.model.errors import ModelError
 
-SCHEDULES = ("sequential", "shuffle", "replacement", "simultaneous")
+SCHEDULES = ("sequential", "shuffle", "replacement", "simultaneous", "continuous")
 MOST_REPEATS = 2**20
 
 
@@ -48,7 +48,7 @@ class Aimed(Rule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of(self.blocked, "blocked", ["lost", "redraw"])
+        one_of(self.blocked, "blocked", ["lost", "redraw", *["swap"] * isinstance(self, Move)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,8 @@ class Move(Aimed):
     """Step to a neighbouring site.
 
     Args:
-        blocked: "lost" gives up if the site is taken; "redraw" chooses among the open ones.
+        blocked: "lost" gives up if the site is taken; "redraw" chooses among the open ones;
+            "swap" changes places with the agent that is there.
         weights: For each of the grid's `directions`: a list, a mapping from steps to weights, or
             a function `(agent, p)`. By default they are equal.
     """
@@ -133,6 +134,22 @@ def label(rule: Rule) -> str:
     return rule.name or f"{type(rule).__name__}({', '.join(map(str, kinds))})"
 
 
+def swaps(rule: Rule) -> bool:
+    return isinstance(rule, Move) and rule.blocked == "swap"
+
+
+def recurs(rule: Rule) -> bool:
+    """Whether it has a rate, and could be followed again at once, which a turn does not allow."""
+    if rule.rate is None:
+        return False
+    if isinstance(rule, Interact):
+        assert rule.result is not None
+        return rule.result[0] == rule.kind and (
+            rule.pairing == "pick" or rule.result[1] == rule.other
+        )
+    return isinstance(rule, Aimed) or isinstance(rule, Change) and rule.to in (None, rule.kind)
+
+
 def is_pairwise(rule: Rule) -> bool:
     return isinstance(rule, Interact) and rule.pairing == "pairs"
 
@@ -142,14 +159,17 @@ class Phase:
     """Rules that compete: on its turn an agent, a pair or an empty site follows at most one.
 
     Args:
-        schedule: "sequential", "shuffle", "replacement" or "simultaneous".
+        schedule: "sequential", "shuffle", "replacement" or "simultaneous", which hand out turns;
+            or "continuous", which runs the rates as an exact Markov process.
         repeat: How many times the phase runs in a step, each lasting `dt / repeat`.
+        warn: Whether to warn of a rate that is too large for one turn to represent.
     """
 
     rules: Sequence[Rule]
     _: KW_ONLY
     schedule: str = "shuffle"
     repeat: int = 1
+    warn: bool = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.rules, Sequence) or not all(isinstance(r, Rule) for r in self.rules):
@@ -164,20 +184,3 @@ class Hook:
     """Between phases, a JAX function `(t, state, counts, p)` gives new values for the state."""
 
     function: Callable[..., Mapping[str, Any]]
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Field:
-    """A concentration at every site. Each number may be a formula of parameters.
-
-    Args:
-        diffusion: In sites squared per unit of time.
-        decay: A rate.
-        secretion: For each kind, what one agent adds to its site per unit of time.
-        initial: A number, or an array of the grid's shape.
-    """
-
-    diffusion: Any = 0
-    decay: Any = 0
-    secretion: Mapping[str, Any] = field(default_factory=dict)
-    initial: Any = 0

@@ -1,0 +1,129 @@
+"""The groups of a continuous phase, and the upper bounds on their rates that thinning needs."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsim.lattice.choices import number, pair_factor
+from jaxsim.lattice.population import influx_sites
+from jaxsim.lattice.state import Agent, Context, Site, Tables, get
+from jaxsim.lattice.turn import removes
+from jaxsim.model.lattice import rules as lr
+from jaxsim.model.lattice.definition import Stage
+from jaxsim.model.lattice.grid import coordinates
+
+# A rate is computed once for its bound and again for its turn, and may be rounded differently.
+_MARGIN = 1 + 2.0**-10
+
+
+class Groups:
+    """One for each kind that has a rule, and then one for the sites of any influx.
+
+    A bound is NaN if a rate under it is not valid.
+
+    Attributes:
+        varies: Whether a rate can differ within a group, or change with an event.
+        listed: Whether the kinds need lists. The slots are the list of a model's only kind.
+        changes: Whether a slot's kind can change, as by a birth or a death.
+    """
+
+    def __init__(self, context: Context, stage: Stage) -> None:
+        program, rules = context.program, (*stage.turns, *stage.influx)
+        # With no time, so that a function which reads it is refused.
+        self.context, self.stage = dataclasses.replace(context, time=None), stage
+        self.kinds = list(dict.fromkeys(rule.kind for rule in stage.turns))
+        self.count = len(self.kinds) + bool(stage.influx)
+        self.numbers = np.arange(self.count, dtype=np.int32)
+        self.of_kind = np.full(1 + len(program.kinds), -1, np.int32)
+        self.of_kind[[*map(program.code, self.kinds)]] = range(len(self.kinds))
+        self.sites = influx_sites(stage)
+        local = {*program.attributes, *program.fields}
+        self.varies = any(callable(rule.rate) or rule.rate.names & local for rule in rules)
+        self.listed = bool(self.kinds) and len(program.kinds) > 1
+        self.adds = any(isinstance(rule, lr.Divide | lr.Influx) for rule in rules)
+        self.removes = any(removes(program, rule) for rule in rules)
+        turns = any(isinstance(rule, lr.Change | lr.Interact) for rule in rules)
+        self.changes = self.adds or self.removes or turns
+
+    def at_start(self, tables: Tables) -> tuple[jax.Array, jax.Array]:
+        """Lengths and bounds, less those of agents that have to be visited."""
+        lengths = np.where(self.numbers == len(self.kinds), len(self.sites), 0)
+        bounds = jnp.zeros(self.count, self.context.dtype)
+        if self.kinds and not self.varies:
+            agent = Agent(self.context, tables, jnp.int32(0))
+            bounds = self._by_group([self._total(agent, kind) for kind in self.kinds])
+        if len(self.sites):
+            each = jax.vmap(functools.partial(self._of_site, tables))(jnp.asarray(self.sites))
+            bounds = jnp.maximum(bounds, each.max(0))
+        return jnp.asarray(lengths, jnp.int32), bounds
+
+    def of_agent(self, tables: Tables, slot: jax.Array) -> jax.Array:
+        agent = Agent(self.context, tables, slot)
+        totals = self._by_group([self._total(agent, kind) for kind in self.kinds])
+        return jnp.where(self.numbers == get(self.of_kind, agent._kind), totals * _MARGIN, 0)
+
+    def raised(self, tables: Tables, bounds: jax.Array, touched: jax.Array) -> jax.Array:
+        """The bounds, covering every rate that can read one of the `touched` sites."""
+        if not self.varies:
+            return bounds
+
+        def at(site: jax.Array) -> jax.Array:
+            cell, found = get(tables["cells"], site), jnp.zeros_like(bounds)
+            if self.kinds:
+                found = jnp.where(cell > 0, self.of_agent(tables, cell - 1), 0)
+            return jnp.maximum(found, self._of_site(tables, site)) if self.stage.influx else found
+
+        return jnp.maximum(bounds, jax.vmap(at)(self._near(touched)).max(0))
+
+    def _near(self, sites: jax.Array) -> jax.Array:
+        """A function reads adjacent sites, and that of an `Interact` those of its partner too."""
+        grid, rules = self.context.program.grid, (*self.stage.turns, *self.stage.influx)
+        reach = max(callable(r.rate) * (1 + isinstance(r, lr.Interact)) for r in rules)
+        steps = still = np.zeros((1, len(grid.shape)), np.int32)
+        for _ in range(reach):
+            further = steps[:, None] + np.concatenate([still, grid.directions])[None]
+            steps = np.unique(further.reshape(-1, len(grid.shape)), axis=0)
+        found = jnp.zeros((), jnp.int32)
+        for axis, (here, side) in enumerate(zip(coordinates(grid, sites), grid.shape, strict=True)):
+            there = here[:, None] + steps[None, :, axis]
+            if grid.boundary[axis] == "periodic":
+                there = jnp.where(
+                    there < 0, there + side, jnp.where(there >= side, there - side, there)
+                )
+            found = found * side + jnp.clip(there, 0, side - 1)
+        return found.ravel()
+
+    def _by_group(self, totals: list[jax.Array]) -> jax.Array:
+        return jnp.stack(totals + [jnp.zeros_like(totals[0])] * bool(self.stage.influx))
+
+    def _rate(self, rule: lr.Rule, *views: Site) -> jax.Array:
+        rate = number(self.context, rule.rate, rule, views)
+        return jnp.where(rate >= 0, rate, jnp.nan)
+
+    def _total(self, agent: Agent, kind: str) -> jax.Array:
+        """The most that its rates could sum to as this kind, whichever neighbour it tries."""
+        program, total = self.context.program, jnp.zeros((), self.context.dtype)
+        for rule in (rule for rule in self.stage.turns if rule.kind == kind):
+            if isinstance(rule, lr.Interact) and callable(rule.rate):
+
+                def with_partner(cell: jax.Array, rule: lr.Rule = rule) -> jax.Array:
+                    return self._rate(rule, agent, Agent(self.context, agent._tables, cell - 1))
+
+                eligible = agent._kinds == program.code(rule.other)
+                rate = jnp.where(eligible, jax.vmap(with_partner)(agent._cells), 0).max()
+            else:
+                rate = self._rate(rule, agent)
+            total += pair_factor(program.grid, rule) * rate
+        return total
+
+    def _of_site(self, tables: Tables, site: jax.Array) -> jax.Array:
+        view, total = Site(self.context, tables, site), jnp.zeros((), self.context.dtype)
+        for rule in self.stage.influx:
+            allowed = get(vars(rule)["where"].ravel(), site)
+            if self.varies:  # A site that is emptied is visited then.
+                allowed &= get(tables["cells"], site) == 0
+            total += jnp.where(allowed, self._rate(rule, view), 0)
+        return jnp.where(self.numbers == len(self.kinds), total * _MARGIN, 0)

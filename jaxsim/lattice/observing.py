@@ -1,0 +1,117 @@
+"""What is recorded of a replicate at an output: counts, grids, agents and the model's summaries."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxsim.backend.control import choose
+from jaxsim.lattice.state import Numbers, World, kinds_at_sites, laps_table
+from jaxsim.lattice.step import Engine, counts_of
+from jaxsim.model.errors import ModelError
+from jaxsim.model.lattice.grid import AXES, coordinates, periodic_axes
+from jaxsim.model.values import Named, guarded
+from jaxsim.results.names import UPTAKE
+
+
+class Snapshot:
+    """What a function in a model's `observe` is given: one replicate at one output.
+
+    Attributes:
+        time: When the last step ended.
+        state: The model's state, by name.
+
+    Examples:
+        >>> def profile(snapshot, p):
+        ...     return snapshot.occupied["cell"].mean(axis=1)
+        >>> model = lt.Model(lt.Grid((2, 4)), {"cell": [(0, 0)]}, observe={"profile": profile})
+        >>> js.simulate(model, [0], key=jax.random.key(0))["profile"].tolist()
+        [[[0.25, 0.0]]]
+    """
+
+    def __init__(self, engine: Engine, numbers: Numbers, world: World) -> None:
+        self._engine, self._program, self._world = engine, engine.program, world
+        self.time = numbers.t0 + world.steps.astype(engine.dtype) * float(engine.program.dt)
+        self.state = Named("state", world.state)
+
+    @functools.cached_property
+    def grid(self) -> jax.Array:
+        """The kind on each site: 0 is empty or an obstacle, and kinds count from 1."""
+        return kinds_at_sites(self._world).reshape(self._program.grid.shape)
+
+    @property
+    def occupied(self) -> Mapping[str, jax.Array]:
+        """For each kind, a grid with 1 where it stands and 0 elsewhere."""
+        program, dtype = self._program, self._engine.dtype
+        return Named(
+            "kind", {k: (self.grid == program.code(k)).astype(dtype) for k in program.kinds}
+        )
+
+    @property
+    def fields(self) -> Mapping[str, jax.Array]:
+        """Each field, in the shape of the grid."""
+        shape = self._program.grid.shape
+        return Named("field", {k: v.reshape(shape) for k, v in self._world.fields.items()})
+
+    @property
+    def agents(self) -> Mapping[str, jax.Array]:
+        """Columns with an entry for each agent, and then spare ones, to be reduced over.
+
+        `id`, `parent` and `kind` are -1 in a spare entry. `x`, `y`, `z` and the attributes are NaN
+        there, as `jnp.nanmean` expects. "alive" and each kind's name give masks.
+        """
+        program, columns = self._program, _columns(self._engine, self._world)
+        alive, site = columns["kind"] > 0, columns.pop("site")
+        positions = zip(AXES, coordinates(program.grid, site), strict=False)
+        found = {k: jnp.where(alive, v.astype(self._engine.dtype), jnp.nan) for k, v in positions}
+        found |= {kind: columns["kind"] == program.code(kind) for kind in program.kinds}
+        named = ("id", "parent", "kind", *program.attributes)
+        return Named("column", {"alive": alive} | found | {name: columns[name] for name in named})
+
+
+def missing(like: Any) -> jax.Array:
+    return jnp.asarray(jnp.nan if jnp.issubdtype(like.dtype, jnp.floating) else -1, like.dtype)
+
+
+def _columns(engine: Engine, world: World) -> dict[str, jax.Array]:
+    """The table of agents, with nothing in the slots that are not used."""
+    room, program = engine.form.capacity, engine.program
+    laps = map(laps_table, periodic_axes(program.grid) if engine.tracks else ())
+    names = ("id", "parent", "kind", "site", *laps, *program.attributes)
+    columns = {name: world.tables[name][:room] for name in names}
+    used = jnp.arange(room, dtype=jnp.int32) < world.size
+    return {name: jnp.where(used, each, missing(each)) for name, each in columns.items()}
+
+
+def summaries(engine: Engine, numbers: Numbers, world: World) -> dict[str, jax.Array]:
+    snapshot, params = Snapshot(engine, numbers, world), Named("parameter", numbers.params)
+    found = {}
+    for name, function in engine.program.observe.items():
+        value = guarded(f"observe[{name!r}]", function, snapshot, params)
+        try:
+            found[name] = jnp.asarray(value, engine.dtype)
+        except (TypeError, ValueError):
+            raise ModelError(
+                f"observe[{name!r}] must return a number or an array, not {type(value).__name__}"
+            ) from None
+    return found
+
+
+def record(engine: Engine, grids: bool, numbers: Numbers, world: World) -> dict[str, Any]:
+    """A replicate that has failed gives -1 and NaN."""
+    program, snapshot = engine.program, Snapshot(engine, numbers, world)
+    reals = {**world.state, **{UPTAKE + name: each for name, each in world.taken.items()}}
+    seen: dict[str, Any] = {
+        "counts": counts_of(program, world),
+        "totals": world.totals,
+        "reals": reals | summaries(engine, numbers, world),
+    }
+    if grids:
+        seen["grids"] = snapshot.grid.astype(jnp.int8)
+        seen["reals"] |= snapshot.fields
+    if engine.tracks:
+        seen["agents"] = columns = _columns(engine, world)
+        columns["kind"] = columns["kind"].astype(jnp.int8)
+    return choose(world.status == 0, seen, jax.tree.map(missing, seen))
