@@ -82,6 +82,20 @@ def below(word: jax.Array, count: jax.Array) -> jax.Array:
     return jax.lax.rem(word, jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
 
 
+def each_below(words: jax.Array, counts: jax.Array) -> jax.Array:
+    """`below`, for counts from 1 to 2^29, by arithmetic that a CPU has for vectors.
+
+    A quotient in floats, made a little too small, leaves a remainder that fits in 31 bits. A second
+    quotient is then off by at most one.
+    """
+    inverse = 1 / counts.astype(jnp.float32)
+    halves = (words >> np.uint32(1)).astype(jnp.int32).astype(jnp.float32)
+    first = (halves * inverse * np.float32(1 - 2.0**-20)).astype(jnp.int32)
+    rest = (words - (first * counts).astype(jnp.uint32) * np.uint32(2)).astype(jnp.int32)
+    rest -= (rest.astype(jnp.float32) * inverse).astype(jnp.int32) * counts
+    return jnp.where(rest < 0, rest + counts, jnp.where(rest >= counts, rest - counts, rest))
+
+
 class Choice(NamedTuple):
     fires: list[jax.Array]  # for each rule
     threshold: jax.Array  # the upper one of the rule that fires, or else of the last

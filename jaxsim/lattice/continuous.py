@@ -42,6 +42,7 @@ from jaxsim.lattice.state import (
     Patch,
     Tables,
     World,
+    entry,
     fail,
     get,
     in_turn,
@@ -150,7 +151,7 @@ class Process:
             @jax.jit
             def decide(within: jax.Array, tables: Tables, progress: Progress, state: Pass) -> Any:
                 own = self._drawn((first + within)[None]) if size == 1 else rows
-                row = jax.tree.map(lambda part: get(part, within), own)
+                row = jax.tree.map(lambda part: entry(part, within), own)
                 patch, *after = self._offer(tables, progress, state, row, going(progress, state))
                 return typed(patch, tables), *after
 

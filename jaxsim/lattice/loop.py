@@ -19,6 +19,8 @@ from jaxsim.lattice.state import Numbers, World
 from jaxsim.lattice.step import Engine, start, step
 from jaxsim.model.values import Array, PyTree
 
+_MOST_COPIED = 2**22  # bytes
+
 
 class Shared(NamedTuple):
     outputs: jax.Array  # how many steps come before each
@@ -95,6 +97,11 @@ class Replicates:
         """Run until the chunk is done or `budget` steps are taken."""
         outputs, parallel = chunk.shared.outputs, self.engine.form.parallel
         lanes = self.chunk_size if parallel else 1
+        # A kernel copies all that it is given, so large outputs are written outside it.
+        large = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(carry.saved)) > _MOST_COPIED
+
+        def kernel(wanted: bool, compute: Callable[[], Any]) -> Any:
+            return one_cpu_kernel(compute, if_it_fits=True) if self.one_kernel and wanted else compute()
 
         def write(table: jax.Array, value: jax.Array, *place: Array) -> jax.Array:
             value = jnp.expand_dims(value, range(parallel, len(place)))
@@ -115,7 +122,8 @@ class Replicates:
             def going(inner: PyTree) -> jax.Array:
                 return (inner[1] < wanted) & (inner[2] > 0) & jnp.any(inner[0].status == 0)
 
-            world, steps, budget = lax.while_loop(going, advance, (world, steps, budget))
+            first = world, steps, budget
+            world, steps, budget = kernel(large, lambda: lax.while_loop(going, advance, first))
             # If the budget ran out first, this output is written again.
             seen = self._each(chunk, row, self._observe, world)
             written = jax.tree.map(
@@ -132,9 +140,8 @@ class Replicates:
             carry, budget = loop
 
             def begin(_: Any) -> tuple[World, jax.Array]:
-                return self._each(
-                    chunk, loop[0].row, functools.partial(start, self.engine)
-                ), jnp.int32(0)
+                first = functools.partial(start, self.engine)
+                return kernel(large, lambda: self._each(chunk, loop[0].row, first)), jnp.int32(0)
 
             # A loop that runs once or never, since a branch would copy the world.
             world, steps = lax.while_loop(
@@ -162,7 +169,7 @@ class Replicates:
                 (carry, budget),
             )[0]
 
-        after = one_cpu_kernel(run, if_it_fits=True) if self.one_kernel else run()
+        after = kernel(not large, run)
         part = jnp.maximum(after.steps, 0) / jnp.maximum(outputs[-1], 1)
         done = jnp.minimum(after.row + part * jnp.minimum(lanes, chunk.count), chunk.count)
         return after, Report(after.row < chunk.count, done, after.saved.ending.status)

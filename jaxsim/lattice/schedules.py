@@ -22,7 +22,8 @@ import numpy as np
 from jaxsim.backend.control import anywhere
 from jaxsim.backend.hints import inline, one_cpu_kernel
 from jaxsim.lattice.advice import MOST_IN_A_TURN, is_watched
-from jaxsim.lattice.choices import ORDER, TURNS, Draws, below
+from jaxsim.lattice.choices import ORDER, TURNS, Draws, below, each_below
+from jaxsim.lattice.hops import hop, only_hops
 from jaxsim.lattice.state import (
     DROPPING,
     Agent,
@@ -31,10 +32,12 @@ from jaxsim.lattice.state import (
     Patch,
     Tables,
     entries,
+    entry,
     get,
     in_turn,
     only,
     put,
+    with_entry,
 )
 from jaxsim.lattice.turn import Outcome, Turn, TurnDraws, blind_target, take_turn
 from jaxsim.model.lattice import rules as lr
@@ -44,6 +47,7 @@ from jaxsim.model.values import PyTree
 
 _LAST = np.uint32(2**32 - 1)
 
+_SHUFFLED_AT_ONCE, _UNROLLED = 256, 4
 UNCLAIMED = 2**31 - 1
 _MOST_CACHED = 2**14  # agents, whose tables about fill the second cache of a CPU core
 
@@ -147,14 +151,30 @@ def shuffled(form: Form, draws: Draws, count: jax.Array, most: int) -> jax.Array
         tickets = [jnp.where(numbers < count, word, _LAST) for word in draws.words(ORDER, numbers)]
         return jax.lax.sort((*tickets, numbers), num_keys=2)[2]
 
-    def visit(number: jax.Array, word: jax.Array, lists: Tables, _: None) -> Any:
-        place = below(word, number + 1)
-        return {"order": [(number, get(lists["order"], place)), (place, number)]}, None
+    size = 1 if form.thread else min(_SHUFFLED_AT_ONCE, 1 << (most - 1).bit_length())
+    unrolled = min(size, _UNROLLED)
 
-    blank = {"order": jnp.zeros(most + 1, jnp.int32)}
-    return in_turn(
-        form, count, most, lambda numbers, _: draws.words(ORDER, numbers)[0], visit, blank
-    )[0]["order"]
+    def block(index: jax.Array, order: jax.Array) -> jax.Array:
+        def chosen() -> jax.Array:
+            numbers = index * size + jnp.arange(size, dtype=jnp.int32)
+            places = each_below(draws.words(ORDER, numbers)[0], numbers + 1)
+            return jnp.where(numbers < count, places, numbers)
+
+        places = one_cpu_kernel(chosen)
+
+        def swaps(group: jax.Array, order: jax.Array) -> jax.Array:
+            for within in (group * unrolled + each for each in range(unrolled)):
+                number, place = index * size + within, entry(places, within)
+                order = with_entry(with_entry(order, number, entry(order, place)), place, number)
+            return order
+
+        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(size // unrolled), swaps, order)
+
+    def run() -> jax.Array:
+        blank = jnp.zeros(most + size, jnp.int32)
+        return jax.lax.fori_loop(jnp.int32(0), (count + size - 1) // size, block, blank)
+
+    return one_cpu_kernel(run, if_it_fits=True) if form.hinted else run()
 
 
 def is_blind(stage: Stage) -> bool:
@@ -217,6 +237,11 @@ class Turns:
                 for name, each in columns.items()
             }
             start = start._replace(tables=start.tables | log)
+        elif only_hops(self.context, self.stage):
+            tables, totals, invalid = hop(
+                self.context, self.stage, self.draws, self.turn_order.size, lambda t: self._slots(t)[0]
+            )
+            return start._replace(tables=tables, totals=totals, invalid=invalid)
         if schedule == "simultaneous":
             return self._at_once(start)
         in_rounds = self.context.form.parallel and stays_until_its_turn(self.stage)
@@ -228,17 +253,20 @@ class Turns:
             return jnp.zeros_like(turn.recurring, bool)
         return turn.recurring * (float(program.dt) / self.stage.repeat) > MOST_IN_A_TURN
 
-    def _prepare(self, turns: jax.Array, tables: Tables, stage: Any = inline) -> Any:
-        """The slots and the random bits of some turns."""
+    def _slots(self, turns: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         turn_order, numbers = self.turn_order, turns
         if self.stage.schedule == "replacement":
             numbers = below(self.draws.words(ORDER, turns)[0], turn_order.size)
         elif turn_order.order is not None:
             numbers = get(turn_order.order, turns)
-        slots = (
+        return (
             numbers if turn_order.first is None else get(turn_order.first, numbers),
             None if turn_order.second is None else get(turn_order.second, numbers),
         )
+
+    def _prepare(self, turns: jax.Array, tables: Tables, stage: Any = inline) -> Any:
+        """The slots and the random bits of some turns."""
+        slots = self._slots(turns)
         bits = stage(lambda: self.draws.bits(TURNS, turns, self.context.dtype))
         if not stays_until_its_turn(self.stage):
             return slots, bits, None
@@ -271,7 +299,7 @@ class Turns:
             return turn.patch | self._log(index, turn), after
 
         def prepare(turns: jax.Array, tables: Tables) -> Any:
-            if form.parallel:
+            if form.parallel or form.thread:
                 return self._prepare(turns, tables)
             # Kept apart, or the bits would be drawn again, in scalar code, for the targets.
             slots, bits, targets = self._prepare(turns, tables, one_cpu_kernel)

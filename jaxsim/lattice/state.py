@@ -45,6 +45,15 @@ def get(table: Any, index: Array) -> jax.Array:
     return jnp.asarray(table).at[index].get(mode="clip", wrap_negative_indices=False)
 
 
+def entry(table: jax.Array, index: Any) -> jax.Array:
+    """One entry, in a serial loop. An unsigned index has only one bound for XLA to check."""
+    return lax.dynamic_index_in_dim(table, jnp.asarray(index).astype(jnp.uint32), 0, False)
+
+
+def with_entry(table: jax.Array, index: Any, value: Any) -> jax.Array:
+    return lax.dynamic_update_index_in_dim(table, value, jnp.asarray(index).astype(jnp.uint32), 0)
+
+
 def entries(table: jax.Array, index: jax.Array) -> Any:
     """For a write with `DROPPING`, which skips the spare: a GPU's threads would queue for it."""
     return table.at[index + (index == len(table) - 1)]
@@ -58,9 +67,7 @@ def put(tables: Tables, patch: Patch) -> Tables:
             if jnp.ndim(index):
                 tables[name] = entries(table, index).set(value, **DROPPING)
             else:
-                tables[name] = lax.dynamic_update_index_in_dim(
-                    table, value, index, 0, allow_negative_indices=False
-                )
+                tables[name] = with_entry(table, index, value)
     return tables
 
 
@@ -239,7 +246,7 @@ class Site:
     @functools.cached_property
     def _adjacent(self) -> jax.Array:
         grid = self._context.program.grid
-        return neighbor(grid, self._site, grid.directions)
+        return neighbor(grid, self._site, grid.directions.T)
 
     @functools.cached_property
     def _cells(self) -> jax.Array:
@@ -295,8 +302,8 @@ class Site:
 class Agent(Site):
     """What a rule's function is given: a `Site`, with `id`, `parent` and `agent["attribute"]`."""
 
-    def __init__(self, context: Context, tables: Tables, slot: jax.Array) -> None:
-        super().__init__(context, tables, get(tables["site"], slot))
+    def __init__(self, context: Context, tables: Tables, slot: jax.Array, site: Any = None) -> None:
+        super().__init__(context, tables, get(tables["site"], slot) if site is None else site)
         self._slot, self._kind = slot, get(tables["kind"], slot)
         self._attributes = {name: get(tables[name], slot) for name in context.program.attributes}
         self.id, self.parent = get(tables["id"], slot), get(tables["parent"], slot)

@@ -37,7 +37,13 @@ class TurnDraws(NamedTuple):
 
 
 def blind_target(grid: Grid, site: jax.Array, uniform: jax.Array) -> jax.Array:
-    return neighbor(grid, site, get(grid.directions, any_direction(len(grid.directions), uniform)))
+    direction = any_direction(len(grid.directions), uniform)
+
+    # A table of bits, since looking up an array would not be vector code.
+    def is_among(chosen: np.ndarray) -> jax.Array:
+        return (np.int32(sum(1 << int(each) for each in np.flatnonzero(chosen))) >> direction) & 1
+
+    return neighbor(grid, site, [is_among(s > 0) - is_among(s < 0) for s in grid.directions.T])
 
 
 class Turn(NamedTuple):
@@ -67,13 +73,13 @@ def removes(program: Program, rule: lr.Rule) -> bool:
     return leaves or isinstance(rule, lr.Die) or None in vars(rule).get("result", ())
 
 
-def _laps(tables: Tables) -> list[str]:
+def laps_in(tables: Tables) -> list[str]:
     return [name for name in map(laps_table, range(3)) if name in tables]
 
 
 def _columns(program: Program, stage: Stage, tables: Tables) -> tuple[set[str], set[str]]:
     """What the phase can change of the agent whose turn it is, and of a daughter or partner."""
-    own, other, place = set[str](), set[str](), {"site", *_laps(tables)}
+    own, other, place = set[str](), set[str](), {"site", *laps_in(tables)}
     for rule in stage.turns:
         own |= set(vars(rule).get("update", ()))
         own |= place if isinstance(rule, lr.Move) else set()
@@ -88,12 +94,12 @@ def _columns(program: Program, stage: Stage, tables: Tables) -> tuple[set[str], 
 
 
 def _row(agent: Agent) -> dict[str, Any]:
-    laps = {name: get(agent._tables[name], agent._slot) for name in _laps(agent._tables)}
+    laps = {name: get(agent._tables[name], agent._slot) for name in laps_in(agent._tables)}
     row = {"site": agent._site, "kind": agent._kind, "parent": agent.parent}
     return row | agent._attributes | laps
 
 
-def _stepped(grid: Grid, row: Mapping[str, Any], target: jax.Array) -> dict[str, Any]:
+def stepped(grid: Grid, row: Mapping[str, Any], target: jax.Array) -> dict[str, Any]:
     """The columns that change with a step to an adjacent site."""
     changed = {"site": target}
     for axis in periodic_axes(grid):
@@ -109,7 +115,7 @@ def _updated(
     return {name: number(context, given, rule, views) for name, given in update.items()}
 
 
-def _aim(
+def aim(
     context: Context, rule: lr.Aimed, agent: Agent, turn_draws: TurnDraws
 ) -> tuple[Any, Any, Any]:
     """The target, whether there is one, and whether the weights are valid."""
@@ -142,23 +148,23 @@ def _alone(
         changed["kind"] = 0 if dies else code(vars(rule)["to"] or rule.kind)
         cells = ((site, 0 if dies else slot + 1), (-1, 0))
         return _Effect(True, True, -1, (slot, -1), (changed, row), cells, (0, dies, 0, 0))
-    target, found, valid = _aim(context, rule, agent, turn_draws)
+    target, found, valid = aim(context, rule, agent, turn_draws)
     there, grid = get(agent._tables["cells"], target), context.program.grid
     exits: Any = (there == EXIT) if "absorbing" in grid.boundary else False
     possible, inside = found & ((there == 0) | exits), jnp.where(exits, -1, target)
     if isinstance(rule, lr.Divide):
         daughter = changed | _updated(context, rule, rule.daughter_update, agent)
-        daughter |= _stepped(grid, row, target)
+        daughter |= stepped(grid, row, target)
         daughter |= {"kind": code(rule.daughter or rule.kind), "parent": agent.id}
         slots, cells = (
             (slot, jnp.where(exits, -1, daughter_slot)),
             ((site, slot + 1), (inside, daughter_slot + 1)),
         )
         return _Effect(possible, valid, target, slots, (changed, daughter), cells, (1, 0, 0, exits))
-    changed |= _stepped(grid, row, target) | {"kind": jnp.where(exits, 0, agent._kind)}
+    changed |= stepped(grid, row, target) | {"kind": jnp.where(exits, 0, agent._kind)}
     if lr.swaps(rule):
         other, occupant = _row(Agent(context, agent._tables, there - 1)), jnp.maximum(there, 0)
-        agents = changed, other | _stepped(grid, other, site)
+        agents = changed, other | stepped(grid, other, site)
         slots, cells = (slot, occupant - 1), ((site, occupant), (inside, slot + 1))
         possible |= found & (there > 0)
         return _Effect(possible, valid, target, slots, agents, cells, (0, 0, 0, exits))

@@ -147,11 +147,11 @@ def coordinates(grid: Grid, site: jax.Array) -> list[jax.Array]:
 
 
 def neighbor(grid: Grid, site: jax.Array, step: Any) -> jax.Array:
-    """The site one `step` away; a step has the axes last. At a corner, a wall wins."""
+    """The site one `step` away; a step has the axes first. At a corner, a wall wins."""
     target: Any = 0
     beyond: dict[str, Any] = {}
     for axis, (here, side) in enumerate(zip(coordinates(grid, site), grid.shape, strict=True)):
-        there, edge = here + step[..., axis], grid.boundary[axis]
+        there, edge = here + step[axis], grid.boundary[axis]
         if edge == "periodic":
             there = jnp.where(there < 0, side - 1, jnp.where(there == side, 0, there))
         else:
