@@ -27,9 +27,10 @@ from jaxsim.backend import compilers, kernels
 from jaxsim.backend.compilers import Compiler
 from jaxsim.cli.benchmark import WORKLOADS, measure
 from jaxsim.dde import batches
+from jaxsim.lattice import simulation as lattices
 from jaxsim.ssa import simulation
 
-REPLICATES = 2**18
+REPLICATES, LATTICE = 2**18, "scratch_assay"
 # The SXM card with 80 GB, as XLA describes a device.
 H100 = {
     "cuda_compute_capability": "{ major: 9 }",
@@ -77,8 +78,11 @@ def arguments_of(module, name, call):
 
 def program_of(name):
     """The function that a card would be given, and its arguments."""
-    model, times = js.load(name), WORKLOADS[name]
-    if name == "mackey_glass":
+    model, times = js.load(name), WORKLOADS.get(name, [24])
+    if name == LATTICE:
+        options = {"key": jax.random.key(0), "replicates": 4096}
+        work, whole, *_ = arguments_of(lattices, "run_job", lambda: js.simulate(model, times, **options))
+    elif name == "mackey_glass":
         delays = {"tau": np.linspace(10, 16, REPLICATES)}
         work, whole, *_ = arguments_of(
             batches, "run_job", lambda: js.solve(model, times, params=delays)
@@ -88,7 +92,7 @@ def program_of(name):
         work, whole, *_ = arguments_of(
             simulation, "run_job", lambda: js.simulate(model, times, **options)
         )
-    job, chunk = work.job(False, REPLICATES), replace(whole, budget_per_block=1)
+    job, chunk = work.job(False, int(whole.count)), replace(whole, budget_per_block=1)
     return job.resume, (chunk, jax.eval_shape(job.begin, chunk), np.int32(1))
 
 
@@ -143,7 +147,7 @@ def count():
     print(f"JAX {jax.__version__}, compiled for an H100 and not run")
     titles = ["kernels", "seconds", "registers", "bytes spilled", "instructions an event"]
     print(f"{'':14}", *titles, *["XLA's seconds", "XLA's loops"] * bool(plugin), sep="  ")
-    for name in WORKLOADS:
+    for name in (*WORKLOADS, LATTICE):
         began = time.perf_counter()
         function, arguments = program_of(name)
         with mock.patch.object(compilers, "ptx_of", wraps=compilers.ptx_of) as spy:
@@ -157,7 +161,7 @@ def count():
             each = instructions_of_an_event(tool("nvdisasm", "--print-code", binary))
         registers = re.search(r"(\d+) registers", report)[1]
         spilled = sum(map(int, re.findall(r"(\d+) bytes spill stores", report)))
-        each = "" if name == "mackey_glass" else each
+        each = "" if name in ("mackey_glass", LATTICE) else each
         row = f"{name:14}{len(made):9}{seconds:9.1f}{registers:>11}{spilled:15}{each:23}"
         print(row + ("{:15.1f}{:13}".format(*through_xla(function, arguments)) if plugin else ""))
 

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.keys import Words, double_uniform, pack, threefry, unpack
+from jaxsim.backend.hints import Stage, inline
+from jaxsim.ensemble.keys import Words, double_uniform, threefry, words_once
 from jaxsim.lattice.state import Context, Site
 from jaxsim.model.errors import ModelError
 from jaxsim.model.lattice.definition import SUM_ROUNDING
@@ -49,10 +50,13 @@ class Draws(NamedTuple):
     def words(self, stream: int, numbers: jax.Array) -> Words:
         return threefry(self.key, (numbers.astype(jnp.uint32), np.uint32(stream)))
 
-    def bits(self, stream: int, numbers: jax.Array, dtype: Any) -> list[jax.Array]:
-        return [pack(self.words(stream + i, numbers)) for i in range(np.dtype(dtype).itemsize // 4)]
+    def bits(
+        self, stream: int, numbers: jax.Array, dtype: Any, stage: Stage = inline
+    ) -> list[Words]:
+        streams = range(stream, stream + np.dtype(dtype).itemsize // 4)
+        return [words_once(functools.partial(self.words, each, numbers), stage) for each in streams]
 
-    def uniforms(self, bits: list[jax.Array], first: jax.Array, second: Any) -> list[jax.Array]:
+    def uniforms(self, bits: list[Words], first: jax.Array, second: Any) -> list[jax.Array]:
         """The two of one turn: which rule, and which direction."""
         return self.or_forced(two_uniforms(bits), first, second)
 
@@ -67,9 +71,8 @@ class Draws(NamedTuple):
         return [jnp.where(c >= 0, c, own) for c, own in zip(chosen, drawn, strict=True)]
 
 
-def two_uniforms(bits: list[jax.Array]) -> list[jax.Array]:
-    pairs = [unpack(each) for each in bits]
-    return list(map(double_uniform, pairs) if len(pairs) == 2 else map(_single, pairs[0]))
+def two_uniforms(bits: list[Words]) -> list[jax.Array]:
+    return list(map(double_uniform, bits) if len(bits) == 2 else map(_single, bits[0]))
 
 
 def _single(word: jax.Array) -> jax.Array:

@@ -25,7 +25,6 @@ from jax import lax
 
 from jaxsim.backend.control import anywhere, choose
 from jaxsim.backend.hints import inline, one_cpu_kernel
-from jaxsim.ensemble.keys import unpack
 from jaxsim.lattice.bounds import Groups
 from jaxsim.lattice.choices import (
     GROUPS,
@@ -34,8 +33,10 @@ from jaxsim.lattice.choices import (
     Draws,
     below,
     choose_direction,
+    each_below,
     two_uniforms,
 )
+from jaxsim.lattice.hops import Offers, hop_in_time, only_hops
 from jaxsim.lattice.population import close_up, enter
 from jaxsim.lattice.state import (
     Context,
@@ -171,10 +172,34 @@ class Process:
             progress = choose(going(before, state), self._clocked(progress, after), before)
             return put(tables, patch), progress, after
 
+        steady = not (self.groups.varies or self.stage.influx or "log.time" in tables)
         tables, progress, state = lax.while_loop(
-            lambda loop: _any(self.context, going(*loop[1:])), span, (tables, progress, state)
+            lambda loop: _any(self.context, going(*loop[1:])),
+            self._span_of_hops if steady and only_hops(self.context, self.stage) else span,
+            (tables, progress, state),
         )
         return tables, progress, state.added
+
+    def _span_of_hops(self, loop: tuple[Tables, Progress, Pass]) -> tuple[Tables, Progress, Pass]:
+        """While agents only hop, at fixed rates, no event changes who is offered the next."""
+        tables, progress, state = loop
+        rows = self._drawn(progress.offers * _SPAN + jnp.arange(_SPAN, dtype=jnp.int32))
+        rates = state.bounds * state.lengths.astype(state.bounds.dtype)
+        group = jnp.zeros(_SPAN, jnp.int32)
+        if self.groups.count > 1:
+            group = jax.vmap(choose_direction, (None, 0))(rates, rows["group"])[0]
+        lengths = jnp.maximum(get(state.lengths, group), 1)
+        slots = one_cpu_kernel(lambda: each_below(rows["member"], lengths))
+        if self.groups.listed:
+            slots = get(tables["members"], group * self.room + slots)
+        waits = one_cpu_kernel(lambda: rows["wait"] / rates.sum())
+        offers = Offers(waits, slots, rows["turn"], get(state.bounds, group))
+        tables, totals, recent, ended = hop_in_time(
+            self.context, self.stage, tables, offers, self._left(progress)
+        )
+        progress = progress._replace(recent=recent, ended=ended, totals=progress.totals + totals)
+        progress = _failed(progress, ~(rates.sum() < np.inf), Status.BAD_PROPENSITY)
+        return tables, self._clocked(progress, state), state
 
     def _left(self, progress: Progress) -> jax.Array:
         return self.duration - progress.elapsed - progress.rounding
@@ -196,11 +221,11 @@ class Process:
     def _drawn(self, offers: jax.Array) -> dict[str, Any]:
         dtype, draws = self.context.dtype, self.draws
         stage = inline if self.context.form.parallel or self.context.form.thread else one_cpu_kernel
-        waits = stage(lambda: draws.bits(WAITS, offers, dtype))
+        waits = draws.bits(WAITS, offers, dtype, stage)
         row = {
             "wait": -jnp.log(two_uniforms(waits)[0]),
-            "member": unpack(waits[-1])[1],
-            "turn": two_uniforms(stage(lambda: draws.bits(TURNS, offers, dtype))),
+            "member": waits[-1][1],
+            "turn": two_uniforms(draws.bits(TURNS, offers, dtype, stage)),
         }
         if self.groups.count > 1:
             row["group"] = two_uniforms(draws.bits(GROUPS, offers, dtype))[0]

@@ -2,11 +2,12 @@
 
 Such an agent's rule and target depend on nothing that an earlier turn can change. So they are found
 for a block of turns in vector code, and all that is left to do in order is to test one site and
-write two. The path is that of `take_turn`, which traces and accelerators use.
+write two. In continuous time an agent may have several turns, so its target is found in order too.
+The path is that of `take_turn`, which traces and accelerators use.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,17 @@ from jax import lax
 
 from jaxsim.backend.hints import one_cpu_kernel
 from jaxsim.lattice.advice import is_watched
-from jaxsim.lattice.choices import TURNS, Draws, choose_rule, two_uniforms
-from jaxsim.lattice.state import Agent, Context, Tables, entry, get, put
-from jaxsim.lattice.turn import TurnDraws, aim, blind_target, laps_in, stepped
+from jaxsim.lattice.choices import (
+    TURNS,
+    Choice,
+    Draws,
+    any_direction,
+    choose_direction,
+    choose_rule,
+    two_uniforms,
+)
+from jaxsim.lattice.state import Agent, Context, Patch, Tables, entry, get, put
+from jaxsim.lattice.turn import TurnDraws, adjacent, aim, blind_target, laps_in, stepped
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, Stage
 
@@ -25,6 +34,15 @@ _BLOCK = 256
 # A plan is a target and, above its bits, the rule's number: one result, since a CPU's vector loop
 # has only one, and would draw again for a second.
 _SITE_BITS, _NO_RULE, _INVALID = 25, 62, 63
+
+
+class Offers(NamedTuple):
+    """A span of the turns of a continuous phase."""
+
+    wait: jax.Array
+    slot: jax.Array
+    uniforms: list[jax.Array]
+    bound: jax.Array
 
 
 def only_hops(context: Context, stage: Stage) -> bool:
@@ -38,7 +56,7 @@ def only_hops(context: Context, stage: Stage) -> bool:
     return (
         blind
         and not (form.parallel or form.thread or is_watched(program, stage))
-        and stage.schedule in ("shuffle", "sequential")
+        and stage.schedule in ("shuffle", "sequential", "continuous")
         and "absorbing" not in program.grid.boundary
         and len(stage.turns) < _NO_RULE
     )
@@ -59,9 +77,7 @@ def hop(
         u, v = two_uniforms(draws.bits(TURNS, turn, context.dtype))
         agent = Agent(context, before, slot, here)
         own = TurnDraws(u, v, blind_target(program.grid, here, v))
-        applies = [len(program.kinds) == 1 or agent._kind == program.code(r.kind) for r in stage.turns]
-        duration = float(program.dt) / stage.repeat
-        choice = choose_rule(context, stage.turns, applies, [[agent]] * len(applies), duration, u)
+        choice = _choice(context, stage, agent, u)
         found = here + (_NO_RULE << _SITE_BITS)
         for number, (rule, fires) in enumerate(zip(stage.turns, choice.fires, strict=True)):
             assert isinstance(rule, lr.Move)
@@ -81,18 +97,13 @@ def hop(
         def turn(within: jax.Array, inner: Any) -> Any:
             tables, there = inner
             slot, site, target = (entry(each, within) for each in (slots, here, targets))
-            # All ones if the target is empty. With masks in place of choices, no branch is
-            # mispredicted, and no write's address has to wait for a read.
-            free = ((there - 1) & ~there) >> 31
-            patch = {
-                "cells": [(target, there | (slot + 1) & free), (site, (slot + 1) & ~free)],
-                "site": [(slot, site ^ (site ^ target) & free)],
-            }
-            tables = put(tables, patch)
+            tables = put(tables, _hopped(slot, site, target, there, _if_empty(there)))
             return tables, entry(tables["cells"], entry(targets, within + 1))
 
         start = tables, entry(tables["cells"], targets[0])
-        tables, _ = lax.fori_loop(jnp.int32(0), jnp.minimum(size, count - index * size), turn, start)
+        tables, _ = lax.fori_loop(
+            jnp.int32(0), jnp.minimum(size, count - index * size), turn, start
+        )
         after = one_cpu_kernel(lambda: get(tables["site"], slots))
         counted = [(after != here) & (rules == number) for number in range(len(stage.turns))]
         return tables, [
@@ -105,11 +116,94 @@ def hop(
         start = {name: before[name] for name in ("cells", "site")}, tallies
         return lax.fori_loop(jnp.int32(0), (count + size - 1) // size, block, start)
 
-    tables, (*hops, invalid) = one_cpu_kernel(run, if_it_fits=True) if context.form.hinted else run()
+    tables, (*hops, invalid) = (
+        one_cpu_kernel(run, if_it_fits=True) if context.form.hinted else run()
+    )
     if laps := laps_in(before):
         tables |= stepped(program.grid, {k: before[k] for k in ("site", *laps)}, tables["site"])
-    order = np.arange(len(TOTALS) + len(program.rules), dtype=np.int32) - len(TOTALS)
-    totals = jnp.zeros_like(context.world.totals)
-    for rule, tally in zip(stage.turns, hops, strict=True):
-        totals = jnp.where(order == program.rules.index(rule), tally.sum(dtype=jnp.int32), totals)
-    return before | tables, totals, invalid.any()
+    return before | tables, _totals(context, stage, [*map(jnp.sum, hops)]), invalid.any()
+
+
+def hop_in_time(
+    context: Context,
+    stage: Stage,
+    tables: Tables,
+    offers: Offers,
+    left: jax.Array,
+) -> tuple[Tables, jax.Array, jax.Array, jax.Array]:
+    """Take the offers of a continuous phase that come within the time `left`.
+
+    Gives the tables, the totals, the time of the last offer taken, and whether any was too late.
+    """
+    grid, size = context.program.grid, len(offers.wait)
+    laps = laps_in(tables)
+
+    def plan(slot: jax.Array, u: jax.Array, v: jax.Array, bound: jax.Array) -> jax.Array:
+        agent = Agent(context, tables, slot)
+        choice = _choice(context, stage, agent, u, bound)
+        found = jnp.int32(_NO_RULE << _SITE_BITS)
+        for number, (rule, fires) in enumerate(zip(stage.turns, choice.fires, strict=True)):
+            direction, possible = any_direction(len(grid.directions), v), jnp.bool_(True)
+            if (weights := vars(rule)["weights"]) is not None:
+                direction, possible = choose_direction(jnp.asarray(weights, context.dtype), v)
+            found = jnp.where(fires & possible, direction + (number << _SITE_BITS), found)
+        return found
+
+    plans = one_cpu_kernel(lambda: jax.vmap(plan)(offers.slot, *offers.uniforms, offers.bound))
+
+    def looked(tables: Tables, within: Any) -> Any:
+        slot = entry(offers.slot, within)
+        row = {name: entry(tables[name], slot) for name in ("site", *laps)}
+        target = adjacent(grid, row["site"], entry(plans, within) & ((1 << _SITE_BITS) - 1))
+        return row, target, entry(tables["cells"], target)
+
+    def offer(loop: Any) -> Any:
+        within, time, tables, hops, (row, target, there) = loop
+        slot, rule = entry(offers.slot, within), entry(plans, within) >> _SITE_BITS
+        free = _if_empty(there) & (rule - _NO_RULE) >> 31
+        patch, moved = _hopped(slot, row["site"], target, there, free), stepped(grid, row, target)
+        patch |= {k: [(slot, row[k] + (moved[k] - row[k] & free))] for k in laps}
+        tables = put(tables, patch)
+        hops = [count + (free & (rule == number)) for number, count in enumerate(hops)]
+        time += entry(offers.wait, within)
+        return within + 1, time, tables, hops, looked(tables, within + 1)
+
+    zero, changing = jnp.int32(0), {name: tables[name] for name in ("cells", "site", *laps)}
+    taken, time, changed, hops, _ = lax.while_loop(
+        lambda loop: (loop[0] < size) & (loop[1] + entry(offers.wait, loop[0]) < left),
+        offer,
+        (zero, jnp.zeros_like(left), changing, [zero] * len(stage.turns), looked(tables, zero)),
+    )
+    return tables | changed, _totals(context, stage, hops), time, taken < size
+
+
+def _choice(
+    context: Context, stage: Stage, agent: Agent, u: jax.Array, bound: Any = None
+) -> Choice:
+    program = context.program
+    applies = [len(program.kinds) == 1 or agent._kind == program.code(r.kind) for r in stage.turns]
+    duration = float(program.dt) / stage.repeat
+    return choose_rule(context, stage.turns, applies, [[agent]] * len(applies), duration, u, bound)
+
+
+def _if_empty(cell: jax.Array) -> jax.Array:
+    """All ones if it is 0, and otherwise 0."""
+    return ((cell - 1) & ~cell) >> 31
+
+
+def _hopped(
+    slot: jax.Array, site: jax.Array, target: jax.Array, there: jax.Array, free: jax.Array
+) -> Patch:
+    """By masks, so that no branch is mispredicted and no write's address waits for a read."""
+    return {
+        "cells": [(target, there | (slot + 1) & free), (site, (slot + 1) & ~free)],
+        "site": [(slot, site ^ (site ^ target) & free)],
+    }
+
+
+def _totals(context: Context, stage: Stage, hops: Sequence[jax.Array]) -> jax.Array:
+    program, totals = context.program, jnp.zeros_like(context.world.totals)
+    order = np.arange(len(totals), dtype=np.int32) - len(TOTALS)
+    for rule, count in zip(stage.turns, hops, strict=True):
+        totals = jnp.where(order == program.rules.index(rule), count.astype(jnp.int32), totals)
+    return totals

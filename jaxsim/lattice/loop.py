@@ -98,10 +98,17 @@ class Replicates:
         outputs, parallel = chunk.shared.outputs, self.engine.form.parallel
         lanes = self.chunk_size if parallel else 1
         # A kernel copies all that it is given, so large outputs are written outside it.
-        large = sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(carry.saved)) > _MOST_COPIED
+        large = (
+            sum(each.size * each.dtype.itemsize for each in jax.tree.leaves(carry.saved))
+            > _MOST_COPIED
+        )
 
         def kernel(wanted: bool, compute: Callable[[], Any]) -> Any:
-            return one_cpu_kernel(compute, if_it_fits=True) if self.one_kernel and wanted else compute()
+            return (
+                one_cpu_kernel(compute, if_it_fits=True)
+                if self.one_kernel and wanted
+                else compute()
+            )
 
         def write(table: jax.Array, value: jax.Array, *place: Array) -> jax.Array:
             value = jnp.expand_dims(value, range(parallel, len(place)))

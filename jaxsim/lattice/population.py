@@ -121,7 +121,8 @@ def populate(context: Context, numbers: Numbers, draws: Draws) -> tuple[Tables, 
         tables, _ = in_turn(context.form, count, capacity, choice, place, tables | {"free": free})
         del tables["free"]
     tables |= {"id": jnp.arange(slots, dtype=jnp.int32), "parent": jnp.full(slots, -1, jnp.int32)}
-    kinds = tables["kind"].at[-1].set(0)  # The spare slot holds any write that was not wanted.
+    # The spare slot holds any write that was not wanted.
+    kinds = jnp.where(tables["id"] < slots - 1, tables["kind"], 0)
     tables |= new_attributes(context, draws, kinds, tables["id"], at_start=True)
     return tables, fixed + ends[-1]
 
@@ -251,7 +252,10 @@ def admit(
             context, stage.influx, applies, views, float(program.dt) / stage.repeat, uniform
         )
 
-    uniforms, choice = jax.vmap(draw)(sites, masks[:, sites].T)
+    if context.form.thread:  # A loop stores its results, before the cells that it read are written.
+        uniforms, choice = jax.lax.map(lambda row: draw(*row), (sites, masks[:, sites].T))
+    else:
+        uniforms, choice = jax.vmap(draw)(sites, masks[:, sites].T)
     kind, chosen = _entering(context, stage, choice.fires)
     totals = jnp.zeros_like(world.totals)
     for rule, fires in zip(stage.influx, choice.fires, strict=True):
@@ -260,7 +264,8 @@ def admit(
             fires.sum(dtype=jnp.int32)
         )
     enters = kind > 0
-    rank, count = jnp.cumsum(enters, dtype=jnp.int32) - 1, enters.sum(dtype=jnp.int32)
+    rank = _ranks(enters) if context.form.thread else jnp.cumsum(enters, dtype=jnp.int32) - 1
+    count = enters.sum(dtype=jnp.int32)
     row = {name: 0 * kind for name in tables if name != "cells"}
     row |= new_attributes(context, draws, kind, world.next_id + rank)
     world = fail(world, badly_drawn(context, row), Status.BAD_DRAW, stage.index)

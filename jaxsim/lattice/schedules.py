@@ -10,7 +10,7 @@
 The fifth, `continuous`, has no order of turns, and a module of its own.
 
 A CPU takes turns one after another. An accelerator takes them in rounds, in which a turn goes ahead
-once no earlier one that shares a site is waiting. For the same order, the result is the same.
+once no earlier one that shares a site is waiting. The result is the same.
 """
 
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.backend.control import anywhere
+from jaxsim.backend.control import anywhere, repeat
 from jaxsim.backend.hints import inline, one_cpu_kernel
 from jaxsim.lattice.advice import MOST_IN_A_TURN, is_watched
 from jaxsim.lattice.choices import ORDER, TURNS, Draws, below, each_below
@@ -45,8 +45,8 @@ from jaxsim.model.lattice.definition import Stage
 from jaxsim.model.lattice.grid import site_count
 from jaxsim.model.values import PyTree
 
-_LAST = np.uint32(2**32 - 1)
-
+# A number is displaced 2^7 times with a chance below 1e-40, among as many as a grid can have.
+_DOUBLINGS = 7
 _SHUFFLED_AT_ONCE, _UNROLLED = 256, 4
 UNCLAIMED = 2**31 - 1
 _MOST_CACHED = 2**14  # agents, whose tables about fill the second cache of a CPU core
@@ -144,23 +144,22 @@ def order_turns(context: Context, stage: Stage, draws: Draws) -> TurnOrder:
 
 
 def shuffled(form: Form, draws: Draws, count: jax.Array, most: int) -> jax.Array:
-    """A uniform order of the numbers below `count`: by sorting tickets, or by Fisher and Yates."""
-    if form.parallel:
-        numbers = jnp.arange(most, dtype=jnp.int32)
-        # The sort is stable, so the numbers that are not wanted stay last.
-        tickets = [jnp.where(numbers < count, word, _LAST) for word in draws.words(ORDER, numbers)]
-        return jax.lax.sort((*tickets, numbers), num_keys=2)[2]
+    """A uniform order of the numbers below `count`, by Fisher and Yates's inside-out shuffle.
 
+    Each number in turn takes a place at or before its own, whose holder moves to the number's own.
+    """
+
+    def chosen(numbers: jax.Array) -> jax.Array:
+        places = each_below(draws.words(ORDER, numbers)[0], numbers + 1)
+        return jnp.where(numbers < count, places, numbers)
+
+    if form.parallel:
+        return shuffled_at_once(chosen(jnp.arange(most, dtype=jnp.int32)))
     size = 1 if form.thread else min(_SHUFFLED_AT_ONCE, 1 << (most - 1).bit_length())
     unrolled = min(size, _UNROLLED)
 
     def block(index: jax.Array, order: jax.Array) -> jax.Array:
-        def chosen() -> jax.Array:
-            numbers = index * size + jnp.arange(size, dtype=jnp.int32)
-            places = each_below(draws.words(ORDER, numbers)[0], numbers + 1)
-            return jnp.where(numbers < count, places, numbers)
-
-        places = one_cpu_kernel(chosen)
+        places = one_cpu_kernel(lambda: chosen(index * size + jnp.arange(size, dtype=jnp.int32)))
 
         def swaps(group: jax.Array, order: jax.Array) -> jax.Array:
             for within in (group * unrolled + each for each in range(unrolled)):
@@ -175,6 +174,22 @@ def shuffled(form: Form, draws: Draws, count: jax.Array, most: int) -> jax.Array
         return jax.lax.fori_loop(jnp.int32(0), (count + size - 1) // size, block, blank)
 
     return one_cpu_kernel(run, if_it_fits=True) if form.hinted else run()
+
+
+def shuffled_at_once(places: jax.Array) -> jax.Array:
+    """The same order without the loop, whose turns would be launches on a GPU.
+
+    A number is displaced by the next to take its place, and lands on that one's own. From there it
+    is displaced by the first to take that place, and so on: a chain, followed by pointer doubling.
+    """
+    size = len(places)
+    numbers = jnp.arange(size, dtype=jnp.int32)
+    first = jnp.full(size, size, jnp.int32)
+    first = first.at[jnp.where(places < numbers, places, size)].min(numbers, **DROPPING)
+    ends = repeat(_DOUBLINGS, lambda at: get(at, at), jnp.where(first < size, first, numbers))
+    taken, takers = jax.lax.sort((places, numbers), num_keys=1)
+    displaced = (numbers < size - 1) & (taken == jnp.roll(taken, -1))
+    return numbers.at[jnp.where(displaced, get(ends, jnp.roll(takers, -1)), taken)].set(takers)
 
 
 def is_blind(stage: Stage) -> bool:
@@ -239,7 +254,11 @@ class Turns:
             start = start._replace(tables=start.tables | log)
         elif only_hops(self.context, self.stage):
             tables, totals, invalid = hop(
-                self.context, self.stage, self.draws, self.turn_order.size, lambda t: self._slots(t)[0]
+                self.context,
+                self.stage,
+                self.draws,
+                self.turn_order.size,
+                lambda t: self._slots(t)[0],
             )
             return start._replace(tables=tables, totals=totals, invalid=invalid)
         if schedule == "simultaneous":
@@ -267,7 +286,7 @@ class Turns:
     def _prepare(self, turns: jax.Array, tables: Tables, stage: Any = inline) -> Any:
         """The slots and the random bits of some turns."""
         slots = self._slots(turns)
-        bits = stage(lambda: self.draws.bits(TURNS, turns, self.context.dtype))
+        bits = self.draws.bits(TURNS, turns, self.context.dtype, stage)
         if not stays_until_its_turn(self.stage):
             return slots, bits, None
         turn_draws = jax.vmap(self._turn_draws, (0, None))((slots, bits, None), tables)

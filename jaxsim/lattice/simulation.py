@@ -2,20 +2,23 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.devices import arithmetic, tracing
+from jaxsim.backend.kernels import mode, on_host_if_asked, preferring_kernels
 from jaxsim.ensemble.chunks import Chunk, Workload
 from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.ensemble.progress import Progress
 from jaxsim.ensemble.saving import (
     Kept,
     SaveOptions,
+    read_save_options,
     require_memory_for,
     result_fields,
     run_and_keep,
@@ -27,14 +30,15 @@ from jaxsim.lattice.fields import MOST_SUBSTEPS
 from jaxsim.lattice.loop import Ending, Replicates, Shared
 from jaxsim.lattice.observing import summaries
 from jaxsim.lattice.population import MOST_IN_SINGLE
-from jaxsim.lattice.request import Request
+from jaxsim.lattice.request import Request, read_request
 from jaxsim.lattice.state import Form, Numbers, laps_table
 from jaxsim.lattice.step import INVARIANTS, Engine, start, takes_turns_at_once
+from jaxsim.lattice.threads import Threads, can_be_threads, threads_should_win
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.errors import Argument, Message, ModelError, PythonOnly, SimulationError
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, Program, Stage
-from jaxsim.model.lattice.grid import periodic_axes, site_count
+from jaxsim.model.lattice.grid import Grid, periodic_axes, site_count
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import label
 from jaxsim.model.values import PyTree, is_traced
@@ -119,9 +123,13 @@ def make_job(
     audit: bool,
     grids: bool,
     tracks: bool,
+    compiler: Compiler | None,
     on_cpu: bool,
     rows: int,
-) -> Replicates:
+) -> Replicates | Threads:
+    if compiler is not None and on_cpu == (compiler is Compiler.HOST):
+        engine = Engine(program, Form(agents, False, thread=True), dtype, audit, tracks=tracks)
+        return Threads(Replicates(engine, 1, grids, False), compiler, rows)
     scatters = takes_turns_at_once(program) or any(isinstance(r, lr.Influx) for r in program.rules)
     # Under a caller's `jit`, XLA would split the operations over whole tables between threads.
     whole = on_cpu and not (scatters or program.fields or program.observe or tracing())
@@ -138,7 +146,7 @@ def simulate_lattice(
     progress: Progress | None,
 ) -> LatticeResult:
     reader = reader_for(request.program, saving)
-    with arithmetic(request.dtype):
+    with on_host_if_asked(), arithmetic(request.dtype):
         kept, capacity = _run(request, saving, reader, audit, throw, progress)
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
@@ -185,6 +193,7 @@ def _run(
 ) -> tuple[Kept, int]:
     """Run the ensemble, and again with room for more agents for as long as they overflow."""
     program, replicates, grids = request.program, request.replicates, reader.grids
+    tracks = bool(reader.agents)
     sites, width = site_count(program.grid), np.dtype(request.dtype).itemsize
     reals = sum(map(np.size, program.state.values())) + grids * sites * len(program.fields)
     reals += _size_of_summaries(request) + len(program.fields)
@@ -199,10 +208,21 @@ def _run(
         row_bytes = len(request.times) * (fixed_bytes + capacity * width * len(reader.agents))
         require_memory_for(saving, len(replicates), row_bytes)
         columns = len(program.grid.directions) + len(program.attributes) + 8
-        structure = (program, request.dtype, capacity, audit, grids, bool(reader.agents))
-        work = Workload(make_job, structure, 64 + row_bytes, 32 * (sites + capacity * columns), 1)
-        run = functools.partial(run_job, work, everything, fatal, progress)
-        kept = run_and_keep(run, saving, reader, inputs, request.dtype)
+        lane_bytes = 32 * (sites + capacity * columns) + 16 * width * sites * len(program.fields)
+
+        def with_compiler(compiler: Compiler | None) -> Kept:
+            structure = (program, request.dtype, capacity, audit, grids, tracks, compiler)
+            work = Workload(make_job, structure, 64 + row_bytes, lane_bytes, 1)
+            if compiler is Compiler.HOST:  # All of a chunk's threads have their state at once.
+                work = replace(work, row_bytes=work.row_bytes + lane_bytes)
+            run = functools.partial(run_job, work, everything, fatal, progress)
+            return run_and_keep(run, saving, reader, inputs, request.dtype)
+
+        wins = mode() == "host" or threads_should_win(program, len(replicates), capacity)
+        if wins and can_be_threads(program):
+            kept = preferring_kernels(with_compiler, program, _self_test)
+        else:
+            kept = with_compiler(None)
         return kept, kept.rows.status
 
     traced = tracing() or is_traced(everything)
@@ -210,6 +230,17 @@ def _run(
     return with_growing_buffer(
         attempt, capacity, capacity if traced else request.most_agents, throw
     )
+
+
+def _self_test() -> np.ndarray:
+    rules = [lr.Move("a", prob=0.5), lr.Divide("a", prob=0.2), lr.Die("a", prob=0.1)]
+    model, times = Model(Grid((6, 5)), {"a": 8}, phases=[lr.Phase(rules)]), np.arange(4.0)
+    unset: dict[str, Any] = dict.fromkeys(["params", "initial", "capacity"])
+    request = read_request(
+        model, times, key=jax.random.key(0), replicates=256, t0=0, precision="single", **unset
+    )
+    saving = read_save_options("grids", ["grids"], None, None, None, times)
+    return np.asarray(simulate_lattice(model, request, saving, False, True, None).grids)
 
 
 def _size_of_summaries(request: Request) -> int:

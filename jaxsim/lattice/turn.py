@@ -37,8 +37,10 @@ class TurnDraws(NamedTuple):
 
 
 def blind_target(grid: Grid, site: jax.Array, uniform: jax.Array) -> jax.Array:
-    direction = any_direction(len(grid.directions), uniform)
+    return adjacent(grid, site, any_direction(len(grid.directions), uniform))
 
+
+def adjacent(grid: Grid, site: jax.Array, direction: jax.Array) -> jax.Array:
     # A table of bits, since looking up an array would not be vector code.
     def is_among(chosen: np.ndarray) -> jax.Array:
         return (np.int32(sum(1 << int(each) for each in np.flatnonzero(chosen))) >> direction) & 1
