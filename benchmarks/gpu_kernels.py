@@ -81,7 +81,9 @@ def program_of(name):
     model, times = js.load(name), WORKLOADS.get(name, [24])
     if name == LATTICE:
         options = {"key": jax.random.key(0), "replicates": 4096}
-        work, whole, *_ = arguments_of(lattices, "run_job", lambda: js.simulate(model, times, **options))
+        work, whole, *_ = arguments_of(
+            lattices, "run_job", lambda: js.simulate(model, times, **options)
+        )
     elif name == "mackey_glass":
         delays = {"tau": np.linspace(10, 16, REPLICATES)}
         work, whole, *_ = arguments_of(

@@ -1,7 +1,5 @@
 """A replicate depends on its key and number alone, in every form of the loop."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,19 +12,23 @@ from statistical import assert_mean
 
 import jaxsim as js
 from jaxsim import lattice as lt
-from jaxsim.lattice import population, request, schedules, simulation, step
+from jaxsim.backend import kernels
+from jaxsim.lattice import choices, population, request, schedules, simulation, step
 from jaxsim.lattice.schedules import shuffled
 
 KEY, TIMES = jax.random.key(1), np.arange(6)
 SCHEDULES = ["sequential", "shuffle", "replacement", "simultaneous"]
 
 
-def tissue(schedule):
+def tissue(schedule, blocked="lost"):
     def crowding(agent, p):
         return p["k"] * agent.neighbors["b"] + agent["age"] / 50
 
     phases = [
-        [lt.Move("a", prob=0.8), lt.Divide("b", prob=0.3, update={"age": "age + 1"})],
+        [
+            lt.Move("a", prob=0.8, blocked=blocked),
+            lt.Divide("b", prob=0.3, update={"age": "age + 1"}),
+        ],
         [
             lt.Die("b", rate=crowding),
             lt.Move("b", rate=1, blocked="redraw"),
@@ -37,7 +39,7 @@ def tissue(schedule):
     return lt.Model(
         lt.Grid((8, 7), boundary=("periodic", "absorbing"), obstacles=[(3, 3)]),
         {"a": 14, "b": 14},
-        phases=[lt.Phase(rules, schedule=schedule) for rules in phases],
+        phases=[lt.Phase(rules, schedule=schedule, warn=False) for rules in phases],
         params={"k": 0.1},
         attributes={"age": 0},
     )
@@ -47,13 +49,6 @@ def tissue(schedule):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.in_ci("shuffle")
 def test_the_parallel_form_takes_the_serial_form_s_path(schedule, monkeypatch):
-    # The two forms shuffle in different ways, so both are given the same order.
-    serial = shuffled
-    monkeypatch.setattr(
-        schedules,
-        "shuffled",
-        lambda form, *rest: serial(dataclasses.replace(form, parallel=False), *rest),
-    )
     options = {"key": KEY, "replicates": 30, "save": "grids", "audit": True}
     expected = js.simulate(tissue(schedule), TIMES, **options)
     make = simulation.make_job
@@ -81,6 +76,56 @@ def test_every_order_is_equally_likely(parallel):
         jax.vmap(order)(jnp.arange(24_000, dtype=jnp.uint32)), axis=0, return_counts=True
     )[1]
     assert len(counts) == 24 and stats.chisquare(counts).pvalue > 1e-4
+
+
+def test_a_shuffle_at_once_is_a_shuffle_in_turn():
+    places = np.random.default_rng(0).integers(np.arange(1, 3001), size=(6, 3000))
+    places[0], places[1] = 0, np.arange(3000)
+    expected = np.zeros_like(places)
+    for order, row in zip(expected, places, strict=True):
+        for number, place in enumerate(row):
+            order[number], order[place] = order[place], number
+    found = jax.jit(jax.vmap(schedules.shuffled_at_once))(places.astype(np.int32))
+    assert_array_equal(found, expected)
+
+
+def test_a_remainder_by_floats_is_exact():
+    random = np.random.default_rng(0)
+    counts = np.r_[1:300, 2**29 - 1, 2**29, (2 ** random.uniform(0, 29, 50_000)).astype(int)]
+    words = random.integers(2**32, size=len(counts))
+    whole = words - words % counts
+    for each in (words, whole, (whole - 1) % 2**32, 0 * words, 0 * words + 2**32 - 1):
+        found = jax.jit(choices.each_below)(each.astype(np.uint32), counts.astype(np.int32))
+        assert_array_equal(found, each % counts)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("schedule", ["shuffle", "simultaneous"])
+def test_swaps_keep_the_invariants_in_both_forms(schedule, monkeypatch):
+    options = {"key": KEY, "replicates": 30, "save": "agents", "audit": True}
+    expected, make = js.simulate(tissue(schedule, "swap"), TIMES, **options), simulation.make_job
+    monkeypatch.setattr(simulation, "make_job", lambda *given: make(*given[:-2], False, given[-1]))
+    assert (
+        js.simulate(tissue(schedule, "swap"), TIMES, **options).tracks().equals(expected.tracks())
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("schedule", ["shuffle", "replacement", "continuous"])
+@pytest.mark.in_ci("shuffle")
+def test_a_thread_takes_the_path_of_xla_s_form(schedule, host_kernels):
+    rules = [lt.Move("a", rate=0.3), lt.Divide("a", rate=0.2), lt.Influx("a", rate=0.01)]
+    grid = lt.Grid((12, 11), boundary=("periodic", "absorbing"))
+    model = lt.Model(grid, {"a": 20}, phases=[lt.Phase(rules, schedule=schedule, repeat=2)])
+
+    def run(key):
+        return js.simulate(model, 20 * TIMES, key=key, replicates=5, save="grids").grids
+
+    with kernels.compilers_used() as used:
+        found = run(KEY) if schedule != "replacement" else jax.jit(run)(KEY)
+    assert used == {kernels.Compiler.HOST}
+    with kernels.imposing(None):
+        assert_array_equal(found, run(KEY))
 
 
 @pytest.mark.parametrize("spread", [1, 2, 5, 300])

@@ -8,11 +8,12 @@ import jaxsim as js
 from jaxsim import lattice as lt
 from jaxsim.validation.cases.builtin import builtin_cases
 from jaxsim.validation.cases.lattices import Chain, LatticeCase
+from jaxsim.validation.cases.tissues import FieldCase
 from jaxsim.validation.outcome import FALSE_ALARM_RATE
 from jaxsim.validation.sampling import Options
 
 SUITE = builtin_cases()
-CASES = {case.name: case for case in SUITE if isinstance(case, LatticeCase)}
+CASES = {case.name: case for case in SUITE if isinstance(case, LatticeCase | FieldCase)}
 SUITE_LEVEL = FALSE_ALARM_RATE / sum(case.tests for case in SUITE)
 KEY = jax.random.key(0)
 
@@ -24,7 +25,9 @@ def passes(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.in_ci("ring-*", "walker-moore", "branching", "pairs")
+@pytest.mark.in_ci(
+    "ring-*", "walker-moore", "branching", "pairs", "continuous-contact", "*-profile"
+)
 def test_the_engine_agrees(name):
     assert passes(CASES[name])
 
@@ -36,6 +39,7 @@ def test_the_engine_agrees(name):
         ("ring-shuffle", "simultaneous"),
         ("ring-shuffle", "replacement"),
         ("torus-shuffle", "simultaneous"),
+        ("continuous-growth", "shuffle"),
     ],
 )
 @pytest.mark.in_ci("ring-shuffle-replacement")
@@ -59,6 +63,8 @@ def test_the_stationary_current_of_the_ring(schedule, current):
     [
         ("walker-von-neumann", 0.6),
         ("walker-moore", 1.5 * 0.6),
+        ("swap-hexagonal", 0.6),
+        ("continuous-walker", 10),
         ("torus-shuffle", 4 * (9 - 4) / (9 - 1)),
         ("torus-replacement", 4 * (9 - 4) / (9 - 1)),
         ("pairs", 2 * 4**2 * 0.2),

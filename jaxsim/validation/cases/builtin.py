@@ -16,6 +16,7 @@ from jaxsim.validation.cases.cells import cell_cases
 from jaxsim.validation.cases.delays import delay_cases
 from jaxsim.validation.cases.equations import equation_cases
 from jaxsim.validation.cases.lattices import lattice_cases
+from jaxsim.validation.cases.tissues import tissue_cases
 from jaxsim.validation.checks import Check, Reference
 from jaxsim.validation.sampling import Options
 
@@ -37,6 +38,7 @@ def builtin_cases() -> list[Case]:
         *cell_cases(),
         *equation_cases(),
         *lattice_cases(),
+        *tissue_cases(),
     ]
 
 
