@@ -56,6 +56,9 @@ nav:
       - delays.md
       - single-cells.md
       - lattice.md
+      - lattice-fields.md
+      - lattice-continuous.md
+      - lattice-tracks.md
       - sweeps.md
       - results.md
   - Solving and fitting:

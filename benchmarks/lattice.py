@@ -37,7 +37,7 @@ def jaxsim_walk(side, agents, schedule="shuffle"):
 
 
 def field_steps(sides):
-    """Seconds for a site's step, where agents on a tenth of the sites take up or secrete a field."""
+    """Seconds for a site's step, with agents on a tenth of the sites that take up or secrete."""
     laws = {
         "uptake": {"uptake": {"cell": 0.2}, "boundary": 1, "initial": 1},
         "secretion": {"secretion": {"cell": 1}, "decay": 0.1},
@@ -183,10 +183,10 @@ def main():
         )
 
     seconds = benchmark.measure(saving)
-    both = seconds["agents"] + seconds["table"]
+    saved, table = (seconds[name] / seconds["grids"] for name in ("agents", "table"))
     print(
-        f"With an output at every step, saving agents costs {seconds['agents'] / seconds['grids']:.2f}"
-        f" times what grids do, and {both / seconds['grids']:.2f} with the table of tracks made."
+        f"With an output at every step, saving agents costs {saved:.2f} times what grids do, and "
+        f"{saved + table:.2f} with the table of tracks made."
     )
     seconds, gigabytes, agents = benchmark.measure(tumor_immune, cores=2)
     print(

@@ -2,9 +2,9 @@
 
 python docs/figures.py [PAGE ...]
 
-A picture that directly follows a `python` block is the last figure that the block drew. A page's
-blocks run in order, in an empty folder with the SBML files of docs/, up to its last picture. The
-chart of speeds is drawn from the first table of its page.
+A picture that directly follows a `python` block is the last figure that the block drew, or the GIF
+of that name that it wrote. A page's blocks run in order, in an empty folder with the SBML files of
+docs/, up to its last picture. The chart of speeds is drawn from the first table of its page.
 """
 
 import contextlib
@@ -59,7 +59,9 @@ def draw(page: Path) -> None:
             shutil.copy(model, folder)
         for code, picture in blocks:
             exec(code, names)
-            if picture:
+            if picture.endswith(".gif"):
+                shutil.copy(Path(picture).name, page.parent / picture)
+            elif picture:
                 save(page.parent / picture)
             pyplot.close("all")
     jax.config.update("jax_enable_x64", False)  # A page may have set it.

@@ -89,7 +89,7 @@ def run_script(path):
 @pytest.mark.slow
 @each(
     [page for page in PAGES if blocks(page, "python")],
-    exhaustive={"fitting", "lattice", "tutorial"},
+    exhaustive={"fitting", "tutorial", *(page.stem for page in PAGES if "lattice" in page.stem)},
 )
 def test_a_page_s_python_runs(folder, path):
     write_files()

@@ -13,7 +13,8 @@ from statistical import assert_mean
 import jaxsim as js
 from jaxsim import lattice as lt
 from jaxsim.backend import kernels
-from jaxsim.lattice import choices, population, request, schedules, simulation, step
+from jaxsim.lattice import population, request, schedules, simulation, step
+from jaxsim.lattice.choices import each_below
 from jaxsim.lattice.schedules import shuffled
 
 KEY, TIMES = jax.random.key(1), np.arange(6)
@@ -95,7 +96,7 @@ def test_a_remainder_by_floats_is_exact():
     words = random.integers(2**32, size=len(counts))
     whole = words - words % counts
     for each in (words, whole, (whole - 1) % 2**32, 0 * words, 0 * words + 2**32 - 1):
-        found = jax.jit(choices.each_below)(each.astype(np.uint32), counts.astype(np.int32))
+        found = jax.jit(each_below)(each.astype(np.uint32), counts.astype(np.int32))
         assert_array_equal(found, each % counts)
 
 
