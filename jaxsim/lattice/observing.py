@@ -11,7 +11,9 @@ from jaxsim.backend.control import choose
 from jaxsim.lattice.state import Numbers, World, kinds_at_sites, laps_table
 from jaxsim.lattice.step import Engine, counts_of
 from jaxsim.model.errors import ModelError
-from jaxsim.model.lattice.grid import AXES, coordinates, periodic_axes
+from jaxsim.model.lattice.definition import Program
+from jaxsim.model.lattice.grid import AXES, coordinates
+from jaxsim.model.lattice.rules import Divide
 from jaxsim.model.values import Named, guarded
 from jaxsim.results.names import UPTAKE
 
@@ -62,25 +64,33 @@ class Snapshot:
         `id`, `parent` and `kind` are -1 in a spare entry. `x`, `y`, `z` and the attributes are NaN
         there, as `jnp.nanmean` expects. "alive" and each kind's name give masks.
         """
-        program, columns = self._program, _columns(self._engine, self._world)
-        alive, site = columns["kind"] > 0, columns.pop("site")
-        positions = zip(AXES, coordinates(program.grid, site), strict=False)
-        found = {k: jnp.where(alive, v.astype(self._engine.dtype), jnp.nan) for k, v in positions}
-        found |= {kind: columns["kind"] == program.code(kind) for kind in program.kinds}
-        named = ("id", "parent", "kind", *program.attributes)
-        return Named("column", {"alive": alive} | found | {name: columns[name] for name in named})
+        program, columns = self._program, _columns(self._engine, self._world, unwrapped=False)
+        masks = {kind: columns["kind"] == program.code(kind) for kind in program.kinds}
+        return Named("column", {"alive": columns["kind"] > 0} | masks | columns)
 
 
 def missing(like: Any) -> jax.Array:
     return jnp.asarray(jnp.nan if jnp.issubdtype(like.dtype, jnp.floating) else -1, like.dtype)
 
 
-def _columns(engine: Engine, world: World) -> dict[str, jax.Array]:
+def saved_columns(program: Program) -> tuple[str, ...]:
+    """Those of the agents that a run keeps. Where nothing divides, no agent has a parent."""
+    divides = any(isinstance(rule, Divide) for rule in program.rules)
+    axes = AXES[: len(program.grid.shape)]
+    return ("id", *["parent"] * divides, "kind", *axes, *program.attributes)
+
+
+def _columns(engine: Engine, world: World, unwrapped: bool) -> dict[str, jax.Array]:
     """The table of agents, with nothing in the slots that are not used."""
     room, program = engine.form.capacity, engine.program
-    laps = map(laps_table, periodic_axes(program.grid) if engine.tracks else ())
-    names = ("id", "parent", "kind", "site", *laps, *program.attributes)
-    columns = {name: world.tables[name][:room] for name in names}
+    tables = {name: table[:room] for name, table in world.tables.items()}
+    columns = {}
+    for axis, here in enumerate(coordinates(program.grid, tables["site"])):
+        laps = tables.get(laps_table(axis), 0)
+        columns[AXES[axis]] = (
+            here + laps * program.grid.shape[axis] if unwrapped else here.astype(engine.dtype)
+        )
+    columns |= {name: tables[name] for name in ("id", "parent", "kind", *program.attributes)}
     used = jnp.arange(room, dtype=jnp.int32) < world.size
     return {name: jnp.where(used, each, missing(each)) for name, each in columns.items()}
 
@@ -112,6 +122,7 @@ def record(engine: Engine, grids: bool, numbers: Numbers, world: World) -> dict[
         seen["grids"] = snapshot.grid.astype(jnp.int8)
         seen["reals"] |= snapshot.fields
     if engine.tracks:
-        seen["agents"] = columns = _columns(engine, world)
+        columns = _columns(engine, world, unwrapped=True)
         columns["kind"] = columns["kind"].astype(jnp.int8)
+        seen["agents"] = {name: columns[name] for name in saved_columns(program)}
     return choose(world.status == 0, seen, jax.tree.map(missing, seen))

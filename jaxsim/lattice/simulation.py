@@ -28,17 +28,17 @@ from jaxsim.lattice.choices import Draws
 from jaxsim.lattice.continuous import MOST_OFFERS
 from jaxsim.lattice.fields import MOST_SUBSTEPS
 from jaxsim.lattice.loop import Ending, Replicates, Shared
-from jaxsim.lattice.observing import summaries
+from jaxsim.lattice.observing import saved_columns, summaries
 from jaxsim.lattice.population import MOST_IN_SINGLE
 from jaxsim.lattice.request import Request, read_request
-from jaxsim.lattice.state import Form, Numbers, laps_table
+from jaxsim.lattice.state import Form, Numbers
 from jaxsim.lattice.step import INVARIANTS, Engine, start, takes_turns_at_once
 from jaxsim.lattice.threads import Threads, can_be_threads, threads_should_win
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.errors import Argument, Message, ModelError, PythonOnly, SimulationError
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, Program, Stage
-from jaxsim.model.lattice.grid import Grid, periodic_axes, site_count
+from jaxsim.model.lattice.grid import Grid, site_count
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import label
 from jaxsim.model.values import PyTree, is_traced
@@ -104,8 +104,7 @@ def reader_for(program: Program, saving: SaveOptions) -> LatticeReader:
     if saving.save == "agents":
         for name in program.attributes.keys() & set(RESERVED_COLUMNS):
             raise ModelError(f"the table of agents has a column {name!r}; rename that attribute")
-        laps = map(laps_table, periodic_axes(program.grid))
-        agents = ("id", "parent", "kind", "site", *laps, *program.attributes)
+        agents = saved_columns(program)
     return LatticeReader(
         program.kinds,
         tuple(column for column, kind in enumerate(program.kinds) if kind in chosen),

@@ -1,7 +1,7 @@
 """The agents of a lattice run, as tables and as the variables of a dataset.
 
 A result holds each column as `(replicates, times, slots)`. At each output the agents fill the first
-slots in the order of their ids, and the rest have -1 or NaN.
+slots in the order of their ids, and the rest have -1 or NaN. Positions are unwrapped.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxsim.model.errors import Argument, ModelError
-from jaxsim.model.lattice.grid import AXES, Grid
+from jaxsim.model.lattice.grid import AXES, Grid, periodic_axes
 from jaxsim.results import host
 from jaxsim.results.base import Ensemble
 from jaxsim.results.names import AGENTS
@@ -34,8 +34,7 @@ def _columns(run: Ensemble) -> dict[str, np.ndarray]:
 
 def trimmed(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """A run's arrays, without the slots that no replicate has used."""
-    ids = arrays[AGENTS + "id"]
-    used = max(int((ids >= 0).any((0, 1)).sum()), 1)
+    used = max(int((arrays[AGENTS + "kind"].max((0, 1)) > 0).sum()), 1)
     return {k: v[..., :used] if k.startswith(AGENTS) else v for k, v in arrays.items()}
 
 
@@ -45,30 +44,24 @@ def agent_table(run: Ensemble, unwrap: bool = False, in_space: bool = False) -> 
     host.require_one_run(run)
     if not (columns := _columns(run)):
         raise ModelError("the agents were not kept; simulate with ", Argument("save", "agents"))
-    grid, alive = grid_of(run), columns["id"] >= 0
+    grid, alive = grid_of(run), columns["kind"] > 0
     counts, everyone = alive.sum(2), alive.all()
-    rows = {name: each.ravel() if everyone else each[alive] for name, each in columns.items()}
-    positions, rest = list[np.ndarray](), rows["site"]
-    for axis, side in reversed([*enumerate(grid.shape)]):
-        rest, here = np.divmod(rest, np.int32(side)) if axis else (rest, rest)
-        laps = rows.get(f"laps.{axis}") if unwrap else None
-        positions.insert(0, here if laps is None else here + laps.astype(np.int64) * side)
+    rows = {name: each.flatten() if everyone else each[alive] for name, each in columns.items()}
+    positions = [rows.pop(axis) for axis in AXES[: len(grid.shape)]]
+    for axis in () if unwrap else periodic_axes(grid):
+        positions[axis] = positions[axis] % grid.shape[axis]
     if in_space and grid.neighborhood == "hexagonal":
         positions = [*grid.centers(np.stack(positions, -1)).T]
     table = {
         "replicate": np.repeat(host.row_numbers(run), counts.sum(1)),
         "time": np.repeat(np.tile(host.host_times(run), len(counts)), counts.ravel()),
         "id": rows["id"],
-        "parent": rows["parent"],
+        "parent": rows["parent"] if "parent" in rows else np.full_like(rows["id"], -1),
         "kind": pandas.Categorical.from_codes(rows["kind"] - 1, pandas.Index(run._model.species)),
         **dict(zip(AXES, positions, strict=False)),
         **{name: rows[name] for name in run._model.attributes},
     }
-    # Copied, since some columns are views of the result's own arrays, which cannot be written.
-    return pandas.DataFrame(
-        {k: np.array(v) if k in rows and k != "kind" and everyone else v for k, v in table.items()},
-        copy=False,
-    )
+    return pandas.DataFrame(table, copy=False)
 
 
 def agent_variables(run: Ensemble) -> dict[str, Any]:
