@@ -17,7 +17,7 @@ from pathlib import Path
 
 import jax
 from matplotlib import pyplot
-from PIL import Image
+from PIL import Image, ImageSequence
 
 DOCS = Path(__file__).resolve().parent
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n!\[[^\]]*\]\(([^)]+)\))?", re.M | re.S)
@@ -32,6 +32,15 @@ def save(path: Path) -> None:
     figure.savefig(drawn, dpi=min(DPI, WIDEST / figure.get_figwidth()), bbox_inches="tight")
     image = Image.open(drawn).convert("RGB").quantize(COLOURS, Image.Quantize.MAXCOVERAGE)
     image.save(path, optimize=True)
+    print(f"{path.name}: {path.stat().st_size / 1000:.0f} kB")
+
+
+def save_animation(made: Path, path: Path) -> None:
+    """With one small palette for all frames, so that the file holds only what changes."""
+    frames = [frame.convert("RGB") for frame in ImageSequence.Iterator(Image.open(made))]
+    palette = frames[-1].quantize(COLOURS // 2, Image.Quantize.MAXCOVERAGE)
+    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    first.save(path, save_all=True, append_images=rest, duration=200, loop=0, optimize=True)
     print(f"{path.name}: {path.stat().st_size / 1000:.0f} kB")
 
 
@@ -60,7 +69,7 @@ def draw(page: Path) -> None:
         for code, picture in blocks:
             exec(code, names)
             if picture.endswith(".gif"):
-                shutil.copy(Path(picture).name, page.parent / picture)
+                save_animation(Path(Path(picture).name), page.parent / picture)
             elif picture:
                 save(page.parent / picture)
             pyplot.close("all")

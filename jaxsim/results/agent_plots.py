@@ -98,7 +98,9 @@ def plot_lineage(run: Ensemble, ids: Any, replicate: int) -> "Figure":
     figure, axes = plt.subplots(figsize=(7, 5), layout="constrained")
     width = float(np.clip(150 / max(len(rows), 1), 0.3, 2))
     axes.add_collection(LineCollection(births, colors="0.6", linewidths=width / 2))
-    axes.add_collection(LineCollection(lives, colors=colors[steps], linewidths=width))
+    axes.add_collection(
+        LineCollection(lives, colors=colors[steps], linewidths=width, capstyle="round")
+    )
     axes.scatter(points[last, 0], points[last, 1], s=4 * width**2, c=colors[last], zorder=3)
     axes.set(xlabel="time", ylabel=f"{len(rows):,} agents", yticks=[])
     axes.invert_yaxis()
