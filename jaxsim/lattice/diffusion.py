@@ -64,9 +64,13 @@ def by_modes(
     loss = (diffusion * stiffness + decay) * dt
     kept = jnp.where(loss > 0, -jnp.expm1(-loss) / jnp.where(loss > 0, loss, 1), 1)
     new = transform(jnp.exp(-loss) * transform(values) + dt * kept * transform(source), True)
-    # What is left far from a source is rounding, whose false peaks would attract agents.
-    noise = 2 * jnp.finfo(dtype).eps * jnp.abs(new).max()
-    return jnp.where(jnp.abs(new) < noise, 0, new).ravel()
+    return without_noise(new).ravel()
+
+
+def without_noise(values: jax.Array) -> jax.Array:
+    """What is left far from a source is rounding, whose false peaks would attract agents."""
+    noise = 2 * jnp.finfo(values.dtype).eps * jnp.abs(values).max()
+    return jnp.where(jnp.abs(values) < noise, 0, values)
 
 
 def _digits(dtype: Any) -> float:

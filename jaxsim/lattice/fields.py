@@ -20,7 +20,7 @@ from jax import lax
 
 from jaxsim.backend.control import choose
 from jaxsim.backend.hints import one_cpu_kernel
-from jaxsim.lattice.diffusion import Equation, by_modes, most_stiffness, sweeps_for
+from jaxsim.lattice.diffusion import Equation, by_modes, most_stiffness, sweeps_for, without_noise
 from jaxsim.lattice.state import Context, World, get, kinds_at_sites
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import ZERO, Expression
@@ -81,7 +81,9 @@ def spread(context: Context, world: World, audit: bool) -> tuple[World, Any]:
         run = Substeps(context, world, kinds, names, audit).run
         found = one_cpu_kernel(run, if_it_fits=True) if context.form.hinted else run()
         for name in names:
-            fields[name] = jnp.where(found.left > 0, jnp.nan, found.values[name]).ravel()
+            new = found.values[name]
+            new = without_noise(new) if program.fields[name].plain else new
+            fields[name] = jnp.where(found.left > 0, jnp.nan, new).ravel()
         taken |= {name: taken[name] + amount for name, amount in found.taken.items()}
         balanced &= found.balanced
     return world._replace(fields=fields, taken=taken), balanced

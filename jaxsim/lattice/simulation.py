@@ -1,6 +1,7 @@
 """`simulate` for a lattice: give the driver a job, and make a `LatticeResult` of what is saved."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -146,6 +147,7 @@ def simulate_lattice(
 ) -> LatticeResult:
     reader = reader_for(request.program, saving)
     with on_host_if_asked(), arithmetic(request.dtype):
+        shapes = _shapes_of_summaries(request)
         kept, capacity = _run(request, saving, reader, audit, throw, progress)
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
@@ -166,6 +168,8 @@ def simulate_lattice(
         warn_of_rates_met(request.program, kept.rows.final)
         if reader.agents:
             kept = kept._replace(rows=kept.rows._replace(arrays=trimmed(kept.rows.arrays)))
+    names = ModelNames.of(model)
+    arrays = names.arrays.union(name for name, shape in shapes.items() if shape)
     return LatticeResult(
         times=request.times,
         key=request.key,
@@ -176,7 +180,7 @@ def simulate_lattice(
         _initial=request.initial,
         _pending={},
         _doses=(),
-        _model=ModelNames.of(model),
+        _model=replace(names, arrays=arrays),
         _batched=request.varied,
         **result_fields(kept, saving, reader, request.times),
     )
@@ -195,7 +199,7 @@ def _run(
     tracks = bool(reader.agents)
     sites, width = site_count(program.grid), np.dtype(request.dtype).itemsize
     reals = sum(map(np.size, program.state.values())) + grids * sites * len(program.fields)
-    reals += _size_of_summaries(request) + len(program.fields)
+    reals += sum(map(math.prod, _shapes_of_summaries(request).values())) + len(program.fields)
     fixed_bytes = 4 * (len(program.kinds) + len(program.rules) + 4) + grids * sites + width * reals
     inputs = Chunk(None, None, np.int32(replicates.start), np.int32(len(replicates)), ())
     shared, key = Shared(request.outputs), jax.random.key_data(request.key)
@@ -242,17 +246,19 @@ def _self_test() -> np.ndarray:
     return np.asarray(simulate_lattice(model, request, saving, False, True, None).grids)
 
 
-def _size_of_summaries(request: Request) -> int:
-    """How many numbers the model's `observe` gives at an output."""
+def _shapes_of_summaries(request: Request) -> dict[str, tuple[int, ...]]:
+    """What the model's `observe` gives at an output."""
     if not request.program.observe:
-        return 0
+        return {}
     numbers = Chunk(None, request.numbers, 0, 1, request.batched).map_rows(lambda leaf: leaf[0])
     leaves, structure = jax.tree.flatten(jax.eval_shape(lambda same: same, numbers))
-    return _summaries_size(request.program, request.dtype, tuple(leaves), structure)
+    return _traced_shapes(request.program, request.dtype, tuple(leaves), structure)
 
 
 @functools.lru_cache(maxsize=32)
-def _summaries_size(program: Program, dtype: str, leaves: Any, structure: Any) -> int:
+def _traced_shapes(
+    program: Program, dtype: str, leaves: Any, structure: Any
+) -> dict[str, tuple[int, ...]]:
     def observed(capacity: int, numbers: Numbers) -> dict[str, jax.Array]:
         engine, key = Engine(program, Form(capacity, parallel=False), dtype), jnp.uint32(0)
         return summaries(engine, numbers, start(engine, numbers, Draws((key, key))))
@@ -264,7 +270,7 @@ def _summaries_size(program: Program, dtype: str, leaves: Any, structure: Any) -
             f"observe[{name!r}] has an entry for each agent; reduce over them, or use ",
             Argument("save", "agents"),
         )
-    return sum(each.size for each in one.values())
+    return {name: each.shape for name, each in one.items()}
 
 
 def describe_fault(request: Request, ending: Ending, capacity: int) -> str:

@@ -108,7 +108,12 @@ def from_dataset(dataset: "xarray.Dataset") -> Result | LatticeResult | Solution
         return _solution(dataset, model, common | {"_initial": initial})
     common |= _sampled(dataset)
     if model.is_lattice:
-        model = dataclasses.replace(model, lattice_rules=tuple(json.loads(attributes["rules"])))
+        kept = with_role(dataset, "path", "moments")
+        model = dataclasses.replace(
+            model,
+            lattice_rules=tuple(json.loads(attributes["rules"])),
+            arrays=model.arrays.union(each.attrs["quantity"] for _, each in kept if each.ndim > 2),
+        )
         return LatticeResult(**common, _initial=initial, _pending={}, _model=model)
     return Result(
         **common,

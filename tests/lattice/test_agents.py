@@ -84,6 +84,9 @@ def test_agents_and_summaries_survive_files_and_merging(tmp_path):
     expected = pd.concat([colony().tracks(), colony(range(1024, 2048)).tracks()], ignore_index=True)
     pd.testing.assert_frame_equal(merged.tracks(), expected)
     assert merged.names == colony().names
+    for run in (merged, colony()):
+        with pytest.raises(js.ModelError, match="'profile' is an array"):
+            run.plot("profile")
     assert_array_equal(merged["profile"][:1024], colony()["profile"])
 
 
