@@ -14,7 +14,6 @@ import jaxsim as js
 from jaxsim import lattice as lt
 
 SIDE, AGENTS = 128, 128 * 128 // 2
-KEY = jax.random.key(0)
 
 
 def walk(side, agents, schedule="shuffle"):
@@ -25,10 +24,10 @@ def walk(side, agents, schedule="shuffle"):
 
 def jaxsim_walk(side, agents, schedule="shuffle"):
     model = walk(side, agents, schedule)
-    replicates, steps = 8 if jax.default_backend() == "cpu" else 1024, 4_000_000 // agents
+    replicates, steps = 4 if jax.default_backend() == "cpu" else 1024, 4_000_000 // agents
 
     def simulate(steps):
-        run = js.simulate(model, [steps], key=KEY, replicates=replicates)
+        run = js.simulate(model, [steps], key=jax.random.key(0), replicates=replicates)
         return np.asarray(run.events).sum(dtype=np.int64)
 
     first_call = timed(simulate, 1)[0]
@@ -47,10 +46,10 @@ def field_steps(sides):
         cells = np.random.default_rng(0).random((side, side)) < 0.1
         fields = {"c": lt.Field(diffusion=2, **law)}
         model = lt.Model(lt.Grid((side, side)), {"cell": cells}, fields=fields)
-        steps = max(2**23 // side**2, 4)
+        steps = max(2**22 // side**2, 4)
 
         def simulate(steps):
-            return js.simulate(model, [steps], key=KEY).status.block_until_ready()
+            return js.simulate(model, [steps], key=jax.random.key(0)).status.block_until_ready()
 
         simulate(0)
         start, whole = (best_of(simulate, each, repeats=2)[0] for each in (0, steps))
@@ -64,9 +63,11 @@ def saving():
     model, times = walk(SIDE, AGENTS), np.arange(101)
 
     def simulate(save):
-        return jax.block_until_ready(js.simulate(model, times, key=KEY, replicates=8, save=save))
+        return jax.block_until_ready(
+            js.simulate(model, times, key=jax.random.key(0), replicates=8, save=save)
+        )
 
-    seconds = {save: best_of(simulate, save, repeats=4)[0] for save in ("grids", "agents")}
+    seconds = {save: best_of(simulate, save, repeats=3)[0] for save in ("grids", "agents")}
     return seconds | {"table": best_of(simulate("agents").tracks)[0]}
 
 
@@ -92,8 +93,8 @@ def numba_walk():
                     hops += 1
         return hops
 
-    seconds, hops = best_of(simulate, 4000, np.random.default_rng(0))
-    return {"rate": 4000 * AGENTS / seconds, "hops": hops / (4000 * AGENTS)}
+    seconds, hops = best_of(simulate, 2000, np.random.default_rng(0))
+    return {"rate": 2000 * AGENTS / seconds, "hops": hops / (2000 * AGENTS)}
 
 
 def numba_continuous():
@@ -116,8 +117,8 @@ def numba_continuous():
             time += generator.standard_exponential() / AGENTS
         return hops
 
-    seconds, hops = best_of(simulate, 4000, np.random.default_rng(0))
-    return {"rate": 4000 * AGENTS / seconds, "hops": hops / (4000 * AGENTS)}
+    seconds, hops = best_of(simulate, 2000, np.random.default_rng(0))
+    return {"rate": 2000 * AGENTS / seconds, "hops": hops / (2000 * AGENTS)}
 
 
 def mesa_walk():
@@ -145,7 +146,7 @@ def mesa_walk():
 def tumor_immune():
     model = js.load("tumor_immune")
     times = np.arange(101) * model.dt
-    seconds, run = timed(js.simulate, model, times, key=KEY, replicates=100)
+    seconds, run = timed(js.simulate, model, times, key=jax.random.key(0), replicates=50)
     agents = sum(float(run.mean(kind).mean()) for kind in run.kinds)
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, agents
 
@@ -190,7 +191,7 @@ def main():
     )
     seconds, gigabytes, agents = benchmark.measure(tumor_immune, cores=2)
     print(
-        f"100 tumour-immune replicates of 100 steps, with {agents:,.0f} agents on average, on "
+        f"50 tumour-immune replicates of 100 steps, with {agents:,.0f} agents on average, on "
         f"two cores: {seconds:.0f} s, compiling included, and {gigabytes:.2f} GB at the peak."
     )
 

@@ -16,7 +16,7 @@ result is exact but for rounding, so any step is stable and a steady state stays
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -29,8 +29,6 @@ from jaxsim.model.lattice.fields import links
 from jaxsim.model.lattice.grid import Grid
 
 MOST_SWEEPS = 2048  # in one series
-# A larger plane is swept in windows that stay in a CPU's cache, for as many sweeps as their margin.
-_MOST_CACHED, _WINDOW, _MARGIN = 2**16, 192, 10
 
 
 @functools.lru_cache(maxsize=16)
@@ -114,15 +112,6 @@ def _weights(stiffness: jax.Array, terms: jax.Array) -> tuple[jax.Array, jax.Arr
     return first / first.sum(), second / (2 * second.sum())
 
 
-class Series(NamedTuple):
-    """The last Chebyshev term, its change to the next, and the two sums so far."""
-
-    term: jax.Array
-    change: jax.Array
-    end: jax.Array
-    mean: jax.Array
-
-
 class Equation(NamedTuple):
     """The coefficients of one field. `held` has the value beyond an edge, by axis and side."""
 
@@ -130,7 +119,6 @@ class Equation(NamedTuple):
     loss: jax.Array
     source: jax.Array
     held: Mapping[tuple[int, int], jax.Array]
-    corner: Sequence[Any] = (0, 0, 0)  # where its arrays start, if they are a window on the grid
 
     def _differences(self, grid: Grid, values: jax.Array, held: bool) -> Iterator[Any]:
         """For each link, the neighbour less the site, and where the link leaves the grid."""
@@ -145,10 +133,7 @@ class Equation(NamedTuple):
                     ]
                     there = lax.pad(there, jnp.zeros((), values.dtype), widths)
                     last = 0 if side < 0 else grid.shape[axis] - 1
-                    outside = (
-                        lax.broadcasted_iota(jnp.int32, values.shape, axis)
-                        == last - self.corner[axis]
-                    )
+                    outside = lax.broadcasted_iota(jnp.int32, grid.shape, axis) == last
                     # At a corner a held value wins, and then a wall.
                     if (axis, side) in self.held:
                         beyond.append((2, outside, self.held[axis, side] if held else 0))
@@ -180,9 +165,7 @@ class Equation(NamedTuple):
         steps, weight = links(grid)
         return 2 * len(steps) * weight * self.diffusion + self.loss.max()
 
-    def advance(
-        self, grid: Grid, values: jax.Array, h: jax.Array, on_cpu: bool
-    ) -> tuple[jax.Array, jax.Array]:
+    def advance(self, grid: Grid, values: jax.Array, h: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The field after `h`, and its mean meanwhile."""
         stiffness = jnp.maximum(h * self.norm(grid), 1)
         terms = jnp.nan_to_num(sweeps_for(stiffness, values.dtype), nan=1, posinf=1)
@@ -190,70 +173,13 @@ class Equation(NamedTuple):
         first, second = _weights(stiffness, terms)
 
         # In Reinsch's form, which keeps the slow modes' digits: `change` is T(n + 1) - T(n).
-        def sweeps(equation: Equation, start: Any, stop: jax.Array, series: Series) -> Series:
-            def sweep(index: jax.Array, series: Series) -> Series:
-                term = series.term + series.change
-                scale = jnp.where(index > 0, 4, 2) * h / stiffness
-                return Series(
-                    term,
-                    series.change + scale * equation._linear(grid, term),
-                    series.end + get(first, index) * term,
-                    series.mean + get(second, index) * term,
-                )
+        def sweep(index: jax.Array, loop: Any) -> Any:
+            term, change, end, mean = loop
+            term += change
+            change += jnp.where(index > 0, 4, 2) * h / stiffness * self._linear(grid, term)
+            return term, change, end + get(first, index) * term, mean + get(second, index) * term
 
-            return lax.fori_loop(jnp.int32(start), stop, sweep, series)
-
-        series = Series(h * self.slope(grid, values), *[jnp.zeros_like(values)] * 3)
-        if on_cpu and values.ndim == 2 and values.size > _MOST_CACHED:
-            series = _in_windows(self, grid, sweeps, terms, series)
-        else:
-            series = sweeps(self, 0, terms, series)
-        return values + series.end, values + series.mean
-
-
-def _in_windows(
-    equation: Equation, grid: Grid, sweeps: Callable[..., Series], terms: jax.Array, series: Series
-) -> Series:
-    """The same sweeps, a few at a time on one window after another, so that memory is read less.
-
-    Each sweep spoils one more site from a window's rim, and its margin is thrown away.
-    """
-    counts = [math.ceil(side / (_WINDOW - 2 * _MARGIN)) for side in grid.shape]
-    inner = [math.ceil(side / count) for side, count in zip(grid.shape, counts, strict=True)]
-    outer = [side + 2 * _MARGIN for side in inner]
-
-    def framed(values: jax.Array) -> jax.Array:
-        for axis, edge in enumerate(grid.boundary):
-            widths = [(_MARGIN, _MARGIN) if each == axis else (0, 0) for each in range(2)]
-            values = jnp.pad(values, widths, "wrap" if edge == "periodic" else "constant")
-        return values
-
-    loss = framed(equation.loss) if equation.loss.ndim else None
-
-    def one_round(number: jax.Array, before: Series) -> Series:
-        term, change = framed(before.term), framed(before.change)
-        start, stop = number * _MARGIN, jnp.minimum((number + 1) * _MARGIN, terms)
-
-        def window(index: jax.Array, whole: Series) -> Series:
-            wanted = [index // counts[1] * inner[0], index % counts[1] * inner[1]]
-            at = [jnp.minimum(wanted[axis], grid.shape[axis] - inner[axis]) for axis in range(2)]
-            own = equation._replace(
-                loss=equation.loss if loss is None else lax.dynamic_slice(loss, at, outer),
-                corner=[each - _MARGIN for each in at],
-            )
-            parts = [lax.dynamic_slice(each, at, outer) for each in (term, change)]
-            found = sweeps(own, start, stop, Series(*parts, *[jnp.zeros_like(parts[0])] * 2))
-            found = Series(*(each[_MARGIN:-_MARGIN, _MARGIN:-_MARGIN] for each in found))
-            # The last window of an axis overlaps the one before, whose sums are already added.
-            rows, columns = (lax.broadcasted_iota(jnp.int32, inner, a) + at[a] for a in range(2))
-            new = (rows >= wanted[0]) & (columns >= wanted[1])
-            sums = (
-                lax.dynamic_slice(old, at, inner) + jnp.where(new, added, 0)
-                for old, added in zip(whole[2:], found[2:], strict=True)
-            )
-            pairs = zip(whole, (*found[:2], *sums), strict=True)
-            return Series(*(lax.dynamic_update_slice(old, part, at) for old, part in pairs))
-
-        return lax.fori_loop(jnp.int32(0), jnp.int32(math.prod(counts)), window, before)
-
-    return lax.fori_loop(jnp.int32(0), (terms + _MARGIN - 1) // _MARGIN, one_round, series)
+        zero = jnp.zeros_like(values)
+        start = h * self.slope(grid, values), zero, zero, zero
+        _, _, end, mean = lax.fori_loop(jnp.int32(0), terms, sweep, start)
+        return values + end, values + mean

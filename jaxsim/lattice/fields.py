@@ -170,7 +170,7 @@ class Substeps:
         ends, means = {}, {}
         for name, values in start.items():
             least = jnp.minimum(values.min(), 0) if self.laws[name].plain else 0
-            found = equations[name][0].advance(self.grid, values, h, not self.context.form.parallel)
+            found = equations[name][0].advance(self.grid, values, h)
             ends[name], means[name] = (jnp.maximum(each, least) for each in found)
         return [ends, means]
 

@@ -31,6 +31,7 @@ from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, Stage
 
 _BLOCK = 256
+MOST_CACHED = 2**14  # agents, whose tables about fill the second cache of a CPU core
 # A plan is a target and, above its bits, the rule's number: one result, since a CPU's vector loop
 # has only one, and would draw again for a second.
 _SITE_BITS, _NO_RULE, _INVALID = 25, 62, 63
@@ -93,6 +94,8 @@ def hop(
         here = one_cpu_kernel(lambda: get(tables["site"], slots))
         plans = one_cpu_kernel(lambda: jax.vmap(plan)(turns, slots, here))
         targets, rules = plans & ((1 << _SITE_BITS) - 1), plans >> _SITE_BITS
+        if context.form.capacity > MOST_CACHED:
+            targets = fetched(tables["cells"], here, targets)
 
         def turn(within: jax.Array, inner: Any) -> Any:
             tables, there = inner
@@ -138,7 +141,8 @@ def hop_in_time(
     grid, size = context.program.grid, len(offers.wait)
     laps = laps_in(tables)
 
-    def plan(slot: jax.Array, u: jax.Array, v: jax.Array, bound: jax.Array) -> jax.Array:
+    def plan(slot: jax.Array, uniforms: list[jax.Array], bound: jax.Array) -> jax.Array:
+        u, v = uniforms
         agent = Agent(context, tables, slot)
         choice = _choice(context, stage, agent, u, bound)
         found = jnp.int32(_NO_RULE << _SITE_BITS)
@@ -149,7 +153,7 @@ def hop_in_time(
             found = jnp.where(fires & possible, direction + (number << _SITE_BITS), found)
         return found
 
-    plans = one_cpu_kernel(lambda: jax.vmap(plan)(offers.slot, *offers.uniforms, offers.bound))
+    plans = one_cpu_kernel(lambda: jax.vmap(plan)(offers.slot, offers.uniforms, offers.bound))
 
     def looked(tables: Tables, within: Any) -> Any:
         slot = entry(offers.slot, within)
@@ -184,6 +188,16 @@ def _choice(
     applies = [len(program.kinds) == 1 or agent._kind == program.code(r.kind) for r in stage.turns]
     duration = float(program.dt) / stage.repeat
     return choose_rule(context, stage.turns, applies, [[agent]] * len(applies), duration, u, bound)
+
+
+def fetched(cells: jax.Array, sites: jax.Array, targets: jax.Array) -> jax.Array:
+    """`targets`, after a block's cells are read at once, so that its turns find them cached."""
+
+    def read() -> jax.Array:
+        # No cell holds so much, but XLA cannot tell, and so keeps the reads.
+        return jnp.where(get(cells, sites) & get(cells, targets) == 2**31 - 1, 0, targets)
+
+    return one_cpu_kernel(read)
 
 
 def _if_empty(cell: jax.Array) -> jax.Array:

@@ -23,7 +23,7 @@ from jaxsim.backend.control import anywhere, repeat
 from jaxsim.backend.hints import inline, one_cpu_kernel
 from jaxsim.lattice.advice import MOST_IN_A_TURN, is_watched
 from jaxsim.lattice.choices import ORDER, TURNS, Draws, below, each_below
-from jaxsim.lattice.hops import hop, only_hops
+from jaxsim.lattice.hops import MOST_CACHED, hop, only_hops
 from jaxsim.lattice.state import (
     DROPPING,
     Agent,
@@ -49,7 +49,6 @@ from jaxsim.model.values import PyTree
 _DOUBLINGS = 7
 _SHUFFLED_AT_ONCE, _UNROLLED = 256, 4
 UNCLAIMED = 2**31 - 1
-_MOST_CACHED = 2**14  # agents, whose tables about fill the second cache of a CPU core
 
 
 class TurnOrder(NamedTuple):
@@ -323,7 +322,7 @@ class Turns:
             # Kept apart, or the bits would be drawn again, in scalar code, for the targets.
             slots, bits, targets = self._prepare(turns, tables, one_cpu_kernel)
             shuffles = self.stage.schedule == "shuffle" and targets is not None
-            if form.capacity > _MOST_CACHED and shuffles:
+            if form.capacity > MOST_CACHED and shuffles:
                 return slots, bits, _fetched(tables, slots[0], targets)
             return slots, bits, targets
 

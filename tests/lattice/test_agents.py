@@ -141,13 +141,14 @@ def test_a_swap_exchanges_two_agents_and_a_function_reads_each_direction():
         },
     )
     stepper = lt.Stepper(model, key=KEY)
-    # The weights to the left and right are 3 and 1; then 1 and 0; then 3 and 1; and then 0 and 0.
+    # The weights to the left and right are 3 and 1; then 1 and 0; and then 3 and 1 again.
     for uniform, grid in [(0.76, [3, 2, 1, 0]), (0.99, [3, 1, 2, 0]), (0.74, [1, 3, 2, 0])]:
         stepper.set_draw(agent=0, direction=uniform)
         assert stepper.step()["outcome"].tolist() == ["done"]
         assert stepper.grid.tolist() == grid and stepper.observed["where"] == grid.index(1)
     assert stepper.agents["position"].tolist() == [(0,), (2,), (1,)]
     assert stepper.agents["mark"].tolist() == [5, 6, 7]
+    # At the far end they are 1 for the neighbour and 1 for the food beyond the wall.
     held = lt.Stepper(model, key=KEY, initial={"a": [3]})
     held.set_draw(agent=0, direction=0.51)
     assert held.step()["target"].tolist() == ["wall"]

@@ -11,7 +11,7 @@ from statistical import assert_mean, assert_poisson
 
 import jaxsim as js
 from jaxsim import lattice as lt
-from jaxsim.lattice import bounds, request, simulation, stepper
+from jaxsim.lattice import bounds, hops, request, simulation, stepper
 
 KEY = jax.random.key(0)
 
@@ -38,6 +38,7 @@ def test_a_rate_is_a_true_rate():
 @pytest.mark.in_ci("continuous")
 def test_quick_hops_take_the_path_of_the_trace(schedule, monkeypatch):
     monkeypatch.setattr(stepper, "_FIRST_EVENTS", 64)
+    monkeypatch.setattr(hops, "MOST_CACHED", 8)
     model = model_of(
         lt.Grid((7, 6), boundary=("periodic", "wall"), obstacles=[(1, 1)]),
         {"a": 12, "b": 8, "c": 2},
@@ -84,15 +85,14 @@ RELAY = model_of(
     {"a": [0], "b": [1], "c": 0, "d": [2]},
     lt.Change("d", "c", rate=2),
     lt.Interact("a", "b", rate=contact, result=("a", None), name="kill"),
-    lt.Interact("a", "a", rate=1),
+    dt=0.5,
 )
 
 
 @pytest.mark.exhaustive
 def test_a_bound_follows_a_rate_that_reads_two_sites_away():
     alive = np.exp(-1.5) + 2 * (np.exp(-1.5) - np.exp(-10.5)) / 18
-    model = model_of(RELAY.grid, RELAY.initial, *RELAY.phases[0].rules, dt=0.5)
-    assert_mean(js.simulate(model, [0.5], key=KEY, replicates=40_000)["b"], alive)
+    assert_mean(js.simulate(RELAY, [0.5], key=KEY, replicates=40_000)["b"], alive)
 
 
 @pytest.mark.exhaustive

@@ -162,7 +162,7 @@ def test_a_path_depends_on_nothing_but_its_key_and_number(monkeypatch):
     assert_array_equal(jax.jit(lambda p: grids(params={"p": p}))(0.9), expected)
     assert_array_equal(grids(initial={"cell": np.tile([2, 9], 20)})[::2], expected[::2])
     monkeypatch.setattr(request, "_FEWEST_SLOTS", 8)
-    monkeypatch.setattr(schedules, "_MOST_CACHED", 8)
+    monkeypatch.setattr(schedules, "MOST_CACHED", 8)
     assert_array_equal(grids(), expected)
     stepper = lt.Stepper(GROWTH, key=KEY, replicate=7)
     turns = [stepper.step() for _ in range(5)]

@@ -121,22 +121,6 @@ def test_a_long_grid_is_summed_as_a_series_that_agrees_with_its_modes(monkeypatc
     assert_allclose(series, run()[1], atol=1e-5)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("edges", [("wall", "periodic"), ("periodic", "absorbing")])
-@pytest.mark.in_ci("edges0")
-def test_windows_give_what_whole_sweeps_do(edges, monkeypatch):
-    monkeypatch.setattr(diffusion, "_MOST_CACHED", 0)
-    monkeypatch.setattr(diffusion, "_WINDOW", 32)
-    grid = lt.Grid((31, 29), boundary=edges, neighborhood="hexagonal")
-    values, loss = jax.random.uniform(KEY, (2, *grid.shape))
-    held = {(0, 1): 2.0} if edges[0] == "wall" else {}
-    equation = diffusion.Equation(np.float32(9), loss, values**2, held)
-    advance = jax.jit(
-        lambda on_cpu: equation.advance(grid, values, np.float32(1), on_cpu), static_argnums=0
-    )
-    assert_allclose(advance(True), advance(False), atol=2e-5)
-
-
 @pytest.mark.exhaustive
 def test_the_audit_finds_a_leak(monkeypatch):
     right = diffusion.Equation.advance
