@@ -2,9 +2,9 @@
 
 python docs/figures.py [PAGE ...]
 
-A picture that directly follows a `python` block is the last figure that the block drew. A page's
-blocks run in order, in an empty folder with the SBML files of docs/, up to its last picture. The
-chart of speeds is drawn from the first table of its page.
+A picture that directly follows a `python` block is the last figure that the block drew, or the GIF
+of that name that it wrote. A page's blocks run in order, in an empty folder with the SBML files of
+docs/, up to its last picture. The chart of speeds is drawn from the first table of its page.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import jax
 from matplotlib import pyplot
-from PIL import Image
+from PIL import Image, ImageSequence
 
 DOCS = Path(__file__).resolve().parent
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n!\[[^\]]*\]\(([^)]+)\))?", re.M | re.S)
@@ -32,6 +32,15 @@ def save(path: Path) -> None:
     figure.savefig(drawn, dpi=min(DPI, WIDEST / figure.get_figwidth()), bbox_inches="tight")
     image = Image.open(drawn).convert("RGB").quantize(COLOURS, Image.Quantize.MAXCOVERAGE)
     image.save(path, optimize=True)
+    print(f"{path.name}: {path.stat().st_size / 1000:.0f} kB")
+
+
+def save_animation(made: Path, path: Path) -> None:
+    """With one small palette for all frames, so that the file holds only what changes."""
+    frames = [frame.convert("RGB") for frame in ImageSequence.Iterator(Image.open(made))]
+    palette = frames[-1].quantize(COLOURS // 2, Image.Quantize.MAXCOVERAGE)
+    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    first.save(path, save_all=True, append_images=rest, duration=200, loop=0, optimize=True)
     print(f"{path.name}: {path.stat().st_size / 1000:.0f} kB")
 
 
@@ -59,7 +68,9 @@ def draw(page: Path) -> None:
             shutil.copy(model, folder)
         for code, picture in blocks:
             exec(code, names)
-            if picture:
+            if picture.endswith(".gif"):
+                save_animation(Path(Path(picture).name), page.parent / picture)
+            elif picture:
                 save(page.parent / picture)
             pyplot.close("all")
     jax.config.update("jax_enable_x64", False)  # A page may have set it.

@@ -12,13 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.ensemble.keys import Words, double_uniform, pack, threefry, unpack
+from jaxsim.backend.hints import Stage, inline
+from jaxsim.ensemble.keys import Words, double_uniform, threefry, words_once
 from jaxsim.lattice.state import Context, Site
 from jaxsim.model.errors import ModelError
 from jaxsim.model.lattice.definition import SUM_ROUNDING
-from jaxsim.model.lattice.rules import MOST_REPEATS, Rule, label, probability
+from jaxsim.model.lattice.grid import Grid
+from jaxsim.model.lattice.rules import MOST_REPEATS, Rule, is_pairwise, label, probability, recurs
 
 TURNS, ORDER, INFLUX = 0, 2, 3  # streams; double precision takes two for a turn
+WAITS, GROUPS = 3, 7  # those of a continuous phase, which draws no influx of its own
 ANY = -1
 
 
@@ -47,13 +50,17 @@ class Draws(NamedTuple):
     def words(self, stream: int, numbers: jax.Array) -> Words:
         return threefry(self.key, (numbers.astype(jnp.uint32), np.uint32(stream)))
 
-    def bits(self, stream: int, numbers: jax.Array, dtype: Any) -> list[jax.Array]:
-        return [pack(self.words(stream + i, numbers)) for i in range(np.dtype(dtype).itemsize // 4)]
+    def bits(
+        self, stream: int, numbers: jax.Array, dtype: Any, stage: Stage = inline
+    ) -> list[Words]:
+        streams = range(stream, stream + np.dtype(dtype).itemsize // 4)
+        return [words_once(functools.partial(self.words, each, numbers), stage) for each in streams]
 
-    def uniforms(self, bits: list[jax.Array], first: jax.Array, second: Any) -> list[jax.Array]:
+    def uniforms(self, bits: list[Words], first: jax.Array, second: Any) -> list[jax.Array]:
         """The two of one turn: which rule, and which direction."""
-        pairs = [unpack(each) for each in bits]
-        drawn = list(map(double_uniform, pairs) if len(pairs) == 2 else map(_single, pairs[0]))
+        return self.or_forced(two_uniforms(bits), first, second)
+
+    def or_forced(self, drawn: list[jax.Array], first: jax.Array, second: Any) -> list[jax.Array]:
         if (forced := self.forced) is None:
             return drawn
         here = (forced.phase == self.phase) & (
@@ -62,6 +69,10 @@ class Draws(NamedTuple):
         here &= (forced.first == first) & (forced.second == second)
         chosen = [jnp.where(here & (given >= 0), given, -1).max() for given in forced.uniforms.T]
         return [jnp.where(c >= 0, c, own) for c, own in zip(chosen, drawn, strict=True)]
+
+
+def two_uniforms(bits: list[Words]) -> list[jax.Array]:
+    return list(map(double_uniform, bits) if len(bits) == 2 else map(_single, bits[0]))
 
 
 def _single(word: jax.Array) -> jax.Array:
@@ -74,10 +85,25 @@ def below(word: jax.Array, count: jax.Array) -> jax.Array:
     return jax.lax.rem(word, jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
 
 
+def each_below(words: jax.Array, counts: jax.Array) -> jax.Array:
+    """`below`, for counts from 1 to 2^29, by arithmetic that a CPU has for vectors.
+
+    A quotient in floats, made a little too small, leaves a remainder that fits in 31 bits. A second
+    quotient is then off by at most one.
+    """
+    inverse = 1 / counts.astype(jnp.float32)
+    halves = (words >> np.uint32(1)).astype(jnp.int32).astype(jnp.float32)
+    first = (halves * inverse * np.float32(1 - 2.0**-20)).astype(jnp.int32)
+    rest = (words - (first * counts).astype(jnp.uint32) * np.uint32(2)).astype(jnp.int32)
+    rest -= (rest.astype(jnp.float32) * inverse).astype(jnp.int32) * counts
+    return jnp.where(rest < 0, rest + counts, jnp.where(rest >= counts, rest - counts, rest))
+
+
 class Choice(NamedTuple):
     fires: list[jax.Array]  # for each rule
     threshold: jax.Array  # the upper one of the rule that fires, or else of the last
     valid: jax.Array
+    recurring: jax.Array  # the sum of the rates of those that could be followed again at once
 
 
 def number(context: Context, given: Any, rule: Rule, views: Sequence[Site]) -> jax.Array:
@@ -96,8 +122,12 @@ def choose_rule(
     views: Sequence[Sequence[Site]],
     duration: float,
     uniform: jax.Array,
+    bound: jax.Array | None = None,
 ) -> Choice:
-    """Probabilities lie end to end on (0, 1). Rates share the chance that any of them fires."""
+    """Probabilities lie end to end on (0, 1). Rates share the chance that any of them fires.
+
+    In continuous time, rates lie end to end as shares of the `bound` at which turns are offered.
+    """
     zero = jnp.zeros_like(uniform)
     sizes = [
         jnp.where(
@@ -107,7 +137,11 @@ def choose_rule(
     ]
     valid = functools.reduce(operator.and_, [(size >= 0) & (size < np.inf) for size in sizes])
     hazards = [size for size, rule in zip(sizes, rules, strict=True) if rule.rate is not None]
-    if hazards:
+    recurring = sum((size for size, r in zip(sizes, rules, strict=True) if recurs(r)), zero)
+    if bound is not None:
+        ways = [pair_factor(context.program.grid, rule) for rule in rules]
+        sizes = [size * (way / bound) for size, way in zip(sizes, ways, strict=True)]
+    elif hazards:
         total = sum(hazards, zero)
         share = probability(total, jnp.asarray(duration, zero.dtype)) / jnp.where(
             total > 0, total, 1
@@ -121,7 +155,17 @@ def choose_rule(
         fires.append((lower <= uniform) & (uniform < upper))
         threshold = jnp.where(lower <= uniform, upper, threshold)
         lower = upper
-    return Choice(fires, threshold, valid & (lower <= 1 + SUM_ROUNDING))
+    return Choice(fires, threshold, valid & (lower <= 1 + SUM_ROUNDING), recurring)
+
+
+def pair_factor(grid: Grid, rule: Rule) -> float:
+    """In continuous time an agent tries a pair's rule in one direction, so its rate is multiplied.
+
+    Two agents of one kind can each try their pair, and so have half each.
+    """
+    if not is_pairwise(rule):
+        return 1
+    return len(grid.directions) / (2 if rule.kind == vars(rule)["other"] else 1)
 
 
 def choose_direction(weights: jax.Array, uniform: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -7,8 +7,10 @@
 | `replacement` | As many picks as there are agents, with replacement |
 | `simultaneous` | All propose at once, and a random one wins each site |
 
+The fifth, `continuous`, has no order of turns, and a module of its own.
+
 A CPU takes turns one after another. An accelerator takes them in rounds, in which a turn goes ahead
-once no earlier one that shares a site is waiting. For the same order, the result is the same.
+once no earlier one that shares a site is waiting. The result is the same.
 """
 
 from typing import Any, NamedTuple
@@ -17,9 +19,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.backend.control import anywhere
+from jaxsim.backend.control import anywhere, repeat
 from jaxsim.backend.hints import inline, one_cpu_kernel
-from jaxsim.lattice.choices import ORDER, TURNS, Draws, below
+from jaxsim.lattice.advice import MOST_IN_A_TURN, is_watched
+from jaxsim.lattice.choices import ORDER, TURNS, Draws, below, each_below
+from jaxsim.lattice.hops import MOST_CACHED, hop, only_hops
 from jaxsim.lattice.state import (
     DROPPING,
     Agent,
@@ -28,10 +32,12 @@ from jaxsim.lattice.state import (
     Patch,
     Tables,
     entries,
+    entry,
     get,
     in_turn,
     only,
     put,
+    with_entry,
 )
 from jaxsim.lattice.turn import Outcome, Turn, TurnDraws, blind_target, take_turn
 from jaxsim.model.lattice import rules as lr
@@ -39,10 +45,10 @@ from jaxsim.model.lattice.definition import Stage
 from jaxsim.model.lattice.grid import site_count
 from jaxsim.model.values import PyTree
 
-_LAST = np.uint32(2**32 - 1)
-
+# A number is displaced 2^7 times with a chance below 1e-40, among as many as a grid can have.
+_DOUBLINGS = 7
+_SHUFFLED_AT_ONCE, _UNROLLED = 256, 4
 UNCLAIMED = 2**31 - 1
-_MOST_CACHED = 2**14  # agents, whose tables about fill the second cache of a CPU core
 
 
 class TurnOrder(NamedTuple):
@@ -137,21 +143,52 @@ def order_turns(context: Context, stage: Stage, draws: Draws) -> TurnOrder:
 
 
 def shuffled(form: Form, draws: Draws, count: jax.Array, most: int) -> jax.Array:
-    """A uniform order of the numbers below `count`: by sorting tickets, or by Fisher and Yates."""
+    """A uniform order of the numbers below `count`, by Fisher and Yates's inside-out shuffle.
+
+    Each number in turn takes a place at or before its own, whose holder moves to the number's own.
+    """
+
+    def chosen(numbers: jax.Array) -> jax.Array:
+        places = each_below(draws.words(ORDER, numbers)[0], numbers + 1)
+        return jnp.where(numbers < count, places, numbers)
+
     if form.parallel:
-        numbers = jnp.arange(most, dtype=jnp.int32)
-        # The sort is stable, so the numbers that are not wanted stay last.
-        tickets = [jnp.where(numbers < count, word, _LAST) for word in draws.words(ORDER, numbers)]
-        return jax.lax.sort((*tickets, numbers), num_keys=2)[2]
+        return shuffled_at_once(chosen(jnp.arange(most, dtype=jnp.int32)))
+    size = 1 if form.thread else min(_SHUFFLED_AT_ONCE, 1 << (most - 1).bit_length())
+    unrolled = min(size, _UNROLLED)
 
-    def visit(number: jax.Array, word: jax.Array, lists: Tables, _: None) -> Any:
-        place = below(word, number + 1)
-        return {"order": [(number, get(lists["order"], place)), (place, number)]}, None
+    def block(index: jax.Array, order: jax.Array) -> jax.Array:
+        places = one_cpu_kernel(lambda: chosen(index * size + jnp.arange(size, dtype=jnp.int32)))
 
-    blank = {"order": jnp.zeros(most + 1, jnp.int32)}
-    return in_turn(
-        form, count, most, lambda numbers, _: draws.words(ORDER, numbers)[0], visit, blank
-    )[0]["order"]
+        def swaps(group: jax.Array, order: jax.Array) -> jax.Array:
+            for within in (group * unrolled + each for each in range(unrolled)):
+                number, place = index * size + within, entry(places, within)
+                order = with_entry(with_entry(order, number, entry(order, place)), place, number)
+            return order
+
+        return jax.lax.fori_loop(jnp.int32(0), jnp.int32(size // unrolled), swaps, order)
+
+    def run() -> jax.Array:
+        blank = jnp.zeros(most + size, jnp.int32)
+        return jax.lax.fori_loop(jnp.int32(0), (count + size - 1) // size, block, blank)
+
+    return one_cpu_kernel(run, if_it_fits=True) if form.hinted else run()
+
+
+def shuffled_at_once(places: jax.Array) -> jax.Array:
+    """The same order without the loop, whose turns would be launches on a GPU.
+
+    A number is displaced by the next to take its place, and lands on that one's own. From there it
+    is displaced by the first to take that place, and so on: a chain, followed by pointer doubling.
+    """
+    size = len(places)
+    numbers = jnp.arange(size, dtype=jnp.int32)
+    first = jnp.full(size, size, jnp.int32)
+    first = first.at[jnp.where(places < numbers, places, size)].min(numbers, **DROPPING)
+    ends = repeat(_DOUBLINGS, lambda at: get(at, at), jnp.where(first < size, first, numbers))
+    taken, takers = jax.lax.sort((places, numbers), num_keys=1)
+    displaced = (numbers < size - 1) & (taken == jnp.roll(taken, -1))
+    return numbers.at[jnp.where(displaced, get(ends, jnp.roll(takers, -1)), taken)].set(takers)
 
 
 def is_blind(stage: Stage) -> bool:
@@ -169,10 +206,16 @@ def is_blind(stage: Stage) -> bool:
     return True
 
 
+def stays_until_its_turn(stage: Stage) -> bool:
+    """If so, the sites that turns will touch can be found for many at once."""
+    return stage.schedule != "replacement" and not stage.swaps
+
+
 class Taken(NamedTuple):
     tables: Tables  # with a table `log.COLUMN` for each column of a trace, if one is kept
     totals: jax.Array
     invalid: jax.Array
+    hasty: jax.Array  # whether a rate was too large for a turn
     claims: Any
 
 
@@ -197,7 +240,8 @@ class Turns:
 
     def take(self) -> Taken:
         world, schedule = self.context.world, self.stage.schedule
-        start = Taken(world.tables, jnp.zeros_like(world.totals), jnp.bool_(False), world.claims)
+        no = jnp.bool_(False)
+        start = Taken(world.tables, jnp.zeros_like(world.totals), no, no, world.claims)
         if self.logged:
             turns, rows, _ = self._everyone()
             turn = jax.eval_shape(jax.vmap(self._turn, (0, 0, None)), turns, rows, world.tables)
@@ -207,29 +251,43 @@ class Turns:
                 for name, each in columns.items()
             }
             start = start._replace(tables=start.tables | log)
+        elif only_hops(self.context, self.stage):
+            tables, totals, invalid = hop(
+                self.context,
+                self.stage,
+                self.draws,
+                self.turn_order.size,
+                lambda t: self._slots(t)[0],
+            )
+            return start._replace(tables=tables, totals=totals, invalid=invalid)
         if schedule == "simultaneous":
             return self._at_once(start)
-        return (
-            self.in_rounds(start)
-            if self.context.form.parallel and schedule != "replacement"
-            else self.in_order(start)
-        )
+        in_rounds = self.context.form.parallel and stays_until_its_turn(self.stage)
+        return self.in_rounds(start) if in_rounds else self.in_order(start)
 
-    def _prepare(self, turns: jax.Array, tables: Tables, stage: Any = inline) -> Any:
-        """The slots and the random bits of some turns."""
+    def _hasty(self, turn: Turn) -> jax.Array:
+        program = self.context.program
+        if not is_watched(program, self.stage):
+            return jnp.zeros_like(turn.recurring, bool)
+        return turn.recurring * (float(program.dt) / self.stage.repeat) > MOST_IN_A_TURN
+
+    def _slots(self, turns: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         turn_order, numbers = self.turn_order, turns
         if self.stage.schedule == "replacement":
             numbers = below(self.draws.words(ORDER, turns)[0], turn_order.size)
         elif turn_order.order is not None:
             numbers = get(turn_order.order, turns)
-        slots = (
+        return (
             numbers if turn_order.first is None else get(turn_order.first, numbers),
             None if turn_order.second is None else get(turn_order.second, numbers),
         )
-        bits = stage(lambda: self.draws.bits(TURNS, turns, self.context.dtype))
-        if self.stage.schedule == "replacement":
+
+    def _prepare(self, turns: jax.Array, tables: Tables, stage: Any = inline) -> Any:
+        """The slots and the random bits of some turns."""
+        slots = self._slots(turns)
+        bits = self.draws.bits(TURNS, turns, self.context.dtype, stage)
+        if not stays_until_its_turn(self.stage):
             return slots, bits, None
-        # An agent stays where it is until its one turn, so a block of targets is found at once.
         turn_draws = jax.vmap(self._turn_draws, (0, None))((slots, bits, None), tables)
         return slots, bits, turn_draws.blind
 
@@ -254,23 +312,25 @@ class Turns:
     def in_order(self, start: Taken) -> Taken:
         def visit(index: jax.Array, row: Any, tables: Tables, carry: PyTree) -> Any:
             turn = self._turn(index, row, tables)
-            after = carry[0] + turn.totals, carry[1] | (turn.outcome == Outcome.INVALID.value)
+            invalid = turn.outcome == Outcome.INVALID.value
+            after = carry[0] + turn.totals, carry[1] | invalid, carry[2] | self._hasty(turn)
             return turn.patch | self._log(index, turn), after
 
         def prepare(turns: jax.Array, tables: Tables) -> Any:
-            if form.parallel:
+            if form.parallel or form.thread:
                 return self._prepare(turns, tables)
             # Kept apart, or the bits would be drawn again, in scalar code, for the targets.
             slots, bits, targets = self._prepare(turns, tables, one_cpu_kernel)
-            if form.capacity > _MOST_CACHED and self.stage.schedule == "shuffle":
+            shuffles = self.stage.schedule == "shuffle" and targets is not None
+            if form.capacity > MOST_CACHED and shuffles:
                 return slots, bits, _fetched(tables, slots[0], targets)
             return slots, bits, targets
 
         form = self.context.form
-        tables, (totals, invalid) = in_turn(
-            form, self.turn_order.size, self.most, prepare, visit, start.tables, start[1:3]
+        tables, (totals, invalid, hasty) = in_turn(
+            form, self.turn_order.size, self.most, prepare, visit, start.tables, start[1:4]
         )
-        return Taken(tables, totals, invalid, start.claims)
+        return Taken(tables, totals, invalid, hasty, start.claims)
 
     def _everyone(self) -> tuple[jax.Array, Any, jax.Array]:
         turns = jnp.arange(self.most, dtype=jnp.int32)
@@ -301,6 +361,7 @@ class Turns:
             totals=taken.totals
             + jnp.where(acting[:, None], found.totals, 0).sum(0, dtype=jnp.int32),
             invalid=taken.invalid | jnp.any(seen & (found.outcome == Outcome.INVALID.value)),
+            hasty=taken.hasty | jnp.any(seen & self._hasty(found)),
         )
 
     def in_rounds(self, start: Taken) -> Taken:

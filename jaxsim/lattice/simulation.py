@@ -1,38 +1,51 @@
 """`simulate` for a lattice: give the driver a job, and make a `LatticeResult` of what is saved."""
 
 import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.devices import arithmetic, tracing
+from jaxsim.backend.kernels import mode, on_host_if_asked, preferring_kernels
 from jaxsim.ensemble.chunks import Chunk, Workload
 from jaxsim.ensemble.driver import run_job, with_growing_buffer
 from jaxsim.ensemble.progress import Progress
 from jaxsim.ensemble.saving import (
     Kept,
     SaveOptions,
+    read_save_options,
     require_memory_for,
     result_fields,
     run_and_keep,
 )
+from jaxsim.lattice.advice import warn_of_rates_met
+from jaxsim.lattice.choices import Draws
+from jaxsim.lattice.continuous import MOST_OFFERS
+from jaxsim.lattice.fields import MOST_SUBSTEPS
 from jaxsim.lattice.loop import Ending, Replicates, Shared
-from jaxsim.lattice.request import Request
-from jaxsim.lattice.state import Form
-from jaxsim.lattice.step import INVARIANTS, Engine, takes_turns_at_once
+from jaxsim.lattice.observing import saved_columns, summaries
+from jaxsim.lattice.population import MOST_IN_SINGLE
+from jaxsim.lattice.request import Request, read_request
+from jaxsim.lattice.state import Form, Numbers
+from jaxsim.lattice.step import INVARIANTS, Engine, start, takes_turns_at_once
+from jaxsim.lattice.threads import Threads, can_be_threads, threads_should_win
 from jaxsim.model.arguments import LARGEST_COUNT
-from jaxsim.model.errors import Argument, Message, PythonOnly, SimulationError
+from jaxsim.model.errors import Argument, Message, ModelError, PythonOnly, SimulationError
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, Program, Stage
-from jaxsim.model.lattice.grid import site_count
+from jaxsim.model.lattice.grid import Grid, site_count
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import label
 from jaxsim.model.values import PyTree, is_traced
+from jaxsim.results.agents import RESERVED_COLUMNS, trimmed
 from jaxsim.results.base import Places
-from jaxsim.results.names import GRIDS, ModelNames, firing_names
+from jaxsim.results.names import AGENTS, GRIDS, UPTAKE, ModelNames, firing_names
 from jaxsim.results.result import LatticeResult
 from jaxsim.results.status import Status
 from jaxsim.results.sums import module_of
@@ -47,6 +60,7 @@ class LatticeReader:
     reals: tuple[str, ...]
     rules: tuple[str, ...]  # the label of each
     grids: bool
+    agents: tuple[str, ...]  # their columns, if they are kept
 
     @property
     def places(self) -> Places:
@@ -54,6 +68,7 @@ class LatticeReader:
         return (
             *((self.kinds[column], (_COUNTS, place)) for place, column in enumerate(self.kept)),
             *((name, (name, None)) for name in (*self.reals, *[GRIDS] * self.grids)),
+            *((AGENTS + name, (AGENTS + name, None)) for name in self.agents),
             *((name, (_TOTALS, place)) for place, name in enumerate(totals)),
         )
 
@@ -66,6 +81,7 @@ class LatticeReader:
             by_label = xp.stack([_total(totals, group) for group in groups], -1)
             totals = xp.concatenate([totals[..., : len(TOTALS)], by_label], -1)
         arrays = {_TOTALS: totals, **outputs["reals"]}
+        arrays |= {AGENTS + name: outputs["agents"][name] for name in self.agents}
         if self.kept:
             whole = len(self.kept) == len(self.kinds)
             arrays[_COUNTS] = counts if whole else counts[..., np.array(self.kept, np.int32)]
@@ -84,23 +100,41 @@ def _total(totals: PyTree, rules: Sequence[int]) -> Any:
 def reader_for(program: Program, saving: SaveOptions) -> LatticeReader:
     chosen = {*saving.chosen(program.kinds), *saving.wanted}
     grids = saving.save == "grids" or saving.measure is not None and GRIDS in saving.wanted
+    taken = [UPTAKE + name for name, field in program.fields.items() if field.uptake]
+    agents: tuple[str, ...] = ()
+    if saving.save == "agents":
+        for name in program.attributes.keys() & set(RESERVED_COLUMNS):
+            raise ModelError(f"the table of agents has a column {name!r}; rename that attribute")
+        agents = saved_columns(program)
     return LatticeReader(
         program.kinds,
         tuple(column for column, kind in enumerate(program.kinds) if kind in chosen),
-        (*program.state, *(program.fields if grids else ())),
+        (*program.state, *program.observe, *taken, *(program.fields if grids else ())),
         tuple(map(label, program.rules)),
         grids,
+        agents,
     )
 
 
 def make_job(
-    program: Program, dtype: str, agents: int, audit: bool, grids: bool, on_cpu: bool, rows: int
-) -> Replicates:
+    program: Program,
+    dtype: str,
+    agents: int,
+    audit: bool,
+    grids: bool,
+    tracks: bool,
+    compiler: Compiler | None,
+    on_cpu: bool,
+    rows: int,
+) -> Replicates | Threads:
+    if compiler is not None and on_cpu == (compiler is Compiler.HOST):
+        engine = Engine(program, Form(agents, False, thread=True), dtype, audit, tracks=tracks)
+        return Threads(Replicates(engine, 1, grids, False), compiler, rows)
     scatters = takes_turns_at_once(program) or any(isinstance(r, lr.Influx) for r in program.rules)
     # Under a caller's `jit`, XLA would split the operations over whole tables between threads.
-    whole = on_cpu and not (scatters or program.fields or tracing())
+    whole = on_cpu and not (scatters or program.fields or program.observe or tracing())
     form = Form(agents, parallel=not on_cpu, hinted=on_cpu and not whole)
-    return Replicates(Engine(program, form, dtype, audit), rows, grids, whole)
+    return Replicates(Engine(program, form, dtype, audit, tracks=tracks), rows, grids, whole)
 
 
 def simulate_lattice(
@@ -112,7 +146,8 @@ def simulate_lattice(
     progress: Progress | None,
 ) -> LatticeResult:
     reader = reader_for(request.program, saving)
-    with arithmetic(request.dtype):
+    with on_host_if_asked(), arithmetic(request.dtype):
+        shapes = _shapes_of_summaries(request)
         kept, capacity = _run(request, saving, reader, audit, throw, progress)
     replicate, ending = kept.totals.failure
     if throw and not is_traced(kept) and replicate < LARGEST_COUNT:
@@ -129,6 +164,12 @@ def simulate_lattice(
             ),
             replicate=int(replicate),
         )
+    if not is_traced(kept):
+        warn_of_rates_met(request.program, kept.rows.final)
+        if reader.agents:
+            kept = kept._replace(rows=kept.rows._replace(arrays=trimmed(kept.rows.arrays)))
+    names = ModelNames.of(model)
+    arrays = names.arrays.union(name for name, shape in shapes.items() if shape)
     return LatticeResult(
         times=request.times,
         key=request.key,
@@ -139,7 +180,7 @@ def simulate_lattice(
         _initial=request.initial,
         _pending={},
         _doses=(),
-        _model=ModelNames.of(model),
+        _model=replace(names, arrays=arrays),
         _batched=request.varied,
         **result_fields(kept, saving, reader, request.times),
     )
@@ -155,12 +196,11 @@ def _run(
 ) -> tuple[Kept, int]:
     """Run the ensemble, and again with room for more agents for as long as they overflow."""
     program, replicates, grids = request.program, request.replicates, reader.grids
+    tracks = bool(reader.agents)
     sites, width = site_count(program.grid), np.dtype(request.dtype).itemsize
     reals = sum(map(np.size, program.state.values())) + grids * sites * len(program.fields)
-    row_bytes = len(request.times) * (
-        4 * (len(program.kinds) + len(program.rules) + 4) + grids * sites + width * reals
-    )
-    require_memory_for(saving, len(replicates), row_bytes)
+    reals += sum(map(math.prod, _shapes_of_summaries(request).values())) + len(program.fields)
+    fixed_bytes = 4 * (len(program.kinds) + len(program.rules) + 4) + grids * sites + width * reals
     inputs = Chunk(None, None, np.int32(replicates.start), np.int32(len(replicates)), ())
     shared, key = Shared(request.outputs), jax.random.key_data(request.key)
     everything = Chunk(
@@ -168,11 +208,24 @@ def _run(
     )
 
     def attempt(capacity: int, fatal: Sequence[Status]) -> tuple[Kept, Any]:
+        row_bytes = len(request.times) * (fixed_bytes + capacity * width * len(reader.agents))
+        require_memory_for(saving, len(replicates), row_bytes)
         columns = len(program.grid.directions) + len(program.attributes) + 8
-        structure = (program, request.dtype, capacity, audit, grids)
-        work = Workload(make_job, structure, 64 + row_bytes, 32 * (sites + capacity * columns), 1)
-        run = functools.partial(run_job, work, everything, fatal, progress)
-        kept = run_and_keep(run, saving, reader, inputs, request.dtype)
+        lane_bytes = 32 * (sites + capacity * columns) + 16 * width * sites * len(program.fields)
+
+        def with_compiler(compiler: Compiler | None) -> Kept:
+            structure = (program, request.dtype, capacity, audit, grids, tracks, compiler)
+            work = Workload(make_job, structure, 64 + row_bytes, lane_bytes, 1)
+            if compiler is Compiler.HOST:  # All of a chunk's threads have their state at once.
+                work = replace(work, row_bytes=work.row_bytes + lane_bytes)
+            run = functools.partial(run_job, work, everything, fatal, progress)
+            return run_and_keep(run, saving, reader, inputs, request.dtype)
+
+        wins = mode() == "host" or threads_should_win(program, len(replicates), capacity)
+        if wins and can_be_threads(program):
+            kept = preferring_kernels(with_compiler, program, _self_test)
+        else:
+            kept = with_compiler(None)
         return kept, kept.rows.status
 
     traced = tracing() or is_traced(everything)
@@ -180,6 +233,44 @@ def _run(
     return with_growing_buffer(
         attempt, capacity, capacity if traced else request.most_agents, throw
     )
+
+
+def _self_test() -> np.ndarray:
+    rules = [lr.Move("a", prob=0.5), lr.Divide("a", prob=0.2), lr.Die("a", prob=0.1)]
+    model, times = Model(Grid((6, 5)), {"a": 8}, phases=[lr.Phase(rules)]), np.arange(4.0)
+    unset: dict[str, Any] = dict.fromkeys(["params", "initial", "capacity"])
+    request = read_request(
+        model, times, key=jax.random.key(0), replicates=256, t0=0, precision="single", **unset
+    )
+    saving = read_save_options("grids", ["grids"], None, None, None, times)
+    return np.asarray(simulate_lattice(model, request, saving, False, True, None).grids)
+
+
+def _shapes_of_summaries(request: Request) -> dict[str, tuple[int, ...]]:
+    """What the model's `observe` gives at an output."""
+    if not request.program.observe:
+        return {}
+    numbers = Chunk(None, request.numbers, 0, 1, request.batched).map_rows(lambda leaf: leaf[0])
+    leaves, structure = jax.tree.flatten(jax.eval_shape(lambda same: same, numbers))
+    return _traced_shapes(request.program, request.dtype, tuple(leaves), structure)
+
+
+@functools.lru_cache(maxsize=32)
+def _traced_shapes(
+    program: Program, dtype: str, leaves: Any, structure: Any
+) -> dict[str, tuple[int, ...]]:
+    def observed(capacity: int, numbers: Numbers) -> dict[str, jax.Array]:
+        engine, key = Engine(program, Form(capacity, parallel=False), dtype), jnp.uint32(0)
+        return summaries(engine, numbers, start(engine, numbers, Draws((key, key))))
+
+    numbers = jax.tree.unflatten(structure, leaves)
+    one, other = (jax.eval_shape(functools.partial(observed, n), numbers) for n in (64, 128))
+    for name in (name for name in one if one[name].shape != other[name].shape):
+        raise ModelError(
+            f"observe[{name!r}] has an entry for each agent; reduce over them, or use ",
+            Argument("save", "agents"),
+        )
+    return {name: each.shape for name, each in one.items()}
 
 
 def describe_fault(request: Request, ending: Ending, capacity: int) -> str:
@@ -201,7 +292,21 @@ def describe_fault(request: Request, ending: Ending, capacity: int) -> str:
             )
         ),
         Status.COUNT_OVERFLOW: "the ids have passed 2^31 - 1. End the run earlier.",
-        Status.BLOW_UP: "a field or the state is not finite. Check the hooks and the rates.",
+        Status.BLOW_UP: (
+            "a field or the state is not finite. Check the hooks, and that a field's rates are not "
+            "negative, its uptake is 0 where it is, and its laws are smooth enough for "
+            f"{MOST_SUBSTEPS:,} substeps."
+        ),
+        Status.EVENT_LIMIT: (
+            f"phase {culprit} ({rules}) would take over {MOST_OFFERS:,} turns in one step. Shorten "
+            "dt, or lower its rates."
+        ),
+        Status.BAD_DRAW: Message(
+            "a random attribute was drawn with arguments that are not valid. A Poisson mean or a "
+            f"binomial n above {MOST_IN_SINGLE:,} needs ",
+            Argument("precision", "double"),
+            ".",
+        ),
         Status.AUDIT_FAILED: f"the audit found that {INVARIANTS[culprit % len(INVARIANTS)]}.",
         Status.BAD_ARGUMENT: "the times or the initial numbers are not valid.",
     }

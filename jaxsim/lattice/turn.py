@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxsim.backend.control import choose
 from jaxsim.lattice.choices import any_direction, choose_direction, choose_rule, number
-from jaxsim.lattice.state import Agent, Context, Patch, Tables, get
+from jaxsim.lattice.state import Agent, Context, Patch, Tables, get, laps_table
 from jaxsim.model.errors import ModelError
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, Program, Stage
-from jaxsim.model.lattice.grid import Grid, neighbor
+from jaxsim.model.lattice.grid import Grid, coordinates, neighbor, periodic_axes
 from jaxsim.model.lattice.placement import EXIT
 from jaxsim.model.values import Array
 
@@ -37,7 +37,15 @@ class TurnDraws(NamedTuple):
 
 
 def blind_target(grid: Grid, site: jax.Array, uniform: jax.Array) -> jax.Array:
-    return neighbor(grid, site, get(grid.directions, any_direction(len(grid.directions), uniform)))
+    return adjacent(grid, site, any_direction(len(grid.directions), uniform))
+
+
+def adjacent(grid: Grid, site: jax.Array, direction: jax.Array) -> jax.Array:
+    # A table of bits, since looking up an array would not be vector code.
+    def is_among(chosen: np.ndarray) -> jax.Array:
+        return (np.int32(sum(1 << int(each) for each in np.flatnonzero(chosen))) >> direction) & 1
+
+    return neighbor(grid, site, [is_among(s > 0) - is_among(s < 0) for s in grid.directions.T])
 
 
 class Turn(NamedTuple):
@@ -45,6 +53,9 @@ class Turn(NamedTuple):
     totals: jax.Array
     outcome: jax.Array
     record: dict[str, jax.Array]  # for a trace
+    recurring: jax.Array  # see `Choice`
+    slots: tuple[Any, Any]  # those that it changes, or -1
+    kinds: tuple[Any, Any]  # what it leaves in them
 
 
 class _Effect(NamedTuple):
@@ -64,23 +75,40 @@ def removes(program: Program, rule: lr.Rule) -> bool:
     return leaves or isinstance(rule, lr.Die) or None in vars(rule).get("result", ())
 
 
-def _columns(program: Program, stage: Stage) -> tuple[set[str], set[str]]:
+def laps_in(tables: Tables) -> list[str]:
+    return [name for name in map(laps_table, range(3)) if name in tables]
+
+
+def _columns(program: Program, stage: Stage, tables: Tables) -> tuple[set[str], set[str]]:
     """What the phase can change of the agent whose turn it is, and of a daughter or partner."""
-    own, other = set[str](), set[str]()
+    own, other, place = set[str](), set[str](), {"site", *laps_in(tables)}
     for rule in stage.turns:
         own |= set(vars(rule).get("update", ()))
-        own |= {"site"} if isinstance(rule, lr.Move) else set()
+        own |= place if isinstance(rule, lr.Move) else set()
+        other |= place if lr.swaps(rule) else set()
         if removes(program, rule) or isinstance(rule, lr.Change | lr.Interact):
             own.add("kind")
         if isinstance(rule, lr.Divide):
-            other |= {"site", "kind", "parent", *program.attributes}
+            other |= {*place, "kind", "parent", *program.attributes}
         if isinstance(rule, lr.Interact):
             other |= {"kind", *rule.other_update}
     return (own | other, own | other) if stage.pairwise else (own, other)
 
 
 def _row(agent: Agent) -> dict[str, Any]:
-    return {"site": agent._site, "kind": agent._kind, "parent": agent.parent, **agent._attributes}
+    laps = {name: get(agent._tables[name], agent._slot) for name in laps_in(agent._tables)}
+    row = {"site": agent._site, "kind": agent._kind, "parent": agent.parent}
+    return row | agent._attributes | laps
+
+
+def stepped(grid: Grid, row: Mapping[str, Any], target: jax.Array) -> dict[str, Any]:
+    """The columns that change with a step to an adjacent site."""
+    changed = {"site": target}
+    for axis in periodic_axes(grid):
+        if (name := laps_table(axis)) in row:
+            jump = coordinates(grid, target)[axis] - coordinates(grid, row["site"])[axis]
+            changed[name] = row[name] + (jump < -1) - (jump > 1).astype(jnp.int32)
+    return changed
 
 
 def _updated(
@@ -89,13 +117,13 @@ def _updated(
     return {name: number(context, given, rule, views) for name, given in update.items()}
 
 
-def _aim(
+def aim(
     context: Context, rule: lr.Aimed, agent: Agent, turn_draws: TurnDraws
 ) -> tuple[Any, Any, Any]:
     """The target, whether there is one, and whether the weights are valid."""
     grid = context.program.grid
     count = len(grid.directions)
-    if rule.weights is None and rule.blocked == "lost":
+    if rule.weights is None and rule.blocked != "redraw":
         return turn_draws.blind, True, True
     weights = jnp.ones(count, context.dtype)
     if callable(rule.weights):
@@ -122,19 +150,26 @@ def _alone(
         changed["kind"] = 0 if dies else code(vars(rule)["to"] or rule.kind)
         cells = ((site, 0 if dies else slot + 1), (-1, 0))
         return _Effect(True, True, -1, (slot, -1), (changed, row), cells, (0, dies, 0, 0))
-    target, found, valid = _aim(context, rule, agent, turn_draws)
-    there = get(agent._tables["cells"], target)
-    exits: Any = (there == EXIT) if "absorbing" in context.program.grid.boundary else False
+    target, found, valid = aim(context, rule, agent, turn_draws)
+    there, grid = get(agent._tables["cells"], target), context.program.grid
+    exits: Any = (there == EXIT) if "absorbing" in grid.boundary else False
     possible, inside = found & ((there == 0) | exits), jnp.where(exits, -1, target)
     if isinstance(rule, lr.Divide):
         daughter = changed | _updated(context, rule, rule.daughter_update, agent)
-        daughter |= {"site": target, "kind": code(rule.daughter or rule.kind), "parent": agent.id}
+        daughter |= stepped(grid, row, target)
+        daughter |= {"kind": code(rule.daughter or rule.kind), "parent": agent.id}
         slots, cells = (
             (slot, jnp.where(exits, -1, daughter_slot)),
             ((site, slot + 1), (inside, daughter_slot + 1)),
         )
         return _Effect(possible, valid, target, slots, (changed, daughter), cells, (1, 0, 0, exits))
-    changed |= {"site": target, "kind": jnp.where(exits, 0, agent._kind)}
+    changed |= stepped(grid, row, target) | {"kind": jnp.where(exits, 0, agent._kind)}
+    if lr.swaps(rule):
+        other, occupant = _row(Agent(context, agent._tables, there - 1)), jnp.maximum(there, 0)
+        agents = changed, other | stepped(grid, other, site)
+        slots, cells = (slot, occupant - 1), ((site, occupant), (inside, slot + 1))
+        possible |= found & (there > 0)
+        return _Effect(possible, valid, target, slots, agents, cells, (0, 0, 0, exits))
     cells = ((site, 0), (inside, slot + 1))
     return _Effect(possible, valid, target, (slot, -1), (changed, row), cells, (0, 0, 0, exits))
 
@@ -167,8 +202,12 @@ def take_turn(
     slots: tuple[Any, Any],
     turn_draws: TurnDraws,
     daughter_slot: Any,
+    bound: jax.Array | None = None,
 ) -> Turn:
-    """`slots` has an agent's and, for a pair, its partner's. A daughter goes to `daughter_slot`."""
+    """`slots` has an agent's and, for a pair, its partner's. A daughter goes to `daughter_slot`.
+
+    In a continuous phase, `bound` is the rate at which this agent is offered turns.
+    """
     program, (u_rule, u_direction) = context.program, turn_draws[:2]
     agent = first = Agent(context, tables, slots[0])
     alive, partner = agent._kind > 0, None
@@ -190,6 +229,11 @@ def take_turn(
             views.append((agent, partner) if own <= program.code(rule.other) else (partner, agent))
             can = (views[-1][0]._kind == own) & (views[-1][1]._kind == program.code(rule.other))
             effects.append(_together(context, rule, views[-1], True))
+        elif lr.is_pairwise(rule):
+            cell = get(tables["cells"], turn_draws.blind)
+            views.append((agent, Agent(context, tables, cell - 1)))
+            effects.append(_together(context, rule, views[-1], True))
+            can &= (cell > 0) & (views[-1][1]._kind == program.code(rule.other))
         else:
             eligible = (agent._kinds == program.code(rule.other)).astype(context.dtype)
             direction, found = choose_direction(eligible, u_direction)
@@ -197,9 +241,8 @@ def take_turn(
             effects.append(_together(context, rule, views[-1], True))
             can &= found
         applies.append(can)
-    choice = choose_rule(
-        context, stage.turns, applies, views, float(program.dt) / stage.repeat, u_rule
-    )
+    duration = float(program.dt) / stage.repeat
+    choice = choose_rule(context, stage.turns, applies, views, duration, u_rule, bound)
     effect, chosen = effects[0], jnp.int32(-1)
     for rule, fires, own_effect in zip(stage.turns, choice.fires, effects, strict=True):
         effect, chosen = (
@@ -214,7 +257,7 @@ def take_turn(
 
     patch: Patch = {"cells": [(place(site, "cells"), value) for site, value in effect.cells]}
     for slot, row, columns in zip(
-        effect.slots, effect.agents, _columns(program, stage), strict=True
+        effect.slots, effect.agents, _columns(program, stage, tables), strict=True
     ):
         for column in sorted(columns):
             patch.setdefault(column, []).append((place(slot, column), row[column]))
@@ -239,4 +282,7 @@ def take_turn(
         "threshold": choice.threshold,
         "u_direction": u_direction,
     }
-    return Turn(patch, jnp.where(done, totals, 0), outcome.astype(jnp.int32), record)
+    changed = tuple(jnp.where(done, slot, -1) for slot in effect.slots)
+    totals, outcome = jnp.where(done, totals, 0), outcome.astype(jnp.int32)
+    kinds = effect.agents[0]["kind"], effect.agents[1]["kind"]
+    return Turn(patch, totals, outcome, record, choice.recurring, (changed[0], changed[1]), kinds)

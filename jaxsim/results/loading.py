@@ -15,6 +15,7 @@ from jaxsim.model.dde import Layout
 from jaxsim.model.doses import FIELDS
 from jaxsim.model.errors import ModelError
 from jaxsim.results import netcdf
+from jaxsim.results.agents import PADDING
 from jaxsim.results.names import GRIDS, NEVER, STOPPED_AT, ModelNames, pending_state
 from jaxsim.results.netcdf import FORMAT_VERSION, VERSIONS
 from jaxsim.results.result import LatticeResult, Result, Solution
@@ -107,7 +108,12 @@ def from_dataset(dataset: "xarray.Dataset") -> Result | LatticeResult | Solution
         return _solution(dataset, model, common | {"_initial": initial})
     common |= _sampled(dataset)
     if model.is_lattice:
-        model = dataclasses.replace(model, lattice_rules=tuple(json.loads(attributes["rules"])))
+        kept = with_role(dataset, "path", "moments")
+        model = dataclasses.replace(
+            model,
+            lattice_rules=tuple(json.loads(attributes["rules"])),
+            arrays=model.arrays.union(each.attrs["quantity"] for _, each in kept if each.ndim > 2),
+        )
         return LatticeResult(**common, _initial=initial, _pending={}, _model=model)
     return Result(
         **common,
@@ -172,7 +178,8 @@ def _sampled(dataset: "xarray.Dataset") -> dict[str, Any]:
         raise ValueError("it does not have the replicates that were run")
     read_replicates(replicates)
     arrays = {}
-    for title, variable in with_role(dataset, "path", "pending", "firings", "field", "moments"):
+    roles = ("path", "pending", "firings", "field", "moments", *PADDING)
+    for title, variable in with_role(dataset, *roles):
         name = title if "." in title else variable.attrs["quantity"]
         moments = variable.attrs["role"] == "moments"
         arrays[name] = (
