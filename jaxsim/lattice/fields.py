@@ -26,10 +26,12 @@ from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import ZERO, Expression
 from jaxsim.model.lattice.definition import Program, known_value
 from jaxsim.model.lattice.grid import BEYOND
+from jaxsim.model.lattice.rules import Hook
 
 Values = Mapping[str, jax.Array]
 
-# Modes are always used up to the first side, never above the second, and between them if cheaper.
+# Modes are always used up to the first side, never above the second, and between them if cheaper
+# or read.
 _SHORT_SIDE, _LONG_SIDE, _SIDES_FOR_A_SWEEP = 256, 2048, 30
 MOST_SUBSTEPS = 10_000
 # The two solutions of a substep may differ by this share of the value plus that share of the peak.
@@ -52,8 +54,17 @@ def _has_modes(program: Program, name: str) -> bool:
         return False
     diffusion = np.max(known_value(program.params, field.diffusion))
     sweeps = sweeps_for(4 * len(grid.shape) * diffusion * program.dt, np.float32)
-    cheaper = sum(grid.shape) < _SIDES_FOR_A_SWEEP * sweeps and max(grid.shape) <= _LONG_SIDE
-    return max(grid.shape) <= _SHORT_SIDE or bool(cheaper)
+    wanted = sum(grid.shape) < _SIDES_FOR_A_SWEEP * sweeps or _may_be_read(program, name)
+    return max(grid.shape) <= (_LONG_SIDE if wanted else _SHORT_SIDE)
+
+
+def _may_be_read(program: Program, name: str) -> bool:
+    """By a rule or a hook. The paths of released models then depend on how the field is rounded."""
+    given = [value for rule in program.rules for value in vars(rule).values()]
+    given += [value for each in given if isinstance(each, Mapping) for value in each.values()]
+    return any(isinstance(each, Hook) for each in program.stages) or any(
+        callable(each) or isinstance(each, Expression) and name in each.names for each in given
+    )
 
 
 def spread(context: Context, world: World, audit: bool) -> tuple[World, Any]:

@@ -117,7 +117,7 @@ class SimulationError(_Error, RuntimeError):
         ...     js.simulate(births, [1], key=jax.random.key(0), max_events=10)
         ... except js.SimulationError as error:
         ...     error.replicate, error.arguments
-        (0, {'max_events': None})
+        (0, {'max_events': None, 'algorithm': 'leap'})
     """
 
     def __init__(self, *parts: object, replicate: int | None = None) -> None:
