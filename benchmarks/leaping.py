@@ -16,7 +16,7 @@ from scipy.integrate import solve_ivp
 import jaxsim as js
 from jaxsim.model.reaction import sides
 
-KEY, REPLICATES = jax.random.key(0), 16_384
+REPLICATES = 16_384
 # Initial counts, reactions, the end time, and the time up to which the reference is simulated.
 MODELS = {
     "gene": (
@@ -52,7 +52,9 @@ def moments(paths):
 def reference(name):
     (model, times), switch = set_up(name), MODELS[name][2][1]
     names = list(model.species)
-    early = js.simulate(model, [switch], key=KEY, replicates=4 * REPLICATES if switch else 2)
+    early = js.simulate(
+        model, [switch], key=jax.random.key(0), replicates=4 * REPLICATES if switch else 2
+    )
     start = {each: np.asarray(early[each][:, 0]) for each in names}
     flow = js.solve(model, times[1:], initial=start, t0=switch)
     paths = np.stack([np.asarray(flow[each], float) for each in names], -1)
@@ -85,7 +87,9 @@ def jaxsim_run(name, algorithm, replicates):
     model, times = set_up(name) if name in MODELS else (js.load(name), np.linspace(0, 200, 6))
 
     def simulate(times):
-        run = js.simulate(model, times, key=KEY, replicates=replicates, algorithm=algorithm)
+        run = js.simulate(
+            model, times, key=jax.random.key(0), replicates=replicates, algorithm=algorithm
+        )
         return np.stack([np.asarray(run[each], float) for each in model.species], -1)
 
     first_call, _ = timed(simulate, 0 * times)

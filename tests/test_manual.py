@@ -89,7 +89,13 @@ def run_script(path):
 @pytest.mark.slow
 @each(
     [page for page in PAGES if blocks(page, "python")],
-    exhaustive={"fitting", "tutorial", *(page.stem for page in PAGES if "lattice" in page.stem)},
+    exhaustive={
+        "fitting",
+        "tutorial",
+        "single-cells",
+        "leaping",
+        *(page.stem for page in PAGES if "lattice" in page.stem),
+    },
 )
 def test_a_page_s_python_runs(folder, path):
     write_files()
@@ -98,7 +104,10 @@ def test_a_page_s_python_runs(folder, path):
 
 
 @pytest.mark.slow
-@each([page for page in PAGES if blocks(page, "sh")], exhaustive={"command-line", "gpu"})
+@each(
+    [page for page in PAGES if blocks(page, "sh")],
+    exhaustive={"command-line", "gpu", "single-cells"},
+)
 def test_a_page_s_commands_run(folder, path, request):
     write_files()
     script, variables = "".join(blocks(path, "sh")), ["SLURM_ARRAY_TASK_ID=0"]

@@ -55,6 +55,7 @@ def test_each_draw_is_its_own_and_a_name_is_one_value():
     assert not params["c"].any()
 
 
+@pytest.mark.slow
 def test_a_starting_draw_depends_on_the_key_and_the_replicate_alone():
     model = js.Network({"X": "poisson(k)"}, [js.Reaction("X ->", rate=1)], {"k": "gamma(9, 3)"})
 

@@ -75,7 +75,7 @@ def test_small_counts_take_the_exact_path():
     assert (leap(LINEAR, [5, 50], **options)["X"] == exact["X"]).mean() > 0.99
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_replicate_depends_on_its_key_and_values_alone():
     rates = np.geomspace(10, 1e7, SIZE)
     whole = leap(LINEAR, [1, 2], params={"k": rates})["X"]
@@ -109,6 +109,7 @@ def test_delayed_initiations_are_pending_together(death):
     assert np.array_equal(run["N"], run.pending("make")) and steps(run) < 1e4
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_its_batches(tmp_path):
     whole = leap(DELAYED, [2.7, 5], 1024, save_state=True)
     leap(DELAYED, [2.7], 1024, save_state=True).save(tmp_path / "first.nc")

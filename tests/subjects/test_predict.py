@@ -164,6 +164,7 @@ def test_the_command(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.in_ci("reverse")
 def test_gradients_by_each_subject_s_values(mode):
     text = "1,0,1,100,-2,1,12,1\n1,14,0,0,0,0,0,0\n2,0,1,100,9,0,6,2\n2,30,0,0,0,0,0,0\n"
     data = table(HEADER + text + "2,31,1,50,-1,0,0,0\n2,32,0,0,0,0,0,0\n")
