@@ -124,7 +124,7 @@ def main():
             theirs = benchmark.measure(gillespy2_run, name)
             ratio = theirs["seconds"] / ours["seconds"]
             print(f"  {ratio:.1f} times as fast as GillesPy2: {errors(theirs, truth)}")
-    for name in "birth_death", "telegraph", "hes1":
+    for name in "telegraph", "hes1":
         ours, exact = (benchmark.measure(jaxsim_run, name, x, 8192) for x in ("leap", "auto"))
         print(f"{name}, with small counts: {ours['seconds'] / exact['seconds']:.1f} times the time")
 
