@@ -76,7 +76,11 @@ class Groups:
                 found = jnp.where(cell > 0, self.of_agent(tables, cell - 1), 0)
             return jnp.maximum(found, self._of_site(tables, site)) if self.stage.influx else found
 
-        return jnp.maximum(bounds, jax.vmap(at)(self._near(touched)).max(0))
+        def anew() -> jax.Array:
+            return jnp.maximum(bounds, jax.vmap(at)(self._near(touched)).max(0))
+
+        # Most offers change nothing, and leave the spare last cell as the one touched.
+        return jax.lax.cond(touched.min() < len(tables["cells"]) - 1, anew, lambda: bounds)
 
     def _near(self, sites: jax.Array) -> jax.Array:
         """A function reads adjacent sites, and that of an `Interact` those of its partner too."""

@@ -183,3 +183,14 @@ class Equation(NamedTuple):
         start = h * self.slope(grid, values), zero, zero, zero
         _, _, end, mean = lax.fori_loop(jnp.int32(0), terms, sweep, start)
         return values + end, values + mean
+
+    def refined_mean(
+        self, grid: Grid, start: jax.Array, end: jax.Array, mean: jax.Array, h: jax.Array
+    ) -> jax.Array:
+        """One Jacobi sweep on end - start = h (A mean + s).
+
+        Where the loss is steep, the series leaves few digits in the mean, and so in what is taken.
+        """
+        residual = h * self.slope(grid, mean) - (end - start)
+        spreading = self._replace(loss=jnp.zeros_like(h)).norm(grid)
+        return mean + residual / (1 + h * (self.loss + spreading))

@@ -5,11 +5,13 @@
 where an agent gives its site the uptake u and the secretion s. If those do not read a field, the
 equation is linear, and `diffusion` solves it exactly. Otherwise the step is cut into substeps. Each
 is solved with u and s as they are at its start, and again with them at the mean of that solution:
-the exponential midpoint rule. The difference between the two sets the next substep's length. A law
-of uptake U(c) enters as u = U(c) / c, so that it can never take more than there is.
+the exponential midpoint rule. The difference between the two, and between u and s at the mean and
+at the end, sets the next substep's length. A law of uptake U(c) enters as u = U(c) / c, so that it
+can never take more than there is.
 """
 
 import functools
+import graphlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ from jaxsim.lattice.state import Context, World, get, kinds_at_sites
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import ZERO, Expression
 from jaxsim.model.lattice.definition import Program, known_value
+from jaxsim.model.lattice.fields import FieldLaws
 from jaxsim.model.lattice.grid import BEYOND
 from jaxsim.model.lattice.rules import Hook
 
@@ -36,9 +39,13 @@ _SHORT_SIDE, _LONG_SIDE, _SIDES_FOR_A_SWEEP = 256, 2048, 30
 MOST_SUBSTEPS = 10_000
 # The two solutions of a substep may differ by this share of the value plus that share of the peak.
 _TOLERANCE, _SHARE_OF_THE_PEAK = 4e-3, 0.05
+_TOLERANCE_IN_FEEDBACK = 2e-4  # where errors need not fade, and so add up
+# A field that starts from nothing has no scale but what its source will build in the step.
+_SHARE_OF_THE_BUILT = 0.02
+_LARGEST_CHANGE = 0.1  # of the peak, so that a law which acts over a narrow range is seen
 # Rounding grows with a substep's first slope, which may predict at most so many times the peak.
 _STEEPEST = 16
-_LEAST_SHARE = 1e-6  # of the peak, at which U(c) / c is taken where c is smaller
+_LEAST_SHARE = 1e-6  # of the peak, below which a field is next to nothing
 _ROUNDINGS = 1000  # that an audit allows a balance
 
 
@@ -46,6 +53,20 @@ def _coupled(program: Program) -> list[str]:
     """The fields whose laws read a field, and those that are read."""
     read = {name: each.reads & program.fields.keys() for name, each in program.fields.items()}
     return [name for name in read if read[name] or any(name in each for each in read.values())]
+
+
+def _has_feedback(laws: Mapping[str, FieldLaws]) -> bool:
+    """Whether a field acts on itself, other than by its own law of uptake."""
+    causes = {
+        name: {read for law in each.secretion for read in law.names}
+        | {read for law in each.uptake for read in law.names - {name}}
+        for name, each in laws.items()
+    }
+    try:
+        graphlib.TopologicalSorter(causes).prepare()
+    except graphlib.CycleError:
+        return True
+    return False
 
 
 def _has_modes(program: Program, name: str) -> bool:
@@ -120,7 +141,9 @@ class Substeps:
         self.laws = {name: program.fields[name] for name in names}
         self.start = {name: world.fields[name].reshape(self.grid.shape) for name in names}
         reads = frozenset().union(*(each.reads for each in self.laws.values()))
-        self.linear = reads.isdisjoint(names)
+        self.read = reads.intersection(names)
+        self.nutrients = {k for k in names if any(k in law.names for law in self.laws[k].uptake)}
+        self.tolerance = _TOLERANCE_IN_FEEDBACK if _has_feedback(self.laws) else _TOLERANCE
         slots = world.tables["cells"][:-BEYOND].reshape(self.grid.shape) - 1
         attributes = {k: get(world.tables[k], slots) for k in program.attributes if k in reads}
         self.known = {**context.params, **world.state, **attributes}
@@ -138,16 +161,29 @@ class Substeps:
         held = map(self.context.fixed, self.laws[name].held.values())
         return functools.reduce(jnp.maximum, held, jnp.abs(values).max())
 
-    def _value(self, formula: Expression, fields: Values) -> jax.Array:
-        return evaluate(formula, {**self.known, **fields}, None, jnp, self.context.dtype)
+    def _level(self, name: str, values: jax.Array) -> jax.Array:
+        peak = self._peak(name, values)
+        return jnp.maximum(values, _LEAST_SHARE * jnp.where(peak > 1e-25, peak, 1))
+
+    def _value(self, law: Expression, fields: Values, done: tuple[str, ...] = ()) -> jax.Array:
+        """Near none of a nutrient, every law is made a straight line, so that U(c) / c is bounded
+        and what is made from the nutrient still matches what is taken."""
+        for name in sorted(self.nutrients & law.names - set(done)):
+            level = self._level(name, fields[name])
+            low, high = (
+                self._value(law, {**fields, name: each}, (*done, name))
+                for each in (0 * level, level)
+            )
+            between = low + (high - low) * (fields[name] / level)
+            return jnp.where((fields[name] < level) & jnp.isfinite(between), between, high)
+        return evaluate(law, {**self.known, **fields}, None, jnp, self.context.dtype)
 
     def _uptake(self, name: str, law: Expression, fields: Values) -> jax.Array:
         if name not in law.names:
             return self._value(law, fields)
-        peak = self._peak(name, fields[name])
-        level = jnp.maximum(fields[name], _LEAST_SHARE * jnp.where(peak > 1e-25, peak, 1))
-        from_nothing = self._value(law, {**fields, name: 0 * level}) > 0
-        return jnp.where(from_nothing, jnp.nan, self._value(law, {**fields, name: level}) / level)
+        level = self._level(name, fields[name])
+        low, high = (self._value(law, {**fields, name: x}, (name,)) for x in (0 * level, level))
+        return jnp.where(low > 0, jnp.nan, high / level)
 
     def _at_sites(self, formulas: Sequence[Expression], value: Any) -> jax.Array:
         found = jnp.zeros((), self.context.dtype)
@@ -171,7 +207,8 @@ class Substeps:
     def _longest(self, name: str, equation: Equation, values: jax.Array) -> jax.Array:
         """The longest substep that one series can take without losing digits."""
         norm, slope = equation.norm(self.grid), jnp.abs(equation.slope(self.grid, values)).max()
-        gentle = jnp.where(slope > 0, self._peak(name, values) / slope, np.inf)
+        least = _LEAST_SHARE * jnp.abs(self.start[name]).max() + _negligible(values)
+        gentle = jnp.where(slope > 0, jnp.maximum(self._peak(name, values), least) / slope, np.inf)
         return jnp.minimum(
             _STEEPEST * jnp.maximum(gentle, 1 / norm), most_stiffness(norm.dtype) / norm
         )
@@ -181,7 +218,10 @@ class Substeps:
         ends, means = {}, {}
         for name, values in start.items():
             least = jnp.minimum(values.min(), 0) if self.laws[name].plain else 0
-            found = equations[name][0].advance(self.grid, values, h)
+            equation = equations[name][0]
+            found = equation.advance(self.grid, values, h)
+            if self.read:
+                found = found[0], equation.refined_mean(self.grid, values, *found, h)
             ends[name], means[name] = (jnp.maximum(each, least) for each in found)
         return [ends, means]
 
@@ -193,34 +233,73 @@ class Substeps:
         h = functools.reduce(jnp.minimum, longest, jnp.minimum(progress.left, progress.wanted))
         ends, means = self._solved(equations, start, h)
         accepted, wanted = valid, progress.wanted
-        if not self.linear:
-            rough, equations = ends, {name: self._equation(name, means) for name in start}
-            ends, means = self._solved(equations, start, h)
-            error = jnp.stack([self._error(k, equations[k], h, rough[k], ends[k]) for k in start])
+        if self.read:
+            rough, equations = (ends, means), {name: self._equation(name, means) for name in start}
+            ends, means = found = self._solved(equations, start, h)
+            error = jnp.stack([self._error(k, equations[k], h, start, rough, found) for k in start])
             accepted &= error.max() <= 1
             wanted = h * jnp.clip(0.9 * lax.rsqrt(error.max()), 0.1, 10)
         taken = {k: v + h * (equations[k][1] * means[k]).sum() for k, v in progress.taken.items()}
         balanced = progress.balanced
         for name in start if self.audit else ():
-            balanced &= self._balances(equations[name][0], h, start[name], means[name], ends[name])
+            balanced &= self._balances(
+                name, equations[name][0], h, start[name], means[name], ends[name]
+            )
         kept = choose(accepted, (ends, taken, balanced, progress.left - h), progress[:4])
         return Progress(*kept, wanted, jnp.where(valid, progress.attempts + 1, MOST_SUBSTEPS))
 
-    def _error(self, name: str, found: Any, h: jax.Array, rough: Any, end: jax.Array) -> jax.Array:
-        """As a share of what is allowed; infinite if the midpoint's equation is not valid."""
-        equation, _, valid = found
+    def _error(
+        self,
+        name: str,
+        midway: tuple[Equation, jax.Array, jax.Array],
+        h: jax.Array,
+        start: Values,
+        rough: Sequence[Values],
+        found: Sequence[Values],
+    ) -> jax.Array:
+        """As a share of what is allowed; infinite if the midpoint's equation is not valid.
+
+        `rough` and `found` are the ends and the means of the two solutions.
+        """
+        (equation, _, valid), end = midway, found[0][name]
+        last = self._equation(name, found[0])[0]
+        # Neither solution has seen the laws at the end, where a nutrient may have run out.
+        unseen = jnp.abs(last.source - equation.source - (last.loss - equation.loss) * end)
+        gaps = [jnp.abs(new[name] - old[name]) for old, new in zip(rough, found, strict=True)]
+        gap = functools.reduce(jnp.maximum, gaps, h / 2 * unseen / (1 + h * last.loss))
+        built = last.source / (1 / float(self.context.program.dt) + last.norm(self.grid))
         peak = self._peak(name, jnp.maximum(jnp.abs(end), jnp.abs(self.start[name])))
-        allowed = _TOLERANCE * (jnp.abs(end) + _SHARE_OF_THE_PEAK * peak)
-        error = jnp.where(end == rough, 0, jnp.abs(end - rough) / allowed).max()
+        scale = jnp.abs(end) + _SHARE_OF_THE_PEAK * peak + _SHARE_OF_THE_BUILT * built
+        error = _share(gap, self.tolerance * scale).max()
+        if name in self.read:
+            change = jnp.abs(end - start[name]).max()
+            most = _LARGEST_CHANGE * jnp.maximum(peak, _SHARE_OF_THE_BUILT * built.max())
+            error = jnp.maximum(error, _share(change, most) ** 2)
         fits = h * equation.norm(self.grid) <= 1.01 * most_stiffness(end.dtype)
         return jnp.where(valid & fits & (error >= 0), error, np.inf)
 
     def _balances(
-        self, equation: Equation, h: jax.Array, start: jax.Array, mean: jax.Array, end: jax.Array
+        self,
+        name: str,
+        equation: Equation,
+        h: jax.Array,
+        start: jax.Array,
+        mean: jax.Array,
+        end: jax.Array,
     ) -> jax.Array:
         inflow, at_edges = equation.inflow(self.grid, mean)
         gained = jnp.broadcast_to(equation.source, mean.shape).sum()
         lost = (equation.loss * mean).sum()
-        gross = (jnp.abs(start) + jnp.abs(end)).sum() + h * (gained + jnp.abs(lost) + at_edges)
+        mass = (jnp.maximum(jnp.abs(start), jnp.abs(self.start[name])) + jnp.abs(end)).sum()
+        gross = mass + h * (gained + jnp.abs(lost) + at_edges)
         gap = (end - start).sum() - h * (gained - lost + inflow)
-        return jnp.abs(gap) <= _ROUNDINGS * jnp.finfo(end.dtype).eps * gross + 1e-30
+        return jnp.abs(gap) <= _ROUNDINGS * jnp.finfo(end.dtype).eps * gross + _negligible(end)
+
+
+def _share(part: jax.Array, whole: jax.Array) -> jax.Array:
+    return part / (whole + _negligible(whole))
+
+
+def _negligible(like: jax.Array) -> float:
+    """So near the smallest float, below which XLA gives zero, that few digits are left."""
+    return 1e12 * float(jnp.finfo(like.dtype).tiny)

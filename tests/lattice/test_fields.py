@@ -106,6 +106,49 @@ def test_saturating_and_coupled_laws_follow_their_equations():
     assert_allclose(run["food"].sum(2) + run["uptake.food"], 9, rtol=1e-5)
 
 
+@pytest.mark.slow
+def test_the_waste_is_what_was_taken_however_abruptly_the_food_runs_out():
+    law = "most * food / (half + food)"
+    model = lt.Model(
+        lt.Grid((6, 6)),
+        {"cell": 14},
+        fields={
+            "food": lt.Field(diffusion="speed", uptake={"cell": law}, initial=1),
+            "waste": lt.Field(secretion={"cell": law}),
+        },
+        params={"speed": 0, "most": 1, "half": 1},
+    )
+    sets = np.meshgrid([0, 1], [1, 30], [1e-2, 1e-4, 1e-5, 1e-6])
+    params = dict(zip(["speed", "most", "half"], np.reshape(sets, (3, -1)), strict=True))
+    run = js.simulate(model, [3], key=KEY, params=params, save="grids", audit=True)
+    assert_allclose(run["food"].sum((2, 3)) + run["uptake.food"], 36, rtol=1e-5)
+    assert_allclose(run["waste"].sum((2, 3)), run["uptake.food"], rtol=0.01)
+
+
+def secreted(law, **others):
+    return lt.Field(secretion={"cell": law}, **others)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("laws", "exact"),
+    [
+        pytest.param(
+            {"a": secreted(1), "b": secreted("a"), "c": secreted("b")}, 8**3 / 6, id="relay"
+        ),
+        pytest.param({"c": secreted("c", initial=1)}, np.exp(8), id="feedback"),
+        pytest.param(
+            {"a": lt.Field(decay=1, initial=1), "c": secreted("(a < 0.5) * (a > 0.3)")},
+            np.log(5 / 3),
+            id="window",
+        ),
+    ],
+)
+def test_fields_that_drive_one_another_have_their_closed_forms(laws, exact):
+    model = lt.Model(lt.Grid(1), {"cell": 1}, fields=laws, dt=4)
+    assert_allclose(js.simulate(model, [8], key=KEY, save="grids")["c"].ravel(), exact, rtol=3e-3)
+
+
 @pytest.mark.exhaustive
 def test_a_long_grid_is_summed_as_a_series_that_agrees_with_its_modes(monkeypatch):
     def run():
