@@ -151,8 +151,8 @@ def count():
     print(f"{'':14}", *titles, *["XLA's seconds", "XLA's loops"] * bool(plugin), sep="  ")
     for name in (*WORKLOADS, LATTICE):
         began = time.perf_counter()
-        function, arguments = program_of(name)
         with mock.patch.object(compilers, "ptx_of", wraps=compilers.ptx_of) as spy:
+            function, arguments = program_of(name)
             jax.eval_shape(function, *arguments)
         made = {call.args[0] for call in spy.call_args_list}
         with tempfile.TemporaryDirectory() as folder:
