@@ -251,9 +251,8 @@ def _changed(count: jax.Array, gains: dict[int, int], action: jax.Array) -> jax.
     fields = max(32 // width, 1)
     for word, group in itertools.groupby(gains, lambda reaction: reaction // fields):
         reactions = list(group)
-        if len(reactions) < 3:  # Comparisons are then cheaper.
-            for reaction in reactions:
-                count = jnp.where(action == reaction, count + np.int32(gains[reaction]), count)
+        if len(reactions) == 1:  # A comparison is then cheaper.
+            count = jnp.where(action == reactions[0], count + np.int32(gains[reactions[0]]), count)
             continue
         bits = sum(gains[r] % 2**width << 32 - width * (r % fields + 1) for r in reactions)
         top = lax.shift_left(np.uint32(bits).view(np.int32), (action - word * fields) * width)
