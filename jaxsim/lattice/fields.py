@@ -161,28 +161,33 @@ class Substeps:
         held = map(self.context.fixed, self.laws[name].held.values())
         return functools.reduce(jnp.maximum, held, jnp.abs(values).max())
 
-    def _level(self, name: str, values: jax.Array) -> jax.Array:
-        peak = self._peak(name, values)
-        return jnp.maximum(values, _LEAST_SHARE * jnp.where(peak > 1e-25, peak, 1))
+    def _secant(
+        self, law: Expression, name: str, fields: Values, done: tuple[str, ...] = ()
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The nutrient, raised to a least share of its peak; and the law at 0 and at that level."""
+        peak = self._peak(name, fields[name])
+        level = jnp.maximum(fields[name], _LEAST_SHARE * jnp.where(peak > 1e-25, peak, 1))
+        low, high = (
+            self._value(law, {**fields, name: each}, (*done, name)) for each in (0 * level, level)
+        )
+        return level, low, high
 
     def _value(self, law: Expression, fields: Values, done: tuple[str, ...] = ()) -> jax.Array:
-        """Near none of a nutrient, every law is made a straight line, so that U(c) / c is bounded
-        and what is made from the nutrient still matches what is taken."""
-        for name in sorted(self.nutrients & law.names - set(done)):
-            level = self._level(name, fields[name])
-            low, high = (
-                self._value(law, {**fields, name: each}, (*done, name))
-                for each in (0 * level, level)
-            )
-            between = low + (high - low) * (fields[name] / level)
-            return jnp.where((fields[name] < level) & jnp.isfinite(between), between, high)
-        return evaluate(law, {**self.known, **fields}, None, jnp, self.context.dtype)
+        """A law at each site, taken as linear in any nutrient that has nearly run out.
+
+        So U(c) / c is bounded, and what is made from the nutrient still matches what is taken.
+        """
+        name = min(self.nutrients & law.names - set(done), default=None)
+        if name is None:
+            return evaluate(law, {**self.known, **fields}, None, jnp, self.context.dtype)
+        level, low, high = self._secant(law, name, fields, done)
+        between = low + (high - low) * (fields[name] / level)
+        return jnp.where((fields[name] < level) & jnp.isfinite(between), between, high)
 
     def _uptake(self, name: str, law: Expression, fields: Values) -> jax.Array:
         if name not in law.names:
             return self._value(law, fields)
-        level = self._level(name, fields[name])
-        low, high = (self._value(law, {**fields, name: x}, (name,)) for x in (0 * level, level))
+        level, low, high = self._secant(law, name, fields)
         return jnp.where(low > 0, jnp.nan, high / level)
 
     def _at_sites(self, formulas: Sequence[Expression], value: Any) -> jax.Array:

@@ -80,7 +80,7 @@ def test_cutting_bursts_off_leaves_the_mean_alone(size):
 def test_the_oracles_pass():
     report = run_cases(list(CASES.values()), Options(jax.random.key(0), 100_000, "single", None))
     assert report.passed, str(report)
-    assert f"{len(CASES)} of {len(CASES)}" in str(report) and "D" in report.outside
+    assert "7 of 7" in str(report) and "D" in report.outside
 
 
 def only_species(case, model):
