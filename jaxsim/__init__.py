@@ -7,6 +7,7 @@ js` and `from jaxsim import lattice as lt`.
 
 from jaxsim import lattice, validation
 from jaxsim.api import load, simulate, solve, steady_state, trace
+from jaxsim.backend.cache import enable_cache
 from jaxsim.fitting.api import fit, loss_function
 from jaxsim.fitting.result import Fit
 from jaxsim.model.dde import DDE, History
@@ -47,6 +48,7 @@ __all__ = [
     "SteadyState",
     "Stepper",
     "__version__",
+    "enable_cache",
     "fit",
     "lattice",
     "load",

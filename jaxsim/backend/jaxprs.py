@@ -1,6 +1,8 @@
 """Evaluating a jaxpr one equation at a time, for engines that look inside users' functions."""
 
+import contextlib
 import functools
+import gc
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.typing import ArrayLike
 
@@ -97,6 +100,23 @@ def split(jaxpr: Jaxpr, changing: int, stays: Callable[[JaxprEqn], bool]) -> tup
         Part(jaxpr.constvars, others, ahead, passed),
         Part(passed, first, within[::-1], jaxpr.outvars),
     )
+
+
+@contextlib.contextmanager
+def quickly() -> Iterator[None]:
+    """For tracing an engine, which makes objects and equations by the hundred thousand.
+
+    Python would search all of them for garbage again and again, and JAX would note the call stack
+    of each. Together that is a quarter of the time.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with source_info_util.user_context(source_info_util.current().traceback):
+            yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def trace(function: Callable[..., object], *examples: object) -> tuple[Jaxpr, list[Array], PyTree]:

@@ -23,7 +23,7 @@ from jaxsim.backend.compilers import Compiler, CompilerError
 from jaxsim.backend.cuda import as_cuda
 from jaxsim.backend.devices import Setting, default_device, host_cpu
 from jaxsim.backend.operations import Untranslatable
-from jaxsim.backend.packing import PackedFunction, rows_of
+from jaxsim.backend.packing import packed, rows_of
 from jaxsim.backend.writer import Unrolling
 from jaxsim.model.errors import ModelError, describe_unknown
 
@@ -63,12 +63,12 @@ def as_threads(
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
         rows = rows_of(leaves, jax.tree.leaves(jax.tree.broadcast(own, arguments)))
         in_place = len(jax.tree.leaves(arguments[0]))
-        packed = PackedFunction(function, structure, rows, in_place, unrolling)
-        kernel = as_cuda(packed.code, f"jaxsim_{name}")
+        packing, code = packed(function, structure, rows, in_place, unrolling)
+        kernel = as_cuda(code, f"jaxsim_{name}")
         dump(f"{kernel.name}.cu", kernel.source)
         scratch = [jax.ShapeDtypeStruct((size, threads), dtype) for dtype, size in kernel.scratch]
         aliases = {1 + i: i for i in range(sum(leaf.size > 0 for leaf in leaves[:in_place]))}
-        return packed.call(
+        return packing.call(
             lambda results: compiler.launcher(kernel, threads, results + scratch, aliases),
             threads,
             leaves,

@@ -10,7 +10,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,9 +19,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.tree_util import PyTreeDef
 
+from jaxsim.backend import jaxprs
+from jaxsim.backend.cache import kept
 from jaxsim.backend.kernels import dump
 from jaxsim.backend.lanes import CACHE_LINE, LaneKernel, as_lanes
-from jaxsim.backend.packing import PackedFunction, Row
+from jaxsim.backend.packing import Packing, Row, packed
+from jaxsim.backend.statements import ThreadCode
 from jaxsim.backend.writer import Unrolling
 from jaxsim.model.values import Array
 
@@ -101,8 +104,20 @@ _Run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _one_at_a_time = threading.Lock()
 
 
+class _ObjectCode(NamedTuple):
+    """A compiled kernel, as an object file."""
+
+    name: str
+    scratch_bytes: int
+    contents: bytes
+
+
 class LaneFunction:
-    """Like `jax.vmap(function)`, over the leaves whose `rows` say that they are mapped."""
+    """Like `jax.vmap(function)`, over the leaves whose `rows` say that they are mapped.
+
+    `identity` determines what the function computes. Given one, a later process that finds the
+    kernel in the cache does not even trace the function.
+    """
 
     def __init__(
         self,
@@ -111,20 +126,37 @@ class LaneFunction:
         rows: Sequence[Row],
         lanes: int,
         name: str,
+        identity: object = None,
     ) -> None:
-        self._packed = PackedFunction(function, structure, rows, 0, _UNROLLING)
-        self.lanes, self._name = lanes, f"jaxsim_{name}"
+        x64 = bool(jax.config.read("jax_enable_x64"))
 
-    @functools.cached_property
+        @functools.cache
+        def translated() -> tuple[Packing, ThreadCode]:
+            with jax.enable_x64(x64):
+                return packed(function, structure, rows, 0, _UNROLLING)
+
+        self._translated, self.lanes, self._name = translated, lanes, f"jaxsim_{name}"
+        self._key = identity and (identity, structure, rows, x64)
+        self._packing = kept(self._key, lambda: translated()[0])
+
     def kernel(self) -> LaneKernel:
-        kernel = as_lanes(self._packed.code, self._name, self.lanes)
+        """Its code, as LLVM reads it."""
+        with jaxprs.quickly():
+            kernel = as_lanes(self._translated()[1], self._name, self.lanes)
         dump(f"{kernel.name}.ll", kernel.source)
         return kernel
 
     @functools.cached_property
-    def _run(self) -> Callable[..., None]:
+    def _code(self) -> _ObjectCode:
+        key = self._key and (self._key, self.lanes, _processor(), _binding().llvm_version_info)
         with _one_at_a_time:
-            return _machine_code(self.kernel)[0]
+            return kept(key, lambda: _compiled(self.kernel()))
+
+    @functools.cached_property
+    def _run(self) -> Callable[..., None]:
+        code = self._code
+        with _one_at_a_time:
+            return _loaded(code)[0]
 
     def traced(self, count: int, leaves: Sequence[Array]) -> object:
         """The results of so many replicates, from a call that XLA makes."""
@@ -132,15 +164,15 @@ class LaneFunction:
         def launch(results: list[jax.ShapeDtypeStruct]) -> Callable[..., Sequence[jax.Array]]:
             return functools.partial(_call.bind, function=self, results=tuple(results))
 
-        return self._packed.call(launch, count, leaves)
+        return self._packing.call(launch, count, leaves)
 
     def called_by_xla(
         self, results: Sequence[jax.ShapeDtypeStruct], *operands: jax.Array
     ) -> Sequence[jax.Array]:
         """The results of the kernel, which is compiled now if it has not been."""
         assert self._run is not None
-        scratch = jax.ShapeDtypeStruct((self.kernel.scratch_bytes + 1,), np.uint8)
-        return jax.ffi.ffi_call(self.kernel.name, [*results, scratch])(*operands)[:-1]
+        scratch = jax.ShapeDtypeStruct((self._code.scratch_bytes + 1,), np.uint8)
+        return jax.ffi.ffi_call(self._code.name, [*results, scratch])(*operands)[:-1]
 
     def prepared(
         self, count: int, leaves: Sequence[np.ndarray]
@@ -149,18 +181,18 @@ class LaneFunction:
 
         That gives it one of its own, which runs the replicates from a first to a stop.
         """
-        packed, run = self._packed, self._run
-        results = [_aligned((count, *each.shape), each.dtype) for each in packed.results]
-        buffers = [np.ascontiguousarray(each) for each in packed.buffers(leaves, np)]
+        packing, run = self._packing, self._run
+        results = [_aligned((count, *each.shape), each.dtype) for each in packing.results]
+        buffers = [np.ascontiguousarray(each) for each in packing.buffers(leaves, np)]
         buffers += [each for each in results if each.size]
 
         def for_a_thread() -> Callable[[int, int], None]:
-            own = [*buffers, _aligned((self.kernel.scratch_bytes,), np.dtype(np.uint8))]
+            own = [*buffers, _aligned((self._code.scratch_bytes,), np.dtype(np.uint8))]
             addresses = (ctypes.c_void_p * len(own))(*[each.ctypes.data for each in own])
             addresses.arrays = own  # type: ignore[attr-defined]  # They must live as long.
             return functools.partial(run, addresses)
 
-        return jax.tree.unflatten(packed.returned, results), for_a_thread
+        return jax.tree.unflatten(packing.returned, results), for_a_thread
 
 
 def _lower(
@@ -218,17 +250,30 @@ def optimised(kernel: LaneKernel, machine: Any) -> Any:
     return module
 
 
-@functools.cache  # XLA keeps a target for good, so the engine that holds its code must stay.
-def _machine_code(kernel: LaneKernel) -> tuple[Callable[..., None], object]:
-    llvm = _binding()
+@functools.cache
+def _processor() -> tuple[str, str]:
+    return _binding().get_host_cpu_name(), _binding().get_host_cpu_features().flatten()
+
+
+def _machine() -> Any:
     # The default code model, unlike the small one, allows for constants far from their code.
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        cpu=llvm.get_host_cpu_name(),
-        features=llvm.get_host_cpu_features().flatten(),
-        opt=1,
-        jit=True,
-    )
-    engine = llvm.create_mcjit_compiler(optimised(kernel, machine), machine)
+    target = _binding().Target.from_default_triple()
+    return target.create_target_machine(*_processor(), opt=1, jit=True)
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(kernel: LaneKernel) -> _ObjectCode:
+    machine = _machine()
+    contents = machine.emit_object(optimised(kernel, machine))
+    return _ObjectCode(kernel.name, kernel.scratch_bytes, contents)
+
+
+@functools.cache  # XLA keeps a target for good, so the engine that holds its code must stay.
+def _loaded(code: _ObjectCode) -> tuple[Callable[..., None], object]:
+    llvm = _binding()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code.contents))
+    engine.finalize_object()
     handler = ctypes.c_void_p(engine.get_function_address("handler"))
-    jax.ffi.register_ffi_target(kernel.name, jax.ffi.pycapsule(handler))
+    jax.ffi.register_ffi_target(code.name, jax.ffi.pycapsule(handler))
     return _Run(engine.get_function_address("run")), engine

@@ -6,6 +6,7 @@ kernel cannot take so many.
 
 import collections
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 
 import jax
@@ -31,51 +32,20 @@ def rows_of(leaves: Sequence[Array], mapped: Sequence[bool]) -> tuple[Row, ...]:
     return tuple([(x.shape[own:], x.dtype, own) for x, own in zip(leaves, mapped, strict=True)])
 
 
-class PackedFunction:
-    """The `code` of a function whose arguments have this structure, and the types of its results.
+@dataclass(frozen=True)
+class Packing:
+    """How a kernel takes the leaves of a function's arguments, and the types of its results."""
 
-    The first `in_place` leaves are a state, which the first results replace.
-    """
-
-    def __init__(
-        self,
-        function: Callable[..., object],
-        structure: PyTreeDef,
-        rows: Sequence[Row],
-        in_place: int,
-        unrolling: Unrolling,
-    ) -> None:
-        alike = collections.defaultdict(list)
-        for index, row in enumerate(rows):
-            if index >= in_place and row[0] == ():
-                alike[row].append(index)
-        self._joined = [each for each in alike.values() if len(each) >= _FEWEST_JOINED]
-        self._apart = sorted(set(range(len(rows))).difference(*self._joined))
-        packed = [rows[i] for i in self._apart]
-        packed += [((len(each),), *rows[each[0]][1:]) for each in self._joined]
-
-        def unpacked(*given: jax.Array) -> object:
-            leaves = dict(zip(self._apart, given, strict=False))
-            for indexes, whole in zip(self._joined, given[len(self._apart) :], strict=True):
-                leaves |= zip(indexes, jnp.unstack(whole), strict=True)
-            return function(*jax.tree.unflatten(structure, [leaves[i] for i in range(len(rows))]))
-
-        examples = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype, _ in packed]
-        with without_hints():
-            jaxpr, shapes = jaxprs.trace_plainly(unpacked, *examples)
-        self.results, self.returned = jax.tree.flatten(shapes)
-        try:
-            self.code: ThreadCode = translate(jaxpr, [x[2] for x in packed], in_place, unrolling)
-        except Untranslatable:
-            raise
-        except Exception as error:  # JAX changes its primitives, and XLA's form still works.
-            raise CompilerError(f"a kernel could not be written ({error!r})") from error
+    apart: list[int]  # the leaves that have a buffer each
+    joined: list[list[int]]  # those that share one
+    results: list[jax.ShapeDtypeStruct]
+    returned: PyTreeDef
 
     def buffers(self, leaves: Sequence[Array], xp: ModuleType) -> list[Array]:
         """The kernel's arguments, with NumPy or `jax.numpy`. Empty arrays are left out."""
         stack = np.array if xp is np else jnp.stack
-        joined = [stack([leaves[i] for i in each]).T for each in self._joined]
-        return [x for x in [leaves[i] for i in self._apart] + joined if x.size]
+        joined = [stack([leaves[i] for i in each]).T for each in self.joined]
+        return [x for x in [leaves[i] for i in self.apart] + joined if x.size]
 
     def call(
         self,
@@ -90,3 +60,42 @@ class PackedFunction:
         return jax.tree.unflatten(
             self.returned, [next(found) if x.size else jnp.zeros_like(x) for x in results]
         )
+
+
+def packed(
+    function: Callable[..., object],
+    structure: PyTreeDef,
+    rows: Sequence[Row],
+    in_place: int,
+    unrolling: Unrolling,
+) -> tuple[Packing, ThreadCode]:
+    """The code of a function whose arguments have this structure, and how to call it.
+
+    The first `in_place` leaves are a state, which the first results replace.
+    """
+    alike = collections.defaultdict(list)
+    for index, row in enumerate(rows):
+        if index >= in_place and row[0] == ():
+            alike[row].append(index)
+    joined = [each for each in alike.values() if len(each) >= _FEWEST_JOINED]
+    apart = sorted(set(range(len(rows))).difference(*joined))
+    buffers = [rows[i] for i in apart] + [((len(each),), *rows[each[0]][1:]) for each in joined]
+
+    def unpacked(*given: jax.Array) -> object:
+        leaves = dict(zip(apart, given, strict=False))
+        for indexes, whole in zip(joined, given[len(apart) :], strict=True):
+            leaves |= zip(indexes, jnp.unstack(whole), strict=True)
+        return function(*jax.tree.unflatten(structure, [leaves[i] for i in range(len(rows))]))
+
+    examples = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype, _ in buffers]
+    with without_hints(), jaxprs.quickly():
+        jaxpr, shapes = jaxprs.trace_plainly(unpacked, *examples)
+        try:
+            code = translate(jaxpr, [x[2] for x in buffers], in_place, unrolling)
+        except Untranslatable:
+            raise
+        except Exception as error:  # JAX changes its primitives, and XLA's form still works.
+            raise CompilerError(f"a kernel could not be written ({error!r})") from error
+    results, returned = jax.tree.flatten(shapes)
+    types = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in results]
+    return Packing(apart, joined, types, returned), code

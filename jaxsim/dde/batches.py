@@ -112,8 +112,13 @@ class Batch:
         """The same batch with another method or another capacity."""
         return dataclasses.replace(self, task=dataclasses.replace(self.task, **changes))
 
-    def _run_apart(self, request: DerivativeRequest, inputs: Inputs, steps: jax.Array) -> Answer:
+    def _run_apart(
+        self, request: DerivativeRequest, inputs: Inputs, steps: jax.Array, stiff: jax.Array
+    ) -> Answer:
         """A derivative after its solution of so many `steps`, with a store that grows if it can."""
+        if self.switches and not is_traced(stiff) and np.all(stiff):
+            only_stiff = dataclasses.replace(self.changed(stiff=True), switches=False)
+            return only_stiff._run_apart(request, inputs, steps, stiff)
         problem, capacity = self.task.problem, self.task.capacity
         rows = self.rows if inputs.seed is None else (*self.rows, any(self.rows))
         if request.kind == "adjoint" and problem.reads_past and not is_traced(steps):

@@ -119,8 +119,10 @@ def _kernel(
     lanes: int,
     x64: bool,
 ) -> LaneFunction:
-    member = _traced_member(task, request, structure, tuple(row[:2] for row in rows), x64)
-    return LaneFunction(member, structure, rows, lanes, "solve")
+    def member(*given: PyTree) -> Answer:
+        return _traced_member(task, request, structure, tuple(x[:2] for x in rows), x64)(*given)
+
+    return LaneFunction(member, structure, rows, lanes, "solve", (task, request))
 
 
 @functools.lru_cache(maxsize=32)

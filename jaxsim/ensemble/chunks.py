@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxsim.backend.devices import default_device, most_at_once
 from jaxsim.backend.interrupts import raise_flag
+from jaxsim.backend.jaxprs import quickly
 from jaxsim.ensemble.keys import Words, replicate_key
 from jaxsim.ensemble.schedule import Piece, WorkQueue
 from jaxsim.ensemble.sharding import DeviceGroup, TreeShapes, shapes_of
@@ -202,6 +203,7 @@ class _Compiled(NamedTuple):
 
 
 @functools.lru_cache(maxsize=128)
+@quickly()
 def _compiled(job: Job, group: DeviceGroup, shapes: TreeShapes, x64: bool) -> _Compiled:
     chunk = group.examples(shapes)
     begin = group.jit(job.begin, keep_unused=True).lower(chunk)

@@ -1,12 +1,16 @@
 """Networks as equations."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from statistical import assert_mean
 
 import jaxsim as js
+from jaxsim.dde.equations.interpreter import is_past
+from jaxsim.dde.equations.systems import problem_for
+from jaxsim.dde.solving import system_for
 
 R = js.Reaction
 
@@ -84,3 +88,31 @@ def test_brief_infusions_keep_their_amount_in_single_precision(duration):
     with jax.enable_x64(False):
         dose = js.Dose(0, "A", 100, duration=duration, every=24)
         assert_allclose(js.solve(js.Network({"A": 0}), [8759], doses=dose)["A"], 36_500, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_many_delays_are_read_together_and_have_their_derivatives():
+    """A_i decays at k into B_i after tau_i, and C_i is made at t^2 and completes after as long."""
+    lags, times = np.linspace(0, 2.2, 12), np.array([0.5, 1.7, 3])
+    species, reactions = {}, []
+    for i in range(len(lags)):
+        species |= {f"A{i}": 10 + i, f"B{i}": 0, f"C{i}": 0}
+        reactions += [
+            R(f"A{i} -> B{i}", rate="k", delay=f"tau{i}"),
+            R(f"-> C{i}", propensity="time^2", delay=f"tau{i}"),
+        ]
+    model = js.Network(species, reactions, {"k": 0.7} | {f"tau{i}": 1 for i in range(len(lags))})
+
+    def ends(lags):
+        found = js.solve(model, times, params={f"tau{i}": x for i, x in enumerate(lags)})
+        return jnp.array([[found[f"{name}{i}"] for i in range(len(lags))] for name in "BC"])
+
+    def exact(lags):
+        since = jnp.maximum(times[None] - lags[:, None], 0)
+        return jnp.array([(10 + np.arange(12))[:, None] * -jnp.expm1(-0.7 * since), since**3 / 3])
+
+    assert_allclose(ends(lags), exact(lags), atol=1e-6)
+    found, right = (jax.grad(lambda x, f=f: f(x).sum())(lags) for f in (ends, exact))
+    assert_allclose(found, right, rtol=1e-5)
+    problem = problem_for(system_for(model), np.dtype(float))[0]
+    assert sum(map(is_past, problem.functions.dynamics.jaxpr.eqns)) == 1

@@ -176,4 +176,4 @@ def test_the_kernel_is_vector_code_for_other_processors(triple, processor, regis
         machine = binding.Target.from_triple(triple).create_target_machine(processor, opt=1)
     except RuntimeError:
         pytest.skip("this build of llvmlite has no code generator for that processor")
-    assert register in machine.emit_assembly(llvm.optimised(kernels[0].kernel, machine))
+    assert register in machine.emit_assembly(llvm.optimised(kernels[0].kernel(), machine))

@@ -6,6 +6,7 @@ import faults
 import jax
 import pytest
 
+from jaxsim.backend import llvm
 from jaxsim.dde import jobs
 from jaxsim.ensemble import chunks
 from jaxsim.validation.case import UnreadableCase
@@ -26,6 +27,7 @@ def patch(monkeypatch):
         jax.clear_caches()
 
     forget()
+    monkeypatch.setattr(llvm, "kept", lambda key, make: make())
     yield monkeypatch.setattr
     forget()
 

@@ -138,9 +138,8 @@ class Differentiable:
     """
 
     run: Run
-    run_apart: Callable[
-        [DerivativeRequest, Inputs, jax.Array], Answer
-    ]  # also given the solution's steps
+    # It is also given the solution's steps, and whether the stiff method took them.
+    run_apart: Callable[[DerivativeRequest, Inputs, jax.Array, jax.Array], Answer]
     rows: Rows
     mode: str
 
@@ -172,7 +171,8 @@ class Differentiable:
             values, segments, lower_changes = _product(vector, highest)
         else:
             found, segments, lower_changes = self(inputs), None, ()
-            solved, (fixed, structure) = found[0], jax.tree.flatten((inputs, found[0].ending.steps))
+            solved = found[0]
+            fixed, structure = jax.tree.flatten((inputs, solved.ending.steps, solved.stiff))
             forms = functools.partial(self._form, wanted, structure, vector.shape[-1])
             values = linear(forms, fixed, vector, solved.values.shape)
         change = jax.tree.map(jax.custom_derivatives.zero_from_primal, solved)
@@ -204,16 +204,16 @@ class Differentiable:
         """The cheapest way to multiply so many vectors by the Jacobian, or by its transpose."""
 
         def apply(fixed: list[jax.Array], vector: jax.Array) -> jax.Array:
-            inputs, steps = jax.tree.unflatten(structure, fixed)
+            inputs, *solution = jax.tree.unflatten(structure, fixed)
             cost = _COST_OF_AN_ADJOINT if transposed else _COST_OF_A_TANGENT
             insisted = transposed and self.mode == "reverse"
             if count is not None and (count * cost < size or insisted):
                 request = DerivativeRequest((wanted,), "adjoint" if transposed else "tangent")
-                return self.run_apart(request, inputs._replace(seed=vector), steps)[1][0]
+                return self.run_apart(request, inputs._replace(seed=vector), *solution)[1][0]
             solved, ((jacobian, *_),) = (
                 self(inputs, (wanted,))
                 if count is None
-                else self.run_apart(DerivativeRequest((wanted,)), inputs, steps)
+                else self.run_apart(DerivativeRequest((wanted,)), inputs, *solution)
             )
             # Where only this solve failed, the derivative is not known.
             missing = jnp.isnan(solved.values)

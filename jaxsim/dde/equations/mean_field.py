@@ -11,8 +11,8 @@ where r_j is zero before `t0`. A burst counts at its mean size, and for a random
 
 import functools
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxsim.dde.equations.convolution import RandomDelay, convolve, read_random_delay
-from jaxsim.dde.equations.fluxes import Term, rates_of
+from jaxsim.dde.equations.fluxes import (
+    Term,
+    Terms,
+    can_be_grouped,
+    earlier_fluxes,
+    fluxes_of,
+    rates_of,
+)
 from jaxsim.dde.equations.formulas import EventFormulas, FormulaView, with_mean_counts
+from jaxsim.dde.equations.sparsity import take
 from jaxsim.dde.equations.systems import Arguments, Arrays, Numbers, Rates, System
 from jaxsim.model import expression as ex
 from jaxsim.model.dde import Layout
@@ -37,6 +45,7 @@ from jaxsim.results.names import pending_state
 # One from `t0` on and zero before, when nothing was initiated. No model's name has a space.
 _STARTED = "has started"
 _MOST_APART = 20  # More fluxes than this are computed together.
+_MOST_DELAYS_APART = 6  # More fixed delays than this read the past together.
 
 
 def _flux(channel: Channel) -> Expression:
@@ -116,6 +125,31 @@ def _with_real_roots(flux: Expression, definition: Definition) -> Expression:
     return ex.rewrite(flux, rule)
 
 
+def _read_together(flows: Sequence[_Flow]) -> dict[int, Expression]:
+    """The fixed delays, by their flows' numbers, if there are too many to read one by one."""
+    delays = {
+        index: flow.delay
+        for index, flow in enumerate(flows)
+        if isinstance(flow.delay, Expression) and can_be_grouped(flow.flux)
+    }
+    return delays if len(delays) > _MOST_DELAYS_APART else {}
+
+
+def _completions(
+    flows: Sequence[_Flow], names: Sequence[str], given: Arguments, now: FormulaView
+) -> Iterator[Terms]:
+    """The fluxes one delay ago, from a single reading of the past with an array of lags."""
+    if not flows:
+        return
+    rows: dict[Any, int] = {}
+    own_rows = [rows.setdefault(flow.delay, len(rows)) for flow in flows]
+    lags = jnp.stack([now(delay) for delay in rows])
+    then, terms = given.past(lags), [(flow.flux, flow.completion) for flow in flows]
+    found = earlier_fluxes(terms, own_rows, names, then.flat, given.time - lags, now)
+    for (fluxes, gains), read in found:
+        yield jnp.where(take(then[_STARTED], read) != 0, fluxes, 0), gains
+
+
 def system_of_network(definition: Definition, overridden: frozenset[str]) -> System:
     """A network's mean field. The start formulas of `overridden` names are no history."""
     _refuse_what_has_no_mean_field(definition)
@@ -133,6 +167,7 @@ def system_of_network(definition: Definition, overridden: frozenset[str]) -> Sys
     if extra or not own:
         extra.append(_STARTED)
     moving = before_start(definition.start, overridden)
+    together = _read_together(flows)
 
     def history(time: jax.Array, params: Arrays) -> Numbers:
         before = FormulaView(definition, time, {}, lambda lag: {}, params)
@@ -156,10 +191,13 @@ def system_of_network(definition: Definition, overridden: frozenset[str]) -> Sys
                 name, source = f"filter {index}", functools.partial(initiated, flux)
                 done, slopes[name] = convolve(delay, now, source, state[name])
                 terms.append((done, completion))
-            elif delay is not None:
+            elif delay is not None and index not in together:
                 terms.append((initiated(flux, delay), completion))
-        if len(terms) > _MOST_APART:
-            flat = rates_of(terms, (*own, *extra), state.flat, time, now)
+        if together or len(terms) > _MOST_APART:
+            names = (*own, *extra)
+            groups = list(fluxes_of(terms, names, state.flat, time, now))
+            groups += _completions([flows[i] for i in together], names, given, now)
+            flat = rates_of(groups, names)
             return jnp.concatenate([flat, *map(jnp.ravel, slopes.values())]), formulas.truths(now)
         rates: dict[str, ArrayLike] = dict.fromkeys((*own, *extra), 0.0)
         for term, gains in terms:

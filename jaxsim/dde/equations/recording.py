@@ -1,17 +1,18 @@
 """A model's function, traced once so that the solver can evaluate it with its own past."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxsim.backend import jaxprs
-from jaxsim.dde.equations.interpreter import Findings, Interpreter, is_past
+from jaxsim.dde.equations.interpreter import Findings, Interpreter, is_past, types_of
 from jaxsim.dde.equations.signals import Reads, Value
 from jaxsim.model.errors import ModelError
 from jaxsim.model.values import Array, PyTree, is_traced
@@ -80,15 +81,51 @@ class Recording:
         tree = jax.tree.unflatten(jax.tree.structure(self.result), arrays)
         return tree, interpreter.findings(results)
 
-    def fingerprint(self) -> tuple[str | bytes, ...]:
+    def fingerprint(self) -> tuple[object, ...]:
         """Equal for two traces that compute the same thing from the same inputs."""
-        equations = list(jaxprs.nested(self.jaxpr.eqns))
-        atoms = [*(atom for each in equations for atom in each.invars), *self.jaxpr.outvars]
-        tables = [atom.val for atom in atoms if isinstance(atom, Literal)]
-        tables += self.tables.values()
-        for equation in equations:
-            tables += [c for each in equation.params.values() for c in getattr(each, "consts", ())]
-        return str(self.jaxpr), *(np.asarray(table).tobytes() for table in tables)
+        rules = [_own_derivatives(x) for x in jaxprs.nested(self.jaxpr.eqns) if _has_own_rule(x)]
+        return *_text_and_numbers(self.jaxpr, self.tables.values()), *rules
+
+
+def _text_and_numbers(jaxpr: Jaxpr, constants: Iterable[Array]) -> tuple[str | bytes, ...]:
+    equations = list(jaxprs.nested(jaxpr.eqns))
+    atoms = [*(atom for each in equations for atom in each.invars), *jaxpr.outvars]
+    tables = [*(atom.val for atom in atoms if isinstance(atom, Literal)), *constants]
+    for equation in equations:
+        tables += [c for each in equation.params.values() for c in getattr(each, "consts", ())]
+    return str(jaxpr), *(np.asarray(table).tobytes() for table in tables)
+
+
+def _has_own_rule(equation: JaxprEqn) -> bool:
+    if equation.primitive.name != "custom_jvp_call":
+        return False
+    source = jaxprs.opened(equation.params["call_jaxpr"]).debug_info.func_filename
+    return source != __file__ and not jaxprs.is_from_jax(equation.params["call_jaxpr"])
+
+
+def _own_derivatives(equation: JaxprEqn) -> tuple[object, ...]:
+    """The fingerprints of a `custom_jvp`'s first two derivatives, which a jaxpr only names."""
+    operands = types_of(equation.invars)
+    fixed = equation.params["num_consts"]
+    moving = [i for i, x in enumerate(operands) if i >= fixed and x.dtype.kind == "f"]
+
+    def derivative(order: int, given: Sequence[jax.Array]) -> list[jax.Array]:
+        if not order:
+            return [x for x in jaxprs.results_of(equation, given) if x.dtype.kind == "f"]
+
+        def lower(*changed: jax.Array) -> list[jax.Array]:
+            merged = dict(enumerate(given)) | dict(zip(moving, changed, strict=True))
+            return derivative(order - 1, list(merged.values()))
+
+        return jax.jvp(lower, *[[given[i] for i in moving]] * 2)[1]
+
+    found: list[object] = []
+    # A rule may refuse, which matters only once a derivative is wanted.
+    with contextlib.suppress(Exception):
+        for order in (1, 2):
+            jaxpr, closed, _ = jaxprs.trace(functools.partial(derivative, order), operands)
+            found += [_text_and_numbers(jaxpr, closed)]
+    return tuple(found)
 
 
 def record(function: Callable[..., object], *examples: PyTree) -> tuple[Recording, list[Any]]:

@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxsim.backend.jaxprs import interpret, nested
+from jaxsim.backend.jaxprs import interpret, nested, quickly
 from jaxsim.dde.equations.interpreter import Interpreter, is_past, types_of
 from jaxsim.dde.equations.problem import Constants, PerFunction, Problem
 from jaxsim.dde.equations.recording import Recording, jaxsim_past, jaxsim_past_derivative, record
@@ -47,9 +47,9 @@ class NamedState(Named[jax.Array]):
 class PastReader(Protocol):
     """Gives the state, or its derivative, at `t - lag`."""
 
-    def __call__(self, lag: ArrayLike) -> Arrays: ...
+    def __call__(self, lag: ArrayLike) -> NamedState: ...
 
-    def derivative(self, lag: ArrayLike) -> Arrays: ...
+    def derivative(self, lag: ArrayLike) -> NamedState: ...
 
 
 class Arguments(NamedTuple):
@@ -108,16 +108,16 @@ class System:
 class Past:
     """What the equations are given to read the past with."""
 
-    def __init__(self, system: System, now: Arrays, params: Named, dtype: np.dtype) -> None:
+    def __init__(self, system: System, now: NamedState, params: Named, dtype: np.dtype) -> None:
         self._system, self._now, self._params, self._dtype = system, now, params, dtype
 
-    def __call__(self, lag: ArrayLike) -> Arrays:
+    def __call__(self, lag: ArrayLike) -> NamedState:
         """The state at `t - lag`."""
         if isinstance(lag, int | float) and lag == 0:
             return self._now
         return self._read(jaxsim_past, self._history, lag)
 
-    def derivative(self, lag: ArrayLike) -> Arrays:
+    def derivative(self, lag: ArrayLike) -> NamedState:
         """The state's derivative at `t - lag`, for a neutral equation."""
         if isinstance(lag, int | float) and lag == 0:
             raise ModelError("past.derivative needs a lag above zero")
@@ -133,12 +133,12 @@ class Past:
 
     def _read(
         self, stand_in: Callable[..., PyTree], early: Callable[..., jax.Array], lag: ArrayLike
-    ) -> Named:
+    ) -> NamedState:
         states = self._system.states
         stored, before, when = stand_in(jnp.asarray(lag, self._dtype), states.size)
         for _ in when.shape:
             early = jax.vmap(early)
-        return Named("state", states.split(jnp.where(before[..., None], early(when), stored)))
+        return NamedState(states, jnp.where(before[..., None], early(when), stored))
 
 
 def problem_for(system: System, dtype: DTypeLike) -> tuple[Problem, Constants]:
@@ -153,6 +153,7 @@ def problem_for(system: System, dtype: DTypeLike) -> tuple[Problem, Constants]:
     return made
 
 
+@quickly()
 def _trace(system: System, dtype: np.dtype) -> tuple[Problem, Constants]:
     states, shapes = system.states, {}
 

@@ -47,6 +47,7 @@ class Solved(NamedTuple):
     store: Store | None
     ending: SolveEnding
     largest: jax.Array | None = None  # of each state, to judge a steady state and a rounding by
+    stiff: jax.Array | None = None  # whether the stiff method solved it
 
 
 class _SolveCarry(NamedTuple):
@@ -85,7 +86,7 @@ def solve_member(task: Task, inputs: Inputs) -> Solved:
     ending = SolveEnding(position.status, time, position.attempts, store.stored, recorded)
     kept = store.with_latest(position.segment, position.breakpoint) if task.dense else None
     largest = lax.stop_gradient(position.largest)
-    return Solved(values[:-1], kept, ending, largest)
+    return Solved(values[:-1], kept, ending, largest, jnp.bool_(task.stiff))
 
 
 def counted(store: Store, taken: Decisions) -> Store:
