@@ -1,4 +1,4 @@
-"""Seconds of a first call in a fresh process on two cores: with an empty cache, and with a full one.
+"""Seconds of a first call in a fresh process on two cores, with an empty cache and a full one.
 
 Importing and building the model are not counted.
 """

@@ -7,6 +7,7 @@ calls it directly, since XLA would take longer to be set going than a small solv
 import ctypes
 import functools
 import math
+import os
 import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -136,7 +137,8 @@ class LaneFunction:
                 return packed(function, structure, rows, 0, _UNROLLING)
 
         self._translated, self.lanes, self._name = translated, lanes, f"jaxsim_{name}"
-        self._key = identity and (identity, structure, rows, x64)
+        wants_source = bool(os.environ.get("JAXSIM_DUMP"))
+        self._key = None if identity is None or wants_source else (identity, structure, rows, x64)
         self._packing = kept(self._key, lambda: translated()[0])
 
     def kernel(self) -> LaneKernel:
