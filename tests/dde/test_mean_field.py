@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas
 import pytest
 from numpy.testing import assert_allclose
 from statistical import assert_mean
@@ -116,3 +117,13 @@ def test_many_delays_are_read_together_and_have_their_derivatives():
     assert_allclose(found, right, rtol=1e-5)
     problem = problem_for(system_for(model), np.dtype(float))[0]
     assert sum(map(is_past, problem.functions.dynamics.jaxpr.eqns)) == 1
+
+
+def test_many_delays_read_a_covariate_as_it_was_at_initiation():
+    lags = np.arange(1, 9) / 4
+    reactions = [R(f"-> X{i}", propensity="WT", delay=lag) for i, lag in enumerate(lags)]
+    model = js.Network({f"X{i}": 0 for i in range(8)}, reactions, {"WT": 1})
+    table = pandas.DataFrame({"ID": 1, "TIME": [0, 2, 3], "WT": [1, 5, 5]})
+    options = {"outputs": list(model.species), "covariates": ["WT"], "covariate_rule": "monolix"}
+    found = js.predict(model, table, **options).iloc[-1][list(model.species)]
+    assert_allclose(found.to_numpy(float), 3 - lags + 4 * np.maximum(1 - lags, 0), rtol=1e-6)

@@ -1,5 +1,6 @@
 """The states that a list of doses sets: covariates that change, and the rates of infusions."""
 
+import copy
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
 
@@ -64,11 +65,12 @@ class _PastWithCovariates:
     past: PastReader
     changing: Callable[[Arrays], Arrays]
 
-    def __call__(self, lag: ArrayLike) -> Arrays:
-        then = self.past(lag)
-        return Named("state", {**then, **self.changing(then)})
+    def __call__(self, lag: ArrayLike) -> NamedState:
+        then = copy.copy(self.past(lag))
+        then.update(self.changing(then))
+        return then
 
-    def derivative(self, lag: ArrayLike) -> Arrays:
+    def derivative(self, lag: ArrayLike) -> NamedState:
         return self.past.derivative(lag)
 
 

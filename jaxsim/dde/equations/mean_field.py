@@ -145,9 +145,13 @@ def _completions(
     own_rows = [rows.setdefault(flow.delay, len(rows)) for flow in flows]
     lags = jnp.stack([now(delay) for delay in rows])
     then, terms = given.past(lags), [(flow.flux, flow.completion) for flow in flows]
-    found = earlier_fluxes(terms, own_rows, names, then.flat, given.time - lags, now)
-    for (fluxes, gains), read in found:
-        yield jnp.where(take(then[_STARTED], read) != 0, fluxes, 0), gains
+    # A covariate that changes is read from the past too.
+    read = frozenset().union(*(flow.flux.names for flow in flows))
+    others = sorted(read.intersection(then).difference(names))
+    table = jnp.column_stack([then.flat[:, : len(names)], *(then[name] for name in others)])
+    found = earlier_fluxes(terms, own_rows, (*names, *others), table, given.time - lags, now)
+    for (fluxes, gains), own in found:
+        yield jnp.where(take(then[_STARTED], own) != 0, fluxes, 0), gains
 
 
 def system_of_network(definition: Definition, overridden: frozenset[str]) -> System:

@@ -117,7 +117,8 @@ def _own_derivatives(equation: JaxprEqn) -> tuple[object, ...]:
             merged = dict(enumerate(given)) | dict(zip(moving, changed, strict=True))
             return derivative(order - 1, list(merged.values()))
 
-        return jax.jvp(lower, *[[given[i] for i in moving]] * 2)[1]
+        point = [given[i] for i in moving]
+        return jax.jvp(lower, point, point)[1]
 
     found: list[object] = []
     # A rule may refuse, which matters only once a derivative is wanted.
