@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +25,7 @@ from jaxsim.model.arguments import LARGEST_COUNT, one_of, positive_count
 from jaxsim.model.doses import Doses, every_dose
 from jaxsim.model.errors import Argument, ModelError, SimulationError, ThrowAdvice
 from jaxsim.model.kinds import stochastic
+from jaxsim.model.lattice.grid import site_count
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.network import Network
 from jaxsim.model.values import Array, is_traced, read_overrides
@@ -32,12 +34,16 @@ from jaxsim.network.request import Request, check_network, read_request
 from jaxsim.network.table import ALGORITHMS
 from jaxsim.results import access, building
 from jaxsim.results.result import LatticeResult, Result
+from jaxsim.results.sizes import MOST_ROUNDED_BYTES, generously, padded, rounded_up
 from jaxsim.results.state import State, given_parameters
 from jaxsim.ssa.simulation import simulate_network
 from jaxsim.ssa.trace import trace_network
 
 if TYPE_CHECKING:
     import pandas
+
+_FEWEST_OUTPUTS, _FEW_SITES = 16, 2**14  # of a lattice; the sites are those of all replicates
+_SITE_BYTES = 16  # roughly, of a saved grid with its fields or agents
 
 
 def simulate_model(
@@ -101,6 +107,7 @@ def _simulate(
     if isinstance(model, Model):
         asked = _lattice_request(model, times, options)
         saving = _save_options(options, LATTICE, asked.times)
+        asked = _with_spare_outputs(asked, saving)
         with showing as report:
             return simulate_lattice(
                 model, asked, saving, bool(options.audit), options.throw, report
@@ -111,6 +118,23 @@ def _simulate(
         if request.algorithm == "leap":
             return simulate_network(request, saving, options.throw, report, LEAPING)
         return simulate_network(request, saving, options.throw, advising(request.declared, report))
+
+
+def _with_spare_outputs(
+    request: lattice_request.LatticeRequest, saving: SaveOptions
+) -> lattice_request.LatticeRequest:
+    """With the last output repeated, so that similar numbers of times share compiled code.
+
+    A repeat takes no step but is observed again, so only a small run has many.
+    """
+    count, sites = len(request.times), site_count(request.program.grid) * len(request.replicates)
+    huge = saving.save in ("grids", "agents") and count * sites * _SITE_BYTES > MOST_ROUNDED_BYTES
+    if huge or saving.measure or tracing() or is_traced(request.outputs):
+        return request
+    small = sites <= _FEW_SITES and not is_traced(request.numbers, request.key)
+    room = generously(count, _FEWEST_OUTPUTS) if small else rounded_up(count)
+    outputs = jax.tree.map(lambda each: padded(each, room), request.outputs)
+    return dataclasses.replace(request, outputs=outputs)
 
 
 def _save_options(options: RunOptions, choices: Choices, times: Array) -> SaveOptions:

@@ -43,6 +43,7 @@ from jaxsim.model.values import (
     read_overrides,
     resolve,
 )
+from jaxsim.results.sizes import rounded_up
 
 _FEWEST_DOSES = 16  # rows of a table, so that short ones share compiled code
 
@@ -164,9 +165,11 @@ def inputs_for(call: SolveCall, usual_rtol: float, may_switch: bool) -> tuple[In
     given = (call.params(), call.initial(), doses, call.t0, _accuracy(call, usual_rtol))
     outputs = call.times - call.t0[..., None]
     traced = tracing() or is_traced(given, outputs, call.closed)
-    if not (call.options.own_times or traced):
-        spare = padded_outputs(call.times, output_bytes) - count
-        outputs = np.concatenate([outputs, outputs[-1:].repeat(spare)])
+    if not (call.options.own_times or is_traced(outputs) or traced and tracing()):
+        room = padded_outputs(call.times, output_bytes)
+        if traced:  # Under `vmap` the members cannot be counted.
+            room = min(room, rounded_up(count))
+        outputs = np.concatenate([outputs, outputs[-1:].repeat(room - count)])
     cast = functools.partial(_cast if traced else np.asarray, dtype=dtype)
     params, initial, doses, t0, accuracy, outputs = jax.tree.map(cast, (*given, outputs))
     inputs = Inputs(

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -33,6 +32,7 @@ from jaxsim.model.values import is_traced
 from jaxsim.results import building
 from jaxsim.results.names import ModelNames
 from jaxsim.results.result import Solution
+from jaxsim.results.sizes import by_numpy
 from jaxsim.results.status import Status
 
 __all__ = ["MAX_STEPS", "UNTIL_STIFF", "Options", "calls_functions", "solve_model", "system_for"]
@@ -182,8 +182,9 @@ def _solution(
 ) -> Solution:
     system, problem, values, times, t0 = call.system, call.problem, call.values, call.times, call.t0
     found, recorded, given = solved.values, solved.ending.recorded, call.params() | call.initial()
-    if inputs.outputs.shape[-1] > times.shape[-1]:
-        found, recorded = _trimmed(found, recorded, times.shape[-1])
+    if inputs.outputs.shape[-1] > (count := times.shape[-1]):
+        found = by_numpy(lambda values: values[..., :count, :], found)
+        recorded = by_numpy(lambda numbers: numbers.clip(max=count), recorded)
     steps = solved.store and Steps(inputs, solved.store, solved.ending.time, batch.task, batch.rows)
     setup = building.Setup(
         ModelNames.of(call.model),
@@ -209,11 +210,6 @@ def _solution(
         dense=steps,
         began=inputs.t0 if call.steady else None,
     )
-
-
-@jax.jit(static_argnums=2)
-def _trimmed(values: jax.Array, recorded: jax.Array, outputs: int) -> tuple[jax.Array, jax.Array]:
-    return values[..., :outputs, :], jnp.minimum(recorded, outputs)
 
 
 def _self_test() -> np.ndarray:

@@ -6,6 +6,7 @@ moments needs little memory, however many replicates it has.
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -24,6 +25,7 @@ from jaxsim.results import sums
 from jaxsim.results.base import Places, part_of, placed_counts
 from jaxsim.results.building import KeptOutputs
 from jaxsim.results.histograms import Binned, add_bins, count_bins, read_edges, thresholds
+from jaxsim.results.sizes import by_numpy, padded, rounded_up
 
 # Gives quantities by name, from the paths by name and any numbers of its own.
 Measurement = Callable[[Mapping[str, jax.Array], PyTree], Mapping[str, jax.Array]]
@@ -238,11 +240,31 @@ def run_and_keep(
                 Argument("histograms"), ": ", describe_unknown("name", name, known)
             )
     limits = {name: thresholds(edges, dtype) for name, edges in saving.edges.items()}
-    shared = (limits, saving.outputs, measure.numbers if measure else None)
+    outputs = padded(saving.outputs, rounded_up(len(saving.outputs)))
+    shared = (limits, outputs, measure.numbers if measure else None)
     return Kept(
         *run(
             reducer=Reducer(reduction, _combine_totals, dataclasses.replace(inputs, shared=shared))
         )
+    )
+
+
+def _without_spare_outputs(kept: Kept, saving: SaveOptions, count: int) -> Kept:
+    """An engine may round up the number of outputs, so that similar runs share compiled code."""
+
+    def first(size: int, axis: int, tree: PyTree) -> PyTree:
+        cut = operator.itemgetter((*[slice(None)] * axis, slice(size)))
+        return jax.tree.map(lambda x: by_numpy(cut, x) if x.shape[axis] > size else x, tree)
+
+    def at_most(recorded: PyTree) -> PyTree:
+        return jax.tree.map(lambda each: by_numpy(lambda x: x.clip(max=count), each), recorded)
+
+    rows, totals = kept
+    moment_sums = totals.moment_sums if saving.measure else first(count, 0, totals.moment_sums)
+    bins = first(len(saving.outputs), 0, totals.bins)
+    return Kept(
+        rows._replace(arrays=first(count, 1, rows.arrays), recorded=at_most(rows.recorded)),
+        totals._replace(recorded=at_most(totals.recorded), moment_sums=moment_sums, bins=bins),
     )
 
 
@@ -252,7 +274,7 @@ def kept_outputs(kept: Kept, saving: SaveOptions, reader: Reader, times: Array) 
     def narrowed(array: Array) -> Array:
         return array.astype(jnp.result_type(float)) if array.dtype.kind == "f" else array
 
-    rows, totals = kept
+    rows, totals = _without_spare_outputs(kept, saving, len(times))
     places = reader.places
     if saving.measure:
         places = tuple((name, (name, None)) for name in saving.measure.gives)

@@ -1,6 +1,7 @@
 """What all results have in common, and the reading of an ensemble's paths and moments by name."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -18,12 +19,14 @@ from jaxsim.model.values import Array, is_traced
 from jaxsim.results.histograms import Binned, Histogram
 from jaxsim.results.moments import Statistics, summarize
 from jaxsim.results.names import ModelNames
+from jaxsim.results.sizes import by_numpy, generously, is_on_host, padded
 from jaxsim.results.sums import MomentSums, statistics
 
 # For each quantity that is kept: its array, and its column there unless it has the whole.
 Place = tuple[str, int | None]
 Places = tuple[tuple[str, Place], ...]
 DoseNumbers = Mapping[str, Mapping[str, Array]]  # one dose, as {species: its numbers}
+_FEWEST_TIMES, _MOST_PADDED = 64, 2**20
 _Kept = TypeVar("_Kept", np.ndarray, jax.Array, MomentSums)
 
 
@@ -43,7 +46,9 @@ def part_of(arrays: Mapping[str, _Kept], place: Place) -> _Kept:
     whole, column = arrays[place[0]], place[1]
     if column is None:
         return whole
-    return whole.column(column) if isinstance(whole, MomentSums) else whole[..., column]
+    if isinstance(whole, MomentSums):
+        return whole.column(column)
+    return by_numpy(lambda paths: paths[..., column], whole)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -88,8 +93,10 @@ class Run:
 
     def _valid(self) -> jax.Array:
         """Which outputs of each row came before any failure."""
-        numbers = jnp.arange(self.times.shape[-1], dtype=jnp.int32)
-        return jnp.expand_dims(numbers, range(self._recorded.ndim)) < self._recorded[..., None]
+        numbers = np.arange(self.times.shape[-1], dtype=np.int32)
+        numbers = np.expand_dims(numbers, tuple(range(self._recorded.ndim)))
+        valid = by_numpy(lambda recorded: recorded[..., None] > numbers, self._recorded)
+        return valid if isinstance(valid, jax.Array) else jax.device_put(valid)
 
     def _by_row(self) -> dict[str, Array]:
         """What a file holds of each row beside its status, such as its count of events."""
@@ -192,8 +199,8 @@ class Ensemble(Run):
         elif isinstance(paths := self[name], np.ndarray):  # Counts beyond 32 bits.
             mean, std, _, _ = summarize(paths, np.asarray(self._valid()), ddof=ddof)
         else:
-            return _mean_and_std(paths, self._valid(), ddof)
-        return jnp.asarray(mean, float), jnp.asarray(std, float)
+            return _with_spare_times(paths, self._valid(), ddof)
+        return _as_floats(mean), _as_floats(std)
 
     def _statistics(self, name: str, ddof: int = 0) -> Statistics:
         """For a run that kept moments."""
@@ -224,7 +231,8 @@ class Ensemble(Run):
                 f"histograms={{{name!r}: bins}}"
             )
         times, edges, counts = self._histograms[name]
-        return Histogram(times, edges, counts[..., 1:-1], counts[..., 0], counts[..., -1])
+        parts = (operator.itemgetter((..., bins)) for bins in (slice(1, -1), 0, -1))
+        return Histogram(times, edges, *(by_numpy(part, counts) for part in parts))
 
     def __repr__(self) -> str:
         size = f"{len(self.replicates)} replicates"
@@ -255,6 +263,26 @@ _summarize = jax.jit(summarize, static_argnums=(2, 3))
 def _mean_and_std(values: jax.Array, valid: jax.Array, ddof: int) -> tuple[jax.Array, jax.Array]:
     """Compiled apart, so that no time goes on the extremes."""
     return _summarize(values, valid, valid.ndim - 2, ddof)[:2]
+
+
+def _with_spare_times(
+    values: jax.Array, valid: jax.Array, ddof: int
+) -> tuple[jax.Array, jax.Array]:
+    """`_mean_and_std`. Small paths are padded, so that similar numbers of times share its code."""
+    if values.size > _MOST_PADDED or valid.ndim != 2 or not all(map(is_on_host, (values, valid))):
+        return _mean_and_std(values, valid, ddof)
+    count = valid.shape[1]
+    room = generously(
+        count, _FEWEST_TIMES if _FEWEST_TIMES * values.size <= count * _MOST_PADDED else 1
+    )
+    found = _mean_and_std(*(padded(np.asarray(x), room, 1) for x in (values, valid)), ddof)
+    return jax.tree.map(lambda each: by_numpy(lambda x: x[:count], each), found)
+
+
+def _as_floats(values: Array) -> jax.Array:
+    if isinstance(values, jax.Array):
+        return jnp.asarray(values, float)
+    return jax.device_put(np.asarray(values, jnp.result_type(float)))
 
 
 def has_jumps(formula: Expression) -> bool:

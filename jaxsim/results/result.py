@@ -33,6 +33,7 @@ from jaxsim.results.moments import Statistics
 from jaxsim.results.names import CONCENTRATION, NEVER, STOPPED_AT, firing_names, pending_state
 from jaxsim.results.netcdf import to_dataset, write_netcdf
 from jaxsim.results.plots import plot_curves, plot_ensemble
+from jaxsim.results.sizes import as_callers_floats, by_numpy, is_on_host
 from jaxsim.results.state import State
 
 if TYPE_CHECKING:
@@ -44,8 +45,12 @@ WRITERS = {".csv": write_csv, ".nc": write_netcdf}
 
 
 def _part(columns: Layout, values: Array, name: str) -> jax.Array:
-    """One quantity. Its place is not static, so that all of one shape share compiled code."""
-    return _columns_from(values, np.int32(columns.span(name).start), dict(columns.shapes)[name])
+    """One quantity. On a card its place is not static, so that all of one shape share code."""
+    span, shape = columns.span(name), dict(columns.shapes)[name]
+    if not is_on_host(values):
+        return _columns_from(values, np.int32(span.start), shape)
+    found = by_numpy(lambda x: x[..., span].reshape(x.shape[:-1] + shape), values)
+    return as_callers_floats(found)
 
 
 @jax.jit(static_argnums=2)

@@ -35,14 +35,16 @@ from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.model.values import Array, PyTree, is_traced, shape_of
 from jaxsim.network.planning import Plan
-from jaxsim.network.program import Program
+from jaxsim.network.program import MostlyShared, Program
 from jaxsim.network.request import Request, read_request
 from jaxsim.network.table import without_idle_species
 from jaxsim.results import building
 from jaxsim.results.base import Places, along_paths, has_jumps
 from jaxsim.results.names import CONCENTRATION, ModelNames
 from jaxsim.results.result import Result
+from jaxsim.results.sizes import MOST_ROUNDED_BYTES, padded, rounded_up
 from jaxsim.results.status import Status
+from jaxsim.results.sums import module_of
 from jaxsim.ssa.blocks import Stepping, repeating
 from jaxsim.ssa.continuing import plan_of, saved_state
 from jaxsim.ssa.failures import describe_failure
@@ -52,6 +54,7 @@ from jaxsim.ssa.step import step
 from jaxsim.ssa.threads import NetworkThreads
 
 Returned = TypeVar("Returned")
+_CHEAP_TO_REDUCE = 2**20  # bytes
 
 
 @dataclass
@@ -92,7 +95,7 @@ class NetworkReader:
         counts, variables = saved.counts[:, : len(times)], saved.variables[:, : len(times)]
         reals, shape = variables[..., : len(self.variables)], counts.shape[:2]
         if self.idle:
-            counts = self._with_idle(counts, idle.joined(), saved.ending.recorded)
+            counts = self._with_idle(counts, idle, saved.ending.recorded)
 
         def read(name: str) -> jax.Array:
             if name in params:
@@ -112,12 +115,13 @@ class NetworkReader:
         arrays = {"counts": counts, "reals": reals}
         return {key: each for key, each in arrays.items() if each.size}, saved.ending.reactions
 
-    def _with_idle(self, counts: Array, idle: jax.Array, recorded: Array) -> jax.Array:
+    def _with_idle(self, counts: Array, idle: MostlyShared, recorded: Array) -> jax.Array:
+        xp = module_of(counts, idle, recorded)
         reached = np.arange(counts.shape[1])[None, :, None] < recorded[:, None, None]
-        idle = jnp.where(reached, idle.reshape(-1, 1, len(self.idle)), -1)
+        constant = xp.where(reached, xp.asarray(idle.joined()).reshape(-1, 1, len(self.idle)), -1)
         left_out = np.isin(self.counts, self.idle)
         order = np.argsort(np.argsort(left_out, kind="stable"))
-        return jnp.concatenate([counts, idle], -1)[..., order]
+        return xp.concatenate([counts, constant], -1)[..., order]
 
 
 def reader_for(
@@ -264,14 +268,10 @@ def _run(
     program, definition, replicates = plan.program, request.definition, request.replicates
     reals = np.dtype(program.dtype).itemsize * (len(program.variables) + len(reader.formulas))
     traced, output_bytes = tracing() or request.traced, 4 * len(reader.counts) + reals
-    room = (
-        len(request.times)
-        if traced
-        else padded_outputs(request.times, output_bytes * len(replicates))
-    )
+    room, read = _spare_outputs(request, saving, output_bytes)
     row_bytes = 64 + room * output_bytes
     require_memory_for(saving, len(replicates), len(request.times) * (4 * len(reader.kept) + reals))
-    slots, inputs = first_slots(program, request), _read_by(reader, request, idle)
+    slots, inputs = first_slots(program, request), _read_by(reader, request, idle, read)
     # Another process may remember another size.
     if request.capacity is None and not (traced or shared_between_processes(len(replicates))):
         slots = max(slots, _needs_of(definition).slots)
@@ -299,14 +299,33 @@ def _run(
     return kept
 
 
-def _read_by(reader: NetworkReader, request: Request, idle: Mapping[str, Array]) -> Chunk:
+def _spare_outputs(request: Request, saving: SaveOptions, output_bytes: int) -> tuple[int, int]:
+    """How many outputs the loop has room for, and how many of those the reader is given.
+
+    Both are rounded up, so that similar numbers share compiled code. The loop skips the spare
+    ones, but a reduction to moments works on each.
+    """
+    times, each = request.times, output_bytes * len(request.replicates)
+    huge = saving.save != "moments" and len(times) * each > MOST_ROUNDED_BYTES
+    if huge or tracing() or is_traced(times, request.t0):
+        return len(times), len(times)
+    room = read = rounded_up(len(times))
+    if not request.traced:  # Under `vmap` the replicates cannot be counted.
+        room = max(padded_outputs(times, each), room)
+        read = room if room * each <= _CHEAP_TO_REDUCE else read
+    return room, len(times) if saving.measure else read
+
+
+def _read_by(
+    reader: NetworkReader, request: Request, idle: Mapping[str, Array], outputs: int
+) -> Chunk:
     values, definition = request.values, request.declared
     read = frozenset().union(*(formula.names for _, formula in reader.formulas))
     names = sorted(read.intersection(definition.parameters).difference(definition.variables))
     counts = mostly_shared(list(idle.values())) if idle else None
     return Chunk(
         None,
-        (request.times, {name: values.by_name[name] for name in names}, counts),
+        (padded(request.times, outputs), {name: values.by_name[name] for name in names}, counts),
         np.int32(request.replicates.start),
         np.int32(len(request.replicates)),
         (False, *(name in values.batched for name in names), *(x.ndim > 1 for x in counts or ())),
