@@ -37,14 +37,41 @@ def counting(lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
 
 
-def table_of_records(
+class DoseRows(NamedTuple):
+    """The rows of all members end to end, of which a `table` takes some members' and pads them."""
+
+    repeating: Rows
+    listed: Rows
+    forms: tuple[Form, ...]
+    varying: tuple[str, ...]
+
+    def counts(self, members: int) -> np.ndarray:
+        """How many rows each of so many members has."""
+        owners = np.concatenate([self.repeating["member"], self.listed["member"]])
+        return np.bincount(owners, minlength=members)
+
+    def table(self, chosen: np.ndarray) -> DoseTable | None:
+        """For a mask of members; or None if they have no rows."""
+        repeating, listed = _by_member(self.repeating, chosen), _by_member(self.listed, chosen)
+        table = DoseTable(
+            {title: np.hstack([repeating[title], listed[title]]) for title in listed},
+            self.forms,
+            repeating=repeating["form"].shape[1],
+            varying=self.varying,
+            steady=bool(repeating["form"].size),
+            naming="the dose in row {place}",
+        )
+        return table.with_scales() if table.length else None
+
+
+def rows_of_records(
     records: Records,
     acting: Pairs,
     outputs: Pairs,
     forms: tuple[Form, ...],
     form_of: np.ndarray,
     changes: Changes,
-) -> DoseTable | None:
+) -> DoseRows:
     """The doses and `changes` of the `acting` records, in their places among the `outputs`."""
     doses, time = records.doses, records.time
     endless = (doses["ss"] > 0) & (doses["ii"] == 0)
@@ -81,19 +108,8 @@ def table_of_records(
         rows(further, time=times, outputs_before=outputs_so_far - firsts[further.member]),
         rows(changing, time=changes.time[changing.record], form=COVARIATES, amount=0, duration=0),
     ]
-    repeating = _by_member(earlier, len(counts))
-    listed = _by_member(
-        {x: np.concatenate([each[x] for each in singles]) for x in earlier}, len(counts)
-    )
-    table = DoseTable(
-        {title: np.hstack([repeating[title], listed[title]]) for title in listed},
-        forms,
-        repeating=repeating["form"].shape[1],
-        varying=tuple(changes.values),
-        steady=bool(len(record)),
-        naming="the dose in row {place}",
-    )
-    return table.with_scales() if table.length else None
+    listed = {title: np.concatenate([each[title] for each in singles]) for title in earlier}
+    return DoseRows(earlier, listed, forms, tuple(changes.values))
 
 
 def _additional(
@@ -115,12 +131,14 @@ def _additional(
     return Pairs(record, member), np.where(tied, seen[before - 1], time), before
 
 
-def _by_member(rows: Rows, size: int) -> Rows:
-    """Each column with an axis of members, padded with doses that never come."""
-    member = rows["member"]
+def _by_member(rows: Rows, chosen: np.ndarray) -> Rows:
+    """Each column with an axis of the `chosen` members, padded with doses that never come."""
+    if not chosen.all():
+        rows = {title: values[chosen[rows["member"]]] for title, values in rows.items()}
+    member, size = (np.cumsum(chosen) - 1)[rows["member"]], int(chosen.sum())
     counts, order = np.bincount(member, minlength=size), np.argsort(member, stable=True)
     width = int(counts.max())
-    require_memory(64 * size * width * len(rows), "solve the subjects with the most doses apart")
+    require_memory(64 * size * width * len(rows), "solve fewer subjects at a time")
     place = np.empty(len(member), int)
     place[order] = counting(counts)
     columns = {x: np.full((size, width), ABSENT.get(x, 0), float) for x in rows if x != "member"}

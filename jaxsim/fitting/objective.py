@@ -25,13 +25,14 @@ from jaxsim.model.values import Array, as_numbers, is_traced, shape_of
 from jaxsim.readers.tables import cells
 from jaxsim.readers.tables.measurements import Observations, read_observations
 from jaxsim.readers.tables.series import read_outputs
-from jaxsim.results import access
 from jaxsim.results.result import Solution
+from jaxsim.results.sizes import generously, padded
 from jaxsim.subjects.cohort import Cohort, assemble, read_value
 from jaxsim.subjects.options import SolverOptions, TableOptions, TableSource
-from jaxsim.subjects.outputs import Output, curves, output_names, read_output
+from jaxsim.subjects.outputs import Output, output_names, read_output
 
 Found = TypeVar("Found")
+_FEWEST_MEASUREMENTS = 256
 
 
 class Fitted(NamedTuple):
@@ -57,27 +58,45 @@ class Design:
 class Objective:
     """A model with its measurements, as a pytree that compiled code takes as an argument."""
 
-    cohort: Cohort
-    place: Array  # of each measurement, among the members' times laid end to end
+    cohort: Cohort  # with a place for each measurement
     measured: noise.Measured
     design: Design = field(metadata={"static": True})
 
-    def solve(self, values: Mapping[str, Array], throw: bool = False) -> Solution:
+    def solve(self, values: Mapping[str, Array], throw: bool = False) -> list[Solution]:
         """Solve every member, with `values` for the parameters and initial values."""
-        own = {name: v for name, v in values.items() if not is_error_size(name, self.design)}
-        return self.cohort.solve(own, self.design.solver, throw)
+        return self.cohort.solve(self._of_the_model(values), self.design.solver, throw)
 
     def curves(self, values: Mapping[str, Array]) -> tuple[jax.Array, jax.Array]:
-        """Each output at all the members' times laid end to end, and each member's status."""
-        solution = self.solve(values)
-        # A formula has no derivative where a member failed, whatever names it reads.
-        failed = access.nan_after_failure(solution).reshape(-1, 1)
-        return curves(solution, self.design.formulas) + failed, solution.status
+        """Each output at each of the cohort's places, and each member's status."""
+        own, design = self._of_the_model(values), self.design
+        found, statuses = self.cohort.predict(design.formulas, own, design.solver, throw=False)
+        return jnp.asarray(found), jnp.asarray(statuses)
+
+    def _of_the_model(self, values: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: v for name, v in values.items() if not is_error_size(name, self.design)}
+
+    def rounded_up(self) -> "Objective":
+        """With spare members, times, doses and measurements, so that like tables share code.
+
+        A spare measurement repeats the last but is of no output, so it has no part in the loss.
+        """
+        data, size = self.measured, generously(len(self.measured.value), _FEWEST_MEASUREMENTS)
+        rows = np.minimum(np.arange(size), len(data.value) - 1)
+        spare = data._replace(
+            value=data.value[rows],
+            sigma=data.sigma[rows],
+            output=np.asarray(padded(data.output, size, blank=-1)),
+            side=None if data.side is None else np.asarray(padded(data.side, size, blank=0)),
+            width=None if data.width is None else data.width[rows],
+        )
+        model = self.design.model
+        cohort = self.cohort.at(rows).padded(lambda group: group.with_every_size_rounded(model))
+        return Objective(cohort, spare, self.design)
 
     def residuals(self, values: Mapping[str, Array]) -> tuple[noise.Residuals, Fitted, jax.Array]:
         """The residuals, what they were worked out from, and each member's status."""
-        solved, statuses = self.curves(values)
-        predicted, design = solved[self.place, self.measured.output], self.design
+        (solved, statuses), output, design = self.curves(values), self.measured.output, self.design
+        predicted = jnp.where(output < 0, 1, solved[np.arange(len(output)), output])
         found, sizes = noise.residuals(
             design.outputs, design.kinds, self.measured, predicted, values
         )
@@ -181,7 +200,7 @@ def prepare_objective(
     meanings = tuple(formulas.get(text, text) for text in texts)
     design = Design(model, names, meanings, kinds, options.solver)
     measured = noise.gather(seen, index, kinds)
-    return Objective(cohort, cohort.place[seen.record], measured, design), seen
+    return Objective(cohort.at(seen.record), measured, design), seen
 
 
 def _formulas(

@@ -5,10 +5,9 @@ These are functions so that they stay out of a result's public interface.
 
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
-from jaxsim.model.values import Array
+from jaxsim.model.values import Array, array_module
 from jaxsim.results.base import Run
 from jaxsim.results.names import ModelNames
 from jaxsim.results.result import Result, Solution
@@ -40,14 +39,9 @@ def stop_times(run: Run) -> np.ndarray | None:
     return None if times is None else np.atleast_1d(times)
 
 
-def valid_outputs(run: Run) -> jax.Array:
-    """Which outputs of each row came before any failure."""
-    return run._valid()
-
-
 def nan_after_failure(solution: Solution) -> Array:
     """Zero at each output of each member; from a failure on NaN, and so is its derivative."""
-    return 0 * solution._values[..., :1]
+    return 0 * array_module(solution._values).asarray(solution._values)[..., :1]
 
 
 def run_in_start(solution: Solution) -> Array:

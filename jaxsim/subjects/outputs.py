@@ -1,10 +1,10 @@
 """What is predicted for a row: one of the model's quantities, or a formula of them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxsim.dde.equations.systems import problem_for
 from jaxsim.dde.solving import system_for
@@ -15,7 +15,7 @@ from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.network import Network
 from jaxsim.model.parsing import parse
-from jaxsim.model.values import shape_of
+from jaxsim.model.values import Array, array_module, shape_of
 from jaxsim.results import access
 from jaxsim.results.result import Solution
 
@@ -55,14 +55,32 @@ def read_output(model: Network | DDE, text: str) -> Output:
     return formula
 
 
-def curves(solution: Solution, outputs: Sequence[Output]) -> jax.Array:
-    """A column for each output, at the members' times laid end to end."""
+def read_at(solutions: Sequence[Solution], outputs: Sequence[Output], place: Array) -> Array:
+    """A column for each output, at these places among the members' times laid end to end.
 
-    def read(output: Output) -> jax.Array:
+    Outside tracing it is worked out on the host, where a new number of rows compiles nothing.
+    """
+    xp = array_module(solutions, place)
+
+    def picked(parts: Iterable[Array]) -> Array:
+        return xp.concatenate([xp.asarray(part).ravel() for part in parts])[place]
+
+    def paths(solution: Solution, name: str) -> Array:
+        if name[0] == "[":
+            volume = access.model_names(solution).volume_of(name[1:-1])
+            return paths(solution, name[1:-1]) / paths(solution, volume)
+        if name in solution.names:
+            return access.host_paths(solution, [name])[name] if xp is np else solution[name]
+        return xp.broadcast_to(xp.reshape(solution.params[name], (-1, 1)), solution.times.shape)
+
+    def read(output: Output) -> Array:
         if isinstance(output, str):
-            return solution[output] if output in solution else solution.concentration(output[1:-1])
-        values = {name: read(name) if name[0] == "[" else solution[name] for name in output.names}
-        found = evaluate(output, values, solution.times, jnp, jnp.result_type(float))
-        return jnp.where(access.valid_outputs(solution), found, jnp.nan)
+            return picked(paths(solution, output) for solution in solutions)
+        values, times = {x: read(x) for x in output.names}, picked(x.times for x in solutions)
+        found = evaluate(output, values, times, xp, jnp.result_type(float))
+        return xp.broadcast_to(found, place.shape)
 
-    return jnp.stack([read(output).ravel() for output in outputs], -1)
+    with np.errstate(all="ignore"):
+        # An output has no value or derivative where a member failed, whatever names it reads.
+        failed = picked(map(access.nan_after_failure, solutions))
+        return xp.stack([read(output) + failed for output in outputs], -1)

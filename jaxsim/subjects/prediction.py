@@ -23,8 +23,9 @@ from jaxsim.readers.tables.nonmem import Records
 from jaxsim.readers.tables.sheets import Sheet
 from jaxsim.subjects.cohort import Cohort, assemble
 from jaxsim.subjects.covariates import RULES, RuleNeededError
+from jaxsim.subjects.groups import Group
 from jaxsim.subjects.options import SolverOptions, SubjectDoses, TableOptions, TableSource
-from jaxsim.subjects.outputs import Output, curves, output_names, read_output
+from jaxsim.subjects.outputs import Output, output_names, read_output
 
 if TYPE_CHECKING:
     import pandas
@@ -102,21 +103,21 @@ class Prediction:
 
     def _curves(self, cohort: Cohort, progress: Progress | None = None) -> np.ndarray:
         try:
-            solution = cohort.solve({}, self.solver, progress=progress)
+            found, _ = cohort.predict(list(self.outputs.values()), {}, self.solver, True, progress)
         except SimulationError as error:
             subject, cause = cohort.cause(error, self.records.subjects)
             opening = f"subject {subject}" if subject else "the solve"
             raise SimulationError(
                 opening, cause, replicate=int(cohort.subject[error.replicate or 0])
             ) from None
-        return np.asarray(curves(solution, list(self.outputs.values())))
+        return np.asarray(found)
 
     def as_table(self, given: TableSource, progress: Progress | bool | None) -> "pandas.DataFrame":
         """The `given` table, with a column for each output."""
         import pandas
 
         with shown_progress(progress or False, self.cohort.model.name) as report:
-            found = self._curves(self.cohort, report)[self.cohort.place]
+            found = self._curves(self.cohort, report)
         sheet, rows = self.records.sheet, self.records.row
         if isinstance(given, pandas.DataFrame):
             frame, rows = given, np.array(sheet.row_numbers)[rows] - 2
@@ -178,7 +179,7 @@ def prepare_prediction(
 
     def by_rule(rule: str | None) -> Prediction:
         ruled = dataclasses.replace(records, covariate_rule=rule)
-        cohort = assemble(model, ruled, options, shares_code=True)
+        cohort = assemble(model, ruled, options).padded(Group.with_spare_times)
         return Prediction(ruled, cohort, read, options.solver)
 
     try:
@@ -186,7 +187,7 @@ def prepare_prediction(
     except RuleNeededError:
         # They may yet agree, as they do if a covariate changes only before the first dose.
         both = [by_rule(rule) for rule in RULES]
-        first, second = (each._curves(each.cohort)[each.cohort.place] for each in both)
+        first, second = (each._curves(each.cohort) for each in both)
         if not np.allclose(first, second, 10 * min(options.rtol or RTOL, RTOL), 0, equal_nan=True):
             raise
         return both[1]

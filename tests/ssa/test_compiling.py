@@ -1,6 +1,5 @@
 """What does not make a run compile again, or compile for longer."""
 
-import chex
 import jax
 import numpy as np
 import pytest
@@ -28,14 +27,6 @@ def test_idle_species_are_reported_and_cost_no_code():
     )
     np.testing.assert_array_equal(wide["X"], plain["X"])
     assert (wide["S417"] == 417).all() and wide.species[0] == "S0"
-
-
-def test_a_new_number_of_outputs_seldom_compiles(allow_traces):
-    allow_traces(1)
-    for count in range(70, 120, 7):
-        chex.assert_shape(
-            js.simulate(with_idle_species(0), np.arange(count), key=KEY)["X"], (1, count)
-        )
 
 
 @pytest.mark.slow
