@@ -13,10 +13,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxsim.backend.division import with_exact_division
 from jaxsim.ensemble import clock
+from jaxsim.ensemble.chunks import Chunk
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import replicate_key, threefry
 from jaxsim.model.caching import cached_per_model
@@ -29,6 +32,7 @@ from jaxsim.network.program import Program
 from jaxsim.network.request import Request
 from jaxsim.network.table import plan_for
 from jaxsim.results import provenance
+from jaxsim.results.sizes import padded
 from jaxsim.results.state import (
     UNUSED,
     State,
@@ -39,11 +43,13 @@ from jaxsim.results.state import (
     pack,
     unpack,
 )
-from jaxsim.ssa.loop import Final
-from jaxsim.ssa.state import Batches, Entry, Leaping, Resumed
+from jaxsim.ssa.blocks import Stepping
+from jaxsim.ssa.loop import Final, PerReplicate
+from jaxsim.ssa.state import Batches, Entry, Leaping, Resumed, start
 from jaxsim.version import __version__
 
 _NEVER = np.array(1e30)  # later than any dose, and finite, to be divided by an interval
+_ENTRIES_AT_THE_START = 128  # of each queue. A state with more has a loop compiled for it.
 
 
 class Continuation(NamedTuple):
@@ -164,10 +170,10 @@ def continuation(program: Program, request: Request, delays: Sequence[Array]) ->
 
     variables = _doses_by(request, earlier.t0, saved.end.sum(-1), saved.dosed_at_end)
     for index, name in enumerate(names.variables):
-        value, start = saved.variables[:, index], saved.variable_starts[:, index]
+        value, first = saved.variables[:, index], saved.variable_starts[:, index]
         # A parameter that events set keeps its value, unless the call gives it a new start.
-        new = request.values.by_name[name].astype(dtype) if name in earlier.given else start
-        variables[name] = xp.where(new.astype(np.float32) == start.astype(np.float32), value, new)
+        new = request.values.by_name[name].astype(dtype) if name in earlier.given else first
+        variables[name] = xp.where(new.astype(np.float32) == first.astype(np.float32), value, new)
     dose_triggers = [np.False_] * (len(program.events) - len(names.events))
     resumed = Resumed(
         Clock(*xp.where(same[:, None], saved.clock, saved.end).T),
@@ -213,6 +219,55 @@ def _resumed_leaping(program: Program, saved: Any, same: Array) -> Leaping:
         for index in range(len(program.batched))
     )
     return Leaping(saved.exact_steps, saved.outstanding, batches)
+
+
+def in_one_layout(stepping: Stepping, program: Program, everything: Chunk, slots: int) -> Chunk:
+    """The same inputs, shaped alike for a first run and for those that continue it.
+
+    They then share a compiled loop. A first run is resumed from its own start.
+    """
+    own, rows = everything.per_replicate, int(everything.count)
+    if own.resumed is None:
+        first = _at_the_start(stepping, program, everything.batched, own)
+        own = own._replace(resumed=jax.device_get(first))
+
+    def spread(leaf: Array) -> np.ndarray:
+        return np.broadcast_to(leaf, rows)
+
+    def widened(part: Array) -> np.ndarray:
+        width = max(part.shape[-1], min(slots, _ENTRIES_AT_THE_START))
+        return np.broadcast_to(padded(part, width, -1, blank=0), (rows, width))
+
+    counts, variables, resumed, limit = jax.tree.map(
+        spread, (own.counts, own.variables, own.resumed, own.numbers.step_limit)
+    )
+    pending = jax.tree.map(widened, own.pending)
+    own = PerReplicate(own.numbers._replace(step_limit=limit), counts, variables, pending, resumed)
+    before = jax.tree.unflatten(jax.tree.structure(everything.per_replicate), everything.batched)
+    flags = jax.tree.map(lambda _: True, own)._replace(
+        numbers=before.numbers._replace(step_limit=True)
+    )
+    return dataclasses.replace(everything, per_replicate=own, batched=tuple(jax.tree.leaves(flags)))
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _at_the_start(
+    stepping: Stepping, program: Program, batched: tuple[bool, ...], own: PerReplicate
+) -> Resumed:
+    def one(own: PerReplicate) -> Resumed:
+        state = start(program, own.numbers, own.counts, own.variables)
+        state = stepping.start(program, state) if stepping.start else state
+        return Resumed(
+            state.clock,
+            state.steps,
+            state.event_state.was_true if state.event_state else (),
+            jnp.ones((), program.dtype) if state.window is None else state.window,
+            state.leaping,
+            tuple(queue.tail for queue in state.queues) if program.batched else None,
+        )
+
+    axes = jax.tree.unflatten(jax.tree.structure(own), [0 if x else None for x in batched])
+    return with_exact_division(lambda: (jax.vmap(one, (axes,)) if any(batched) else one)(own))
 
 
 def saved_state(

@@ -46,7 +46,7 @@ from jaxsim.results.sizes import MOST_ROUNDED_BYTES, padded, rounded_up
 from jaxsim.results.status import Status
 from jaxsim.results.sums import module_of
 from jaxsim.ssa.blocks import Stepping, repeating
-from jaxsim.ssa.continuing import plan_of, saved_state
+from jaxsim.ssa.continuing import in_one_layout, plan_of, saved_state
 from jaxsim.ssa.failures import describe_failure
 from jaxsim.ssa.inputs import first_slots, initial_counts, most_slots, mostly_shared, whole_ensemble
 from jaxsim.ssa.loop import Recorded, Tile, lane_bytes, make_tile
@@ -54,7 +54,7 @@ from jaxsim.ssa.step import step
 from jaxsim.ssa.threads import NetworkThreads
 
 Returned = TypeVar("Returned")
-_CHEAP_TO_REDUCE = 2**20  # bytes
+_CHEAP_TO_REDUCE, _CHEAP_TO_KEEP = 2**20, 2**25  # bytes
 
 
 @dataclass
@@ -279,9 +279,14 @@ def _run(
     def attempt(slots: int, fatal: Sequence[Status]) -> tuple[Kept, Array]:
         with numbered_from(replicates.start):
             everything = whole_ensemble(plan, request, slots, room)
-        structure = (stepping, program, slots, compiler, request.save_state)
-        each, running = row_bytes, lane_bytes(program, slots)
-        if request.save_state:
+        each, running, keeps_state = row_bytes, lane_bytes(program, slots), request.save_state
+        if (keeps_state or request.earlier) and not (traced or is_traced(everything)):
+            # A small run that continues keeps its state anyway, to share the earlier run's code.
+            keeps_state |= len(replicates) * running <= _CHEAP_TO_KEEP
+            if program.tree is None:
+                everything = in_one_layout(stepping, program, everything, slots)
+        structure = (stepping, program, slots, compiler, keeps_state)
+        if keeps_state:
             each += running
             advice = Message("ask for fewer replicates, or a smaller ", Argument("capacity"))
             require_memory(len(replicates) * running // 2, advice)

@@ -42,7 +42,7 @@ CASES = {
     "name",
     ["hes1", *(pytest.param(each, marks=pytest.mark.slow) for each in ("everything", "table"))],
 )
-def test_the_paths_are_those_of_an_unbroken_run(name, tmp_path):
+def test_the_paths_are_those_of_an_unbroken_run(name, tmp_path, allow_traces):
     model, times, options = CASES[name]()
     options |= {"key": KEY, "save_state": True}
     whole = js.simulate(model, times, replicates=32, **options)
@@ -51,6 +51,8 @@ def test_the_paths_are_those_of_an_unbroken_run(name, tmp_path):
     ]
     js.merge(halves).save(tmp_path / "first.nc")
     part, events = js.load_result(tmp_path / "first.nc"), 0
+    if name != "table":  # A run that continues has the first run's compiled loop.
+        allow_traces(0)
     for column in (1, 2):
         events += part.events
         part = js.simulate(model, times[column - 1 : column + 1], state=part.state, **options)
