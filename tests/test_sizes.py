@@ -13,6 +13,7 @@ import jaxsim as js
 from jaxsim.backend.llvm import LaneFunction
 from jaxsim.subjects import groups
 
+KEY = jax.random.key(0)
 BODY = js.Network({"A": 0}, [js.Reaction("A ->", rate="k * W")], {"k": 0.1, "W": 1, "V": 2})
 
 
@@ -86,6 +87,26 @@ def test_new_times_for_an_ensemble(model, name):
     whole = run(16)
     with compilations() as later:
         assert_array_equal(run(15), whole[:, :15])
+    assert not later
+
+
+@pytest.mark.slow
+@pytest.mark.xla
+def test_a_fit_of_a_larger_table():
+    def run(size):
+        table = trial([size] * size, [size - 2] * size)
+        table["A"] *= 1 + np.sin(np.arange(len(table))) / 10
+        options = {"dosed": "A", "covariates": ["W"], "outputs": ["A"], "error": "proportional"}
+        found = js.fit(BODY, table, free={"k": (0.01, 1)}, starts=1, key=KEY, **options)
+        given = {"dosed": "A", "covariates": ["W"], "params": found.params}
+        predicted = js.predict(BODY, table, **given)["A"][table["AMT"] == 0]
+        relative = table["A"].dropna() / predicted - 1
+        assert_allclose(found.residuals["predicted"], predicted, 1e-5)
+        assert found.error_sizes["cv.A"] == pytest.approx(np.sqrt(np.mean(relative**2)), 1e-4)
+
+    run(5)
+    with compilations() as later:
+        run(9)
     assert not later
 
 

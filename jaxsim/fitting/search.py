@@ -189,6 +189,8 @@ def descend(
     )
     is_held = np.arange(len(bounds.names)) == held
     outcomes: Descent | None = None
+    solves = min(len(points), _ACCELERATOR_LANES) * len(objective.cohort.subject)
+    measurements, objective = len(objective.measured.value), objective.rounded_up()
 
     def run(objective: Objective) -> tuple[Descent, jax.Array]:
         """Run the starts that need it. Gives all the outcomes, and whether any turned stiff."""
@@ -212,9 +214,12 @@ def descend(
 
     if progress is not None:
         progress(0.0)
-    solves = min(len(points), _ACCELERATOR_LANES) * len(objective.cohort.times)
     with away_from_tpu("fit"), on_cpu_if(solves < FEWEST_FOR_A_CARD), jax.enable_x64(True):
-        return with_growing_buffer(attempt, _FIRST_CAPACITY, _LARGEST_CAPACITY, throw=False)[0]
+        found = with_growing_buffer(attempt, _FIRST_CAPACITY, _LARGEST_CAPACITY, throw=False)[0]
+    residuals, predicted = jax.tree.map(
+        lambda each: each[:, :measurements], (found.residuals, found.fitted.predicted)
+    )
+    return found._replace(residuals=residuals, fitted=found.fitted._replace(predicted=predicted))
 
 
 def _to_run_again(outcomes: Descent) -> np.ndarray:
