@@ -31,8 +31,8 @@ Returned = TypeVar("Returned")
 # Runs a small model by an engine's usual route, for an array with a row for each replicate.
 SelfTest = Callable[[], np.ndarray]
 
-# NVRTC takes several seconds for so many values, and by then most have left the registers.
-FOR_A_THREAD = Unrolling(longest=64, most=2048, choices=8, values=60_000)
+# So many values would take minutes to compile.
+FOR_A_THREAD = Unrolling(longest=64, most=2048, choices=8, values=400_000)
 
 _MODES = ("auto", "off", "host")
 # A logarithm's last bit may differ between two compilers, and so, rarely, may a path.
@@ -153,6 +153,16 @@ def preferring_kernels(
     return _noted(run, None)
 
 
+def preferring_lanes(run: Callable[[bool], Returned], program: Hashable) -> Returned:
+    """`run` on a CPU's lanes or else, with no warning since it is not far slower, in XLA's form."""
+    if ("lanes", program) not in _left_to_xla:
+        try:
+            return run(True)
+        except Untranslatable:
+            _left_to_xla.add(("lanes", program))
+    return run(False)
+
+
 def _why_no_kernel(error: Exception) -> str | None:
     """The cause in words, or None for an error that XLA's form is no way around."""
     if isinstance(error, Untranslatable):
@@ -204,11 +214,19 @@ def _passes(self_test: SelfTest, compiler: Compiler, device: jax.Device) -> bool
             return False
         # XLA's form compiles soonest for a CPU.
         expected = pool.submit(run, None, host_cpu() or device).result()
-    same = np.isclose(found, expected, _TOLERANCE, _TOLERANCE).reshape(len(found), -1).all(1)
-    if same.mean() < _SHARE_THAT_MUST_AGREE:
-        _warn(f"a test kernel differed from XLA's form in {np.sum(~same)} of {len(same)} results")
-        return False
-    return True
+    if difference := disagreement(found, expected):
+        _warn(f"a test kernel {difference}")
+    return difference is None
+
+
+def disagreement(
+    found: np.ndarray, expected: np.ndarray, tolerance: float = _TOLERANCE
+) -> str | None:
+    """In words, unless a kernel's rows are as near to those of XLA's form as rounding allows."""
+    same = np.isclose(found, expected, tolerance, tolerance).reshape(len(found), -1).all(1)
+    if same.mean() >= _SHARE_THAT_MUST_AGREE:
+        return None
+    return f"differed from XLA's form in {np.sum(~same)} of {len(same)} results"
 
 
 @functools.cache

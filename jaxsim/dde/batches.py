@@ -20,7 +20,7 @@ from jaxsim.backend.devices import (
     one_lapack_thread,
     tracing,
 )
-from jaxsim.backend.kernels import SelfTest, on_host_if_asked, preferring_kernels, warn_of_no_kernel
+from jaxsim.backend.kernels import SelfTest, on_host_if_asked, preferring_kernels, preferring_lanes
 from jaxsim.backend.operations import Untranslatable
 from jaxsim.dde.derivatives.modes import Answer, DerivativeRequest, Differentiable
 from jaxsim.dde.equations.problem import Inputs, Problem, Rows, Task, count_members, map_rows
@@ -38,23 +38,15 @@ FEWEST_FOR_A_CARD, _FEWEST_FOR_XLA_ON_A_CARD = 256, 4096
 _LARGEST_MATRIX = 64 * 64
 _MOST_STORED = 2**21  # steps times states, of a store that is enlarged only to save time
 
-_not_on_lanes: set[tuple[Task, DerivativeRequest]] = set()
-
 
 def _calls_lapack(task: Task) -> bool:
     return task.stiff and isinstance(system_of(task), DenseSystem)
 
 
-def _obstacle_to_threads(task: Task, request: DerivativeRequest) -> str | None:
-    if _calls_lapack(task):
-        return "it is stiff, with a large and dense Jacobian"
-    return "its gradient is found in reverse mode" if request.kind == "adjoint" else None
-
-
-def _suits_lanes(task: Task, request: DerivativeRequest) -> bool:
+def _suits_lanes(task: Task) -> bool:
     if kernels.mode() == "off" or default_device().platform != "cpu" or _calls_lapack(task):
         return False
-    return (task, request) not in _not_on_lanes and not _has_large_products(task.problem)
+    return not _has_large_products(task.problem)
 
 
 @functools.lru_cache(maxsize=128)
@@ -205,22 +197,22 @@ class Batch:
             return found if traced else _on_device(found)
 
         def run_with(compiler: Compiler | None) -> Answer:
+            task = dataclasses.replace(self.task, compiler=compiler)
+            if compiler is not None and _calls_lapack(task):
+                raise Untranslatable("it is stiff, with a large and dense Jacobian")
             if compiler is not None:
-                return run(dataclasses.replace(self.task, compiler=compiler))
+                return run(task)
             with on_cpu_if(not traced and members < _FEWEST_FOR_XLA_ON_A_CARD):
-                if _suits_lanes(self.task, request):
-                    try:
-                        return run(dataclasses.replace(self.task, on_lanes=True))
-                    except Untranslatable:
-                        _not_on_lanes.add((self.task, request))
-                return run(self.task)
-
-        with on_host_if_asked(), on_cpu_if(not traced and members < FEWEST_FOR_A_CARD):
-            if obstacle := _obstacle_to_threads(self.task, request):
-                warn_of_no_kernel(obstacle)
-            if _calls_lapack(self.task) and not traced:
+                if _suits_lanes(task):
+                    return preferring_lanes(on_a_cpu, program)
+                if traced or not _calls_lapack(task):
+                    return run(task)
                 with one_lapack_thread():
-                    return jax.block_until_ready(run_with(None))
-            if obstacle:
-                return run_with(None)
-            return preferring_kernels(run_with, (self.task, request), self.self_test)
+                    return jax.block_until_ready(run(task))
+
+        def on_a_cpu(on_lanes: bool) -> Answer:
+            return run(dataclasses.replace(self.task, on_lanes=on_lanes))
+
+        program = self.task, request
+        with on_host_if_asked(), on_cpu_if(not traced and members < FEWEST_FOR_A_CARD):
+            return preferring_kernels(run_with, program, self.self_test)

@@ -9,6 +9,7 @@ import abc
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -28,9 +29,10 @@ from jaxsim.backend.llvm import LaneFunction, vector_lanes
 from jaxsim.backend.packing import Row, rows_of
 from jaxsim.backend.pausing import Paused, resume
 from jaxsim.backend.writer import Unrolling
-from jaxsim.dde.derivatives.adjoint import tape_length
+from jaxsim.dde.derivatives import adjoint
 from jaxsim.dde.derivatives.modes import Answer, DerivativeRequest, answer
 from jaxsim.dde.equations.problem import Inputs, Task
+from jaxsim.dde.solver.linear_systems import system_of
 from jaxsim.dde.solver.past import TERMS
 from jaxsim.ensemble.chunks import Chunk, DirectRunner, Job, JobReport, Workload
 from jaxsim.ensemble.threads import ThreadJob
@@ -38,9 +40,8 @@ from jaxsim.model.values import Array, PyTree
 
 _CPU_CHUNK, _CPU_CHUNK_BYTES = 256, 2**24
 _STEPS_OF_A_BLOCK = 1024  # the unit of a CPU's budget
-_MOST_IN_REGISTERS = 16  # states and sensitivities of a thread
 _WORK_UNDER_JIT = 2**14  # steps times states, of one launch on a card
-_IN_LOOPS = FOR_A_THREAD._replace(longest=4, most=16, choices=2, straight=1000)
+_IN_LOOPS = FOR_A_THREAD._replace(longest=4, most=16, choices=2, straight=500)
 
 _SoFar = tuple[jax.Array, Answer]  # the next row, and a table of each result
 
@@ -131,7 +132,7 @@ def _traced_member(
 ) -> Callable[..., Answer]:
     """Traced once, whichever inputs have rows. `jit` would trace it again under each `vmap`."""
 
-    def member(inputs: Inputs, flag: jax.Array) -> Answer:
+    def member(inputs: Inputs, flag: jax.Array | None) -> Answer:
         return answer(task, request, _stopped_by(flag, inputs))
 
     examples = jax.tree.unflatten(structure, itertools.starmap(jax.ShapeDtypeStruct, types))
@@ -155,14 +156,18 @@ class AsThreads(ThreadJob[Paused[Answer], None]):
 
     @property
     def unrolling(self) -> Unrolling:  # type: ignore[override]
-        """Many numbers would leave the registers anyway, and loops over them compile far sooner."""
-        few = self.numbers <= _MOST_IN_REGISTERS and not self.task.stiff
-        return FOR_A_THREAD if few else _IN_LOOPS
+        """The stages of even three states would overfill the registers, so they are in memory."""
+        return FOR_A_THREAD if self.numbers == 1 and not self.task.stiff else _IN_LOOPS
 
     def advance(
         self, chunk: Chunk, keys: None, carry: Paused[Answer] | None, steps: jax.Array
     ) -> Paused[Answer]:
-        return resume(lambda: answer(self.task, self.request, chunk.per_replicate), carry, steps)
+        leaves, structure = jax.tree.flatten((chunk.per_replicate, None))
+        types, x64 = tuple((x.shape, x.dtype) for x in leaves), jax.config.read("jax_enable_x64")
+        member = _traced_member(self.task, self.request, structure, types, x64)
+        if self.request.kind == "adjoint":
+            steps = -(-steps // adjoint.attempts_of_a_turn(self.task))
+        return resume(lambda: member(*leaves), carry, steps)
 
     def begin(self, chunk: Chunk) -> Paused[Answer]:
         def nothing_yet() -> Paused[Answer]:
@@ -266,9 +271,13 @@ def workload(task: Task, request: DerivativeRequest, own: Inputs) -> Workload:
     directions, outputs = request.directions(own), own.outputs.shape[-1]
     problem, size = task.problem, task.problem.states.size
     width = directions * problem.dtype.itemsize
-    past, stages = task.capacity * (TERMS * size + 5), size * (64 + 8 * size * task.stiff)
+    # A card's kernel keeps only those entries of a matrix that may not be zero.
+    entries = math.prod(system_of(task).shape) if task.stiff and task.compiler else size**2
+    past, stages = task.capacity * (TERMS * size + 5), 64 * size + 8 * entries * task.stiff
     if request.kind == "adjoint":
-        past += task.capacity * TERMS * size + tape_length(task) * (TERMS + 1) * size
+        checkpoint = past + 16 * size
+        past += task.capacity * TERMS * size + adjoint.tape_length(task) * (TERMS + 1) * size
+        stages += (2 + adjoint.count_checkpoints(task, width * checkpoint)) * checkpoint
     row_bytes = width * ((outputs + 1) * (size + problem.observed.size) + past * task.dense)
     if request.kind != "jacobian":
         row_bytes += sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(own))
