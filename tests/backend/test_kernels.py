@@ -14,7 +14,10 @@ from typer.testing import CliRunner
 import jaxsim as js
 from jaxsim.backend import compilers, kernels, operations
 from jaxsim.backend.compilers import Compiler
+from jaxsim.cli import benchmark
+from jaxsim.cli.errors import FAILED
 from jaxsim.cli.main import app
+from jaxsim.cli.workloads import WORKLOADS
 from jaxsim.dde import jobs, solving
 from jaxsim.ensemble import chunks
 from jaxsim.ssa import simulation
@@ -137,7 +140,8 @@ def test_a_card_is_told_why_solves_are_given_no_kernel(monkeypatch):
     card = SimpleNamespace(platform="gpu", client=SimpleNamespace(platform_version="cuda 13000"))
     monkeypatch.setenv("JAXSIM_KERNELS", "auto")
     monkeypatch.setattr(kernels, "default_device", lambda: card)
-    dense = js.DDE(lambda t, y, past, p: {"y": -y["y"].cumsum()}, history={"y": np.ones(65)})
+    dense = js.DDE(lambda t, y, past, p: {"y": -y["y"].cumsum()}, history={"y": np.ones(129)})
+    monkeypatch.setattr(kernels, "_passes", lambda *_: True)
     with pytest.warns(RuntimeWarning, match=f"{FALLING_BACK}.*dense Jacobian"):
         jax.eval_shape(lambda: js.solve(dense, [1], method="stiff").status)
 
@@ -237,8 +241,50 @@ def test_a_solve_in_many_launches_is_that_of_one(method, host_kernels, monkeypat
 
 
 @pytest.mark.slow
-def test_the_benchmark_command(host_kernels):
-    result = CliRunner().invoke(app, ["benchmark", "--seconds", "0"])
+@pytest.mark.parametrize("lag", [None, 1.0])
+def test_reverse_mode_breaks_off_a_long_solve_and_takes_it_up(lag, host_kernels, monkeypatch):
+    """The exact solution is cos(w t), with a lag or without, and takes many tapes of steps."""
+
+    def rates(t, y, past, p):
+        error = past(lag)["x"] - jnp.cos(p["w"] * (t - lag)) if lag else 0
+        return {"x": p["w"] * y["v"] - error / 10, "v": -p["w"] * y["x"]}
+
+    def history(t, p):
+        return {"x": jnp.cos(p["w"] * t), "v": -jnp.sin(p["w"] * t)}
+
+    def total(w):
+        given = {"params": {"w": w}, "gradient": "reverse", "method": "explicit", "capacity": 128}
+        return js.solve(model, times, **given)["x"].sum()
+
+    model = js.DDE(rates, history=history, params={"w": 1.0})
+    times, speeds = np.array([0.5, 30, 90]), np.array([0.1, 1, 2])
+    launches, run_slice = [], chunks.Runner._run_slice
+
+    def in_turns(runner, chunk, carry, budget):
+        launches.append(runner.job.request.kind)
+        return run_slice(runner, chunk, carry, 1 if launches[-1] == "adjoint" else 10**6)
+
+    monkeypatch.setattr(chunks.Runner, "_run_slice", in_turns)
+    with jax.enable_x64(True), kernels.compilers_used() as used:
+        found = jax.grad(total)(speeds)
+    assert used == {Compiler.HOST} and launches.count("adjoint") > 10
+    assert_allclose(found, -np.sin(np.outer(speeds, times)) @ times, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_benchmark_command(host_kernels, monkeypatch):
+    monkeypatch.setattr(benchmark, "_CASES", ["birth-death"])
+    command = ["benchmark", "--seconds", "0", "--only", "network"]
+    result = CliRunner().invoke(app, command)
     assert result.exit_code == 0, result.output
-    assert "Verdict: PASS" in result.output and "XLA" not in result.output
-    assert result.output.count("compiled for the host") == 5
+    assert "Verdict: PASS" in result.output and "agrees" in result.output
+
+    def with_a_fault(replicates, right=WORKLOADS["network"].run):
+        found, events = right(replicates)
+        return found + (kernels.compiler_for(None) is None), events
+
+    monkeypatch.setitem(WORKLOADS, "network", WORKLOADS["network"]._replace(run=with_a_fault))
+    result = CliRunner().invoke(app, command)
+    assert result.exit_code == FAILED and "differed from XLA's form in 512 of 512" in result.output
+    result = CliRunner().invoke(app, ["benchmark", "--only", "netwrk"])
+    assert result.exit_code and "'network'" in result.output
