@@ -23,14 +23,18 @@ class CompilerError(Exception):
 
 
 class Compiler(enum.Enum):
-    """What compiles a kernel: NVIDIA's library for a card, or the host's C++ compiler."""
+    """What compiles a kernel: NVIDIA's library for a card, or LLVM for a CPU's lanes.
 
-    NVRTC = "gpu"
-    HOST = "cpu"
+    The host's C++ compiler stands in for NVIDIA's in tests.
+    """
+
+    NVRTC = enum.auto()
+    HOST = enum.auto()
+    LLVM = enum.auto()
 
     @property
     def platform(self) -> str:
-        return self.value
+        return "gpu" if self is Compiler.NVRTC else "cpu"
 
     def launcher(
         self,

@@ -153,6 +153,20 @@ def preferring_kernels(
     return _noted(run, None)
 
 
+def or_on_lanes(
+    run: Callable[[Compiler | None], Returned], program: Hashable
+) -> Callable[[Compiler | None], Returned]:
+    """`run`, which on a CPU is given LLVM in place of XLA's form if the program can have it."""
+
+    def on_lanes_if_possible(compiler: Compiler | None) -> Returned:
+        imposed, on_cpu = _imposed.get(False) is not False, default_device().platform == "cpu"
+        if compiler is not None or imposed or mode() != "auto" or not on_cpu:
+            return run(compiler)
+        return preferring_lanes(lambda lanes: run(Compiler.LLVM if lanes else None), program)
+
+    return on_lanes_if_possible
+
+
 def preferring_lanes(run: Callable[[bool], Returned], program: Hashable) -> Returned:
     """`run` on a CPU's lanes or else, with no warning since it is not far slower, in XLA's form."""
     if ("lanes", program) not in _left_to_xla:

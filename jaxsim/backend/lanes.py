@@ -43,10 +43,10 @@ _LONGEST_BLOCK = 1500  # statements
 
 @dataclass(frozen=True)
 class LaneKernel:
-    """The function `name(buffers, first, stop)` runs the replicates from `first`, one in each lane.
+    """The function `name(buffers, rows)` runs one replicate in each lane.
 
     `buffers` points to the addresses of the arguments, the results and then the scratch space.
-    Lanes that would reach `stop` repeat the replicate before it.
+    `rows` points to each lane's replicate, which several lanes may repeat.
     """
 
     name: str
@@ -56,14 +56,14 @@ class LaneKernel:
     scratch_bytes: int
 
 
-def as_lanes(code: ThreadCode, name: str, lanes: int) -> LaneKernel:
-    """The kernel in which so many replicates run the code together."""
-    printer = _Printer(code, lanes)
+def as_lanes(code: ThreadCode, name: str, lanes: int, fuses: bool) -> LaneKernel:
+    """The kernel in which so many replicates run the code together. See `Arithmetic.fuses`."""
+    printer = _Printer(code, lanes, fuses)
     printer.block(code.body)
     body = "\n".join(itertools.chain(printer.entry, *printer.parts))
     rest = "\n".join([*map(_table, tables_of(code.body)), *printer.functions.values()])
     name = f"{name}_{hashlib.sha256((body + rest).encode()).hexdigest()[:16]}"
-    head = f"define internal void @{name}(ptr %buffers, i64 %first, i64 %stop) #0"
+    head = f"define internal void @{name}(ptr %buffers, ptr %rows) #0"
     source = f"{head} {{\n{body}\nret void\n}}\n{rest}\n"
     return LaneKernel(name, source, lanes, len(code.buffers) + 1, printer.scratch_bytes)
 
@@ -112,8 +112,8 @@ class _Variation:
 
 
 class _Printer:
-    def __init__(self, code: ThreadCode, lanes: int) -> None:
-        self.lanes, variation = lanes, _Variation(code, lanes)
+    def __init__(self, code: ThreadCode, lanes: int, fuses: bool) -> None:
+        self.lanes, self.fuses, variation = lanes, fuses, _Variation(code, lanes)
         self.varying, self.masked = variation.varying, variation.masked
         self.entry: list[str] = []
         self.parts: list[list[str]] = [[]]  # A part ends at a value that may yet need a copy.
@@ -130,12 +130,9 @@ class _Printer:
         for number, name in enumerate([*(each.name for each in code.buffers), "scratch"]):
             self.entry.append(f"%{name}.slot = getelementptr ptr, ptr %buffers, i64 {number}")
             self.entry.append(f"%{name} = load ptr, ptr %{name}.slot")
-        self.starts, wholes = starts, self.on(_WIDE, 1)
-        last = wholes.binary("sub", "%stop", "1")
-        self.rows = [
-            wholes.extreme("min", wholes.binary("add", "%first", str(i)), last)
-            for i in range(lanes)
-        ]
+        self.starts = starts
+        places = [self.emit(f"getelementptr i64, ptr %rows, i64 {i}") for i in range(lanes)]
+        self.rows = [self.emit(f"load i64, ptr {place}") for place in places]
 
     def _room(self, buffer: Buffer) -> int:
         lines = -(-buffer.size * buffer.dtype.itemsize * self.width(buffer) // CACHE_LINE)
@@ -154,7 +151,7 @@ class _Printer:
         return name
 
     def on(self, dtype: np.dtype, lanes: int) -> Arithmetic:
-        return Arithmetic(self.emit, self.functions, dtype, lanes)
+        return Arithmetic(self.emit, self.functions, dtype, lanes, self.fuses)
 
     def define(self, name: str, value: str) -> None:
         self.values[name] = value

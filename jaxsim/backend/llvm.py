@@ -11,9 +11,10 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -24,22 +25,25 @@ from jaxsim.backend import jaxprs
 from jaxsim.backend.cache import kept
 from jaxsim.backend.kernels import dump
 from jaxsim.backend.lanes import CACHE_LINE, LaneKernel, as_lanes
-from jaxsim.backend.packing import Packing, Row, packed
+from jaxsim.backend.packing import Packing, Row, packed, rows_of
 from jaxsim.backend.statements import ThreadCode
 from jaxsim.backend.writer import Unrolling
 from jaxsim.model.values import Array
 
+Returned = TypeVar("Returned")
+MOST_AT_ONCE, _ALL = 256, 2**62  # replicates of one call: with a state, and without
 # A loop over vectors is about as fast as its unrolled form, and compiles far sooner.
 _UNROLLING = Unrolling(longest=8, most=16, choices=2, values=400_000, stages_rows=True)
 
 # A handler of XLA's foreign function interface, whose layouts are those of xla/ffi/api/c_api.h.
-# The first argument is the number of replicates. XLA also calls it once to ask for its version.
+# The first argument says which replicates to run, and `run` fills the lanes with those. XLA also
+# calls the handler once to ask for its version.
 _HANDLER = """
 %list = type {{i64, ptr, i64, ptr, ptr}}
 %frame = type {{i64, ptr, ptr, ptr, i32, %list, %list}}
 %extension = type {{i64, i32, ptr, ptr}}
 %metadata = type {{i64, {{i64, ptr, i32, i32}}, i32}}
-%buffer = type {{i64, ptr, i32, ptr}}
+%buffer = type {{i64, ptr, i32, ptr, i64, ptr}}
 
 define ptr @handler(ptr %call) #0 {{
 entry:
@@ -77,25 +81,52 @@ gather:
   %more = icmp slt i64 %following, {buffers}
   br i1 %more, label %gather, label %run
 run:
-  %counter = load ptr, ptr %addresses
-  %count = load i32, ptr %counter
-  %stop = sext i32 %count to i64
-  %others = getelementptr ptr, ptr %addresses, i64 1
-  call void @run(ptr %others, i64 0, i64 %stop)
+  %first = load ptr, ptr %arguments
+  %whole = load %buffer, ptr %first
+  %shape = extractvalue %buffer %whole, 5
+  %stop = load i64, ptr %shape
+  call void @run(ptr %addresses, i64 0, i64 %stop)
   ret ptr null
 }}
 
-define void @run(ptr %buffers, i64 %start, i64 %stop) #0 {{
+define void @run(ptr %addresses, i64 %start, i64 %stop) #0 {{
 entry:
+  %rows = alloca <{lanes} x i64>, i64 2
+  %chosen = load ptr, ptr %addresses
+  %buffers = getelementptr ptr, ptr %addresses, i64 1
   br label %test
 test:
-  %first = phi i64 [%start, %entry], [%next, %group]
-  %more = icmp slt i64 %first, %stop
-  br i1 %more, label %group, label %done
-group:
-  call void @{name}(ptr %buffers, i64 %first, i64 %stop)
-  %next = add i64 %first, {lanes}
+  %row = phi i64 [%start, %entry], [%next, %look], [%next, %take], [%next, %full]
+  %taken = phi i64 [0, %entry], [%taken, %look], [%with, %take], [%with, %full]
+  %lane = urem i64 %taken, {lanes}
+  %inside = icmp slt i64 %row, %stop
+  %room = icmp slt i64 %taken, {most}
+  %more = and i1 %inside, %room
+  br i1 %more, label %look, label %end
+look:
+  %next = add i64 %row, 1
+  %mark = getelementptr i8, ptr %chosen, i64 %row
+  %wanted = load i8, ptr %mark
+  %skip = icmp eq i8 %wanted, 0
+  br i1 %skip, label %test, label %take
+take:
+  %one = insertelement <{lanes} x i64> poison, i64 %row, i32 0
+  %all = shufflevector <{lanes} x i64> %one, <{lanes} x i64> poison, <{lanes} x i32> zeroinitializer
+  %place = getelementptr i64, ptr %rows, i64 %lane
+  store <{lanes} x i64> %all, ptr %place, align 8  ; the later lanes too, in case it is the last
+  %with = add i64 %taken, 1
+  %after = add i64 %lane, 1
+  %filled = icmp eq i64 %after, {lanes}
+  br i1 %filled, label %full, label %test
+full:
+  call void @{name}(ptr %buffers, ptr %rows)
   br label %test
+end:
+  %none = icmp eq i64 %lane, 0
+  br i1 %none, label %done, label %rest
+rest:
+  call void @{name}(ptr %buffers, ptr %rows)
+  br label %done
 done:
   ret void
 }}
@@ -117,7 +148,7 @@ class LaneFunction:
     """Like `jax.vmap(function)`, over the leaves whose `rows` say that they are mapped.
 
     `identity` determines what the function computes. Given one, a later process that finds the
-    kernel in the cache does not even trace the function.
+    kernel in the cache does not even trace the function. For `in_place`, see `in_lanes`.
     """
 
     def __init__(
@@ -128,13 +159,17 @@ class LaneFunction:
         lanes: int,
         name: str,
         identity: object = None,
+        in_place: int = 0,
     ) -> None:
         x64 = bool(jax.config.read("jax_enable_x64"))
+        # A state's large arrays would be copied at every call, and most of each is not touched.
+        unrolling = _UNROLLING._replace(stages_rows=not in_place)
+        self._aliases = {1 + i: i for i in range(sum(math.prod(x[0]) > 0 for x in rows[:in_place]))}
 
         @functools.cache
         def translated() -> tuple[Packing, ThreadCode]:
             with jax.enable_x64(x64):
-                return packed(function, structure, rows, 0, _UNROLLING)
+                return packed(function, structure, rows, in_place, unrolling)
 
         self._translated, self.lanes, self._name = translated, lanes, f"jaxsim_{name}"
         wants_source = bool(os.environ.get("JAXSIM_DUMP"))
@@ -144,15 +179,17 @@ class LaneFunction:
     def kernel(self) -> LaneKernel:
         """Its code, as LLVM reads it."""
         with jaxprs.quickly():
-            kernel = as_lanes(self._translated()[1], self._name, self.lanes)
+            kernel = as_lanes(self._translated()[1], self._name, self.lanes, not self._aliases)
         dump(f"{kernel.name}.ll", kernel.source)
         return kernel
 
     @functools.cached_property
     def _code(self) -> _ObjectCode:
-        key = self._key and (self._key, self.lanes, _processor(), _binding().llvm_version_info)
+        kernel, machine = functools.cache(self.kernel), _processor()
+        key = self._key or kernel().name, self.lanes, machine, _binding().llvm_version_info
+        most = MOST_AT_ONCE if self._aliases else _ALL
         with _one_at_a_time:
-            return kept(key, lambda: _compiled(self.kernel()))
+            return kept(key, lambda: _compiled(kernel(), most))
 
     @functools.cached_property
     def _run(self) -> Callable[..., None]:
@@ -160,13 +197,14 @@ class LaneFunction:
         with _one_at_a_time:
             return _loaded(code)[0]
 
-    def traced(self, count: int, leaves: Sequence[Array]) -> object:
-        """The results of so many replicates, from a call that XLA makes."""
+    def traced(self, chosen: Array, leaves: Sequence[Array]) -> object:
+        """The results of the replicates in a mask, from a call that XLA makes."""
 
         def launch(results: list[jax.ShapeDtypeStruct]) -> Callable[..., Sequence[jax.Array]]:
-            return functools.partial(_call.bind, function=self, results=tuple(results))
+            call = functools.partial(_call.bind, function=self, results=tuple(results))
+            return lambda count, *buffers: call(chosen, *buffers)
 
-        return self._packing.call(launch, count, leaves)
+        return self._packing.call(launch, len(chosen), leaves)
 
     def called_by_xla(
         self, results: Sequence[jax.ShapeDtypeStruct], *operands: jax.Array
@@ -174,7 +212,9 @@ class LaneFunction:
         """The results of the kernel, which is compiled now if it has not been."""
         assert self._run is not None
         scratch = jax.ShapeDtypeStruct((self._code.scratch_bytes + 1,), np.uint8)
-        return jax.ffi.ffi_call(self._code.name, [*results, scratch])(*operands)[:-1]
+        types = [*results, scratch]
+        call = jax.ffi.ffi_call(self._code.name, types, input_output_aliases=self._aliases)
+        return call(*operands)[:-1]
 
     def prepared(
         self, count: int, leaves: Sequence[np.ndarray]
@@ -185,7 +225,7 @@ class LaneFunction:
         """
         packing, run = self._packing, self._run
         results = [_aligned((count, *each.shape), each.dtype) for each in packing.results]
-        buffers = [np.ascontiguousarray(each) for each in packing.buffers(leaves, np)]
+        buffers = [np.ones(count, bool), *map(np.ascontiguousarray, packing.buffers(leaves, np))]
         buffers += [each for each in results if each.size]
 
         def for_a_thread() -> Callable[[int, int], None]:
@@ -195,6 +235,26 @@ class LaneFunction:
             return functools.partial(run, addresses)
 
         return jax.tree.unflatten(packing.returned, results), for_a_thread
+
+
+def in_lanes(
+    function: Callable[..., Returned], axes: object, chosen: jax.Array, lanes: int, name: str
+) -> Callable[..., Returned]:
+    """Like `kernels.as_threads`, for the first `MOST_AT_ONCE` replicates in the mask `chosen`.
+
+    The others keep their states. A replicate's result is the same to the last bit for any number
+    of lanes, since no product is fused with a sum.
+    """
+    own = jax.tree.map(lambda axis: axis == 0, axes, is_leaf=lambda axis: axis is None)
+
+    def launch(*arguments: object) -> Any:
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
+        rows = rows_of(leaves, jax.tree.leaves(jax.tree.broadcast(own, arguments)))
+        in_place = len(jax.tree.leaves(arguments[0]))
+        kernel = LaneFunction(function, structure, rows, lanes, name, in_place=in_place)
+        return kernel.traced(chosen, leaves)
+
+    return launch
 
 
 def _lower(
@@ -237,10 +297,11 @@ def vector_lanes() -> int:
     return 8 if _binding().get_host_cpu_features().get("avx512f") else 4
 
 
-def optimised(kernel: LaneKernel, machine: Any) -> Any:
+def optimised(kernel: LaneKernel, machine: Any, most: int = _ALL) -> Any:
     """The kernel and its handler as a module of LLVM's, for one of its target machines."""
     llvm = _binding()
-    handler = _HANDLER.format(name=kernel.name, lanes=kernel.lanes, buffers=kernel.buffers + 1)
+    sizes = {"lanes": kernel.lanes, "buffers": kernel.buffers + 1, "most": most}
+    handler = _HANDLER.format(name=kernel.name, **sizes)
     module = llvm.parse_assembly(kernel.source + handler)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -264,9 +325,9 @@ def _machine() -> Any:
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(kernel: LaneKernel) -> _ObjectCode:
+def _compiled(kernel: LaneKernel, most: int) -> _ObjectCode:
     machine = _machine()
-    contents = machine.emit_object(optimised(kernel, machine))
+    contents = machine.emit_object(optimised(kernel, machine, most))
     return _ObjectCode(kernel.name, kernel.scratch_bytes, contents)
 
 

@@ -87,7 +87,8 @@ class OnLanes(_InOneGo):
             *map(jnp.asarray, jax.tree.leaves(chunk.per_replicate)),
             lowered_flag(),
         ]
-        return _kernel_for(self.task, self.request, chunk, leaves).traced(self.chunk_size, leaves)
+        kernel = _kernel_for(self.task, self.request, chunk, leaves)
+        return kernel.traced(np.ones(self.chunk_size, bool), leaves)
 
 
 def run_directly(

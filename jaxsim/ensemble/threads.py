@@ -1,7 +1,13 @@
-"""The job of a GPU: a kernel in which each replicate is a thread, launched until all are done."""
+"""A job that launches a kernel until all replicates are done.
+
+On a GPU each replicate is a thread, and all run at once. On a CPU each is a lane of the vectors. A
+launch there fills the lanes with the first replicates that are unfinished, so few lanes are idle
+however much the replicates differ in length.
+"""
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import ClassVar, Generic, TypeVar
 
 import jax
@@ -10,11 +16,14 @@ from jax import lax
 
 from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.kernels import FOR_A_THREAD, as_threads
+from jaxsim.backend.llvm import in_lanes
 from jaxsim.backend.writer import Unrolling
 from jaxsim.ensemble.chunks import Chunk, JobReport
 
 Carry = TypeVar("Carry")
 Keys = TypeVar("Keys")
+
+_BUDGET_OF_A_LAUNCH = 16  # on a CPU, after which finished replicates give up their lanes
 
 
 class ThreadJob(abc.ABC, Generic[Carry, Keys]):
@@ -61,6 +70,10 @@ class ThreadJob(abc.ABC, Generic[Carry, Keys]):
     def status(self, carry: Carry) -> jax.Array:
         """The `Status` of each thread."""
 
+    def lanes(self) -> int:
+        """How many replicates a CPU advances together."""
+        return 1
+
     def rows(self) -> jax.Array:
         """The number of each thread."""
         return jnp.arange(self.chunk_size, dtype=jnp.int32)
@@ -72,21 +85,25 @@ class ThreadJob(abc.ABC, Generic[Carry, Keys]):
         def running(carry: Carry) -> jax.Array:
             return wanted & self.unfinished(chunk, carry)
 
-        if chunk.budget_per_block:
-            carry = self.launch(chunk, carry, self.steps_in(budget))
+        launch, on_lanes = self.launcher(chunk), self.compiler is Compiler.LLVM
+        if chunk.budget_per_block and not on_lanes:
+            carry = launch(carry, self.steps_in(budget))
         else:
-            carry = lax.while_loop(
-                lambda carry: running(carry).any(),
-                lambda carry: self.launch(chunk, carry, jnp.int32(self.steps_under_jit())),
-                carry,
+            cost = _BUDGET_OF_A_LAUNCH * chunk.budget_per_block
+            short = jnp.int32(_BUDGET_OF_A_LAUNCH)
+            steps = self.steps_in(short) if on_lanes else jnp.int32(self.steps_under_jit())
+            carry, _ = lax.while_loop(
+                lambda loop: running(loop[0]).any() & (loop[1] > 0),
+                lambda loop: (launch(loop[0], steps), loop[1] - cost),
+                (carry, budget),
             )
         done = jnp.where(running(carry), self.share_done(chunk, carry), wanted)
         return carry, JobReport(running(carry), done, self.status(carry))
 
-    def launch(self, chunk: Chunk, carry: Carry, steps: jax.Array) -> Carry:
-        """Take up to so many steps in each thread."""
+    def launcher(self, chunk: Chunk) -> Callable[[Carry, jax.Array], Carry]:
+        """A function that takes up to so many steps in each thread, or in each lane."""
         rows = self.rows()
-        own, axes = chunk.take(rows)
+        (own, axes), keys = chunk.take(rows), self.keys(chunk, rows[:, None])
 
         def thread(
             carry: Carry, own: object, keys: Keys, steps: jax.Array, shared: object
@@ -94,8 +111,15 @@ class ThreadJob(abc.ABC, Generic[Carry, Keys]):
             mine = dataclasses.replace(chunk.alone(own), shared=shared)
             return self.advance(mine, keys, carry, steps), None
 
-        kernel = as_threads(
-            self.compiler, thread, (0, axes, 0, 0, None), self.chunk_size, self.name, self.unrolling
-        )
-        allowed = jnp.where(rows < chunk.count, steps, 0)
-        return kernel(carry, own, self.keys(chunk, rows[:, None]), allowed, chunk.shared)[0]
+        def on_lanes(carry: Carry, steps: jax.Array) -> Carry:
+            chosen = (rows < chunk.count) & self.unfinished(chunk, carry).ravel()
+            kernel = in_lanes(thread, (0, axes, 0, None, None), chosen, self.lanes(), self.name)
+            return kernel(carry, own, keys, steps, chunk.shared)[0]
+
+        def on_threads(carry: Carry, steps: jax.Array) -> Carry:
+            mapped, size = (0, axes, 0, 0, None), self.chunk_size
+            kernel = as_threads(self.compiler, thread, mapped, size, self.name, self.unrolling)
+            allowed = jnp.where(rows < chunk.count, steps, 0)
+            return kernel(carry, own, keys, allowed, chunk.shared)[0]
+
+        return on_lanes if self.compiler is Compiler.LLVM else on_threads

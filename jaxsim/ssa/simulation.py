@@ -12,7 +12,13 @@ import numpy as np
 
 from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.devices import arithmetic, device_for, require_memory, tracing
-from jaxsim.backend.kernels import on_host_if_asked, preferring_kernels, warn_of_no_kernel
+from jaxsim.backend.kernels import (
+    on_host_if_asked,
+    or_on_lanes,
+    preferring_kernels,
+    warn_of_no_kernel,
+)
+from jaxsim.backend.llvm import MOST_AT_ONCE
 from jaxsim.ensemble.chunks import Chunk, Workload
 from jaxsim.ensemble.driver import run_job, shared_between_processes, with_growing_buffer
 from jaxsim.ensemble.options import RunOptions
@@ -224,7 +230,7 @@ def with_kernel_if_possible(
     if program.tree or len(program.laws) > stepping.most_in_a_thread:
         warn_of_no_kernel("it has too many reactions for one thread")
         return run(None)
-    return preferring_kernels(run, program, _self_test)
+    return preferring_kernels(or_on_lanes(run, program), program, _self_test)
 
 
 def make_job(
@@ -237,7 +243,7 @@ def make_job(
     chunk_size: int,
 ) -> Tile | NetworkThreads:
     """The driver's job for a chunk: a kernel's threads if there is a compiler, or else a tile."""
-    if compiler is not None and on_cpu == (compiler is Compiler.HOST):
+    if compiler is not None and on_cpu == (compiler.platform == "cpu"):
         return NetworkThreads(stepping, program, compiler, chunk_size, slots, keeps_state)
     tile = make_tile(stepping, program, slots, on_cpu, chunk_size)
     return dataclasses.replace(tile, keeps_state=keeps_state)
@@ -293,6 +299,8 @@ def _run(
         work = Workload(make_job, structure, each, running)
         if compiler is Compiler.HOST:  # It too runs all of a chunk at once.
             work = Workload(make_job, structure, each + running, cpu_lanes=LARGEST_COUNT)
+        if compiler is Compiler.LLVM:
+            work = Workload(make_job, structure, each + running, cpu_lanes=MOST_AT_ONCE)
         run = functools.partial(run_job, work, everything, fatal, progress)
         kept = run_and_keep(run, saving, reader, inputs, program.dtype)
         return kept, kept.rows.status

@@ -1,14 +1,16 @@
-"""The loop of a stochastic run as a GPU kernel, in which each replicate is a thread."""
+"""The loop of a stochastic run as a kernel: each replicate is a GPU's thread or a CPU's lane."""
 
 import dataclasses
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.division import with_exact_division
+from jaxsim.backend.llvm import vector_lanes
 from jaxsim.ensemble.chunks import Chunk
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words
@@ -24,7 +26,7 @@ _STEPS_UNDER_JIT = 2**13
 
 @dataclass(frozen=True)
 class NetworkThreads(ThreadJob[TileCarry, Words]):
-    """A network's job on a GPU. A thread's state is that of a tile with one lane."""
+    """A network's job as a kernel. A thread's state is that of a tile with one lane."""
 
     name = "ssa"
     lane_axes = (1,)
@@ -83,6 +85,12 @@ class NetworkThreads(ThreadJob[TileCarry, Words]):
         )
         ending = tile.diagnose(*chunk.take(carry.lanes.row), carry.lanes)
         return carry._replace(saved=carry.saved._replace(ending=ending))
+
+    def lanes(self) -> int:
+        """Two vectors, so that a core has other work while it waits for one's logarithm."""
+        vector = vector_lanes() * 8 // np.dtype(self.program.dtype).itemsize
+        # One lane is scalar code, which beats a vector that is mostly idle.
+        return 1 if self.chunk_size <= 2 else vector if self.chunk_size <= vector else 2 * vector
 
     def keys(self, chunk: Chunk, rows: jax.Array) -> Words:
         return chunk.keys(rows)

@@ -90,7 +90,7 @@ class _TracedJob:
     def _step(self, chunk: Chunk, carry: TileCarry) -> TileCarry:
         """With the ensemble's own arithmetic, since a last bit can change a path."""
         if isinstance(self.job, NetworkThreads):
-            return _first_row(self.job.launch(chunk, _as_row(carry), jnp.int32(1)))
+            return _first_row(self.job.launcher(chunk)(_as_row(carry), jnp.int32(1)))
         keys = chunk.keys(carry.lanes.row)
         advance = functools.partial(
             self.tile.advance, chunk, *chunk.take(carry.lanes.row), keys, carry

@@ -31,7 +31,7 @@ def as_kernel(function, *rows):
 def as_lanes(lanes, function, *rows):
     types = rows_of(rows, [True] * len(rows))
     kernel = LaneFunction(function, jax.tree.structure(rows), types, lanes, "test")
-    return kernel.traced(len(rows[0]), rows)
+    return kernel.traced(np.ones(len(rows[0]), bool), rows)
 
 
 FORMS = {"thread": as_kernel, "one lane": partial(as_lanes, 1), "lanes": partial(as_lanes, 4)}
