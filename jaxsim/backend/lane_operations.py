@@ -4,17 +4,15 @@ The instructions are those of https://llvm.org/docs/LangRef.html, on numbers or 
 """
 
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from jaxsim.backend import lane_functions
 from jaxsim.backend.operations import LIBRARY, Element, Untranslatable
 
-_BOOL, _INT = np.dtype(np.bool_), np.dtype(np.int32)
-# The first has so few bits that its product with an exponent is exact.
-_LN2_HIGH, _LN2_LOW = np.float32(355 / 512), np.float32(math.log(2) - 355 / 512)
+_BOOL = np.dtype(np.bool_)
 _OF_REALS = {"add": "fadd", "add_any": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _OF_WHOLES = {x: x for x in ("add", "sub", "mul", "and", "or", "xor")} | {"add_any": "add"}
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -91,6 +89,10 @@ class Arithmetic:
         head = f"{returns or self.type} @{function}"
         self.functions.setdefault(function, f"declare {head}({', '.join([self.type] * len(x))})")
         return self.emit(f"call {head}({', '.join(f'{self.type} {each}' for each in x)})")
+
+    def multiply_add(self, a: str, b: str, c: str) -> str:
+        """a b + c, which a processor that can fuse the two always does."""
+        return self.call(f"llvm.fmuladd.{self._suffix()}", a, b, c)
 
     def library(self, name: str, *x: str) -> str:
         """A function of C's library, called for one lane after another."""
@@ -173,7 +175,9 @@ class Arithmetic:
             which = "rint" if params.get("rounding_method") else "round"
             return self.call(f"llvm.{which}.{self._suffix()}", a)
         if name in ("log", "exp") and self.dtype == np.float32:
-            return self._log(a) if name == "log" else self._exp(a)
+            return (lane_functions.log if name == "log" else lane_functions.exp)(self, a)
+        if name == "erf_inv":
+            return lane_functions.erf_inv(self, a)
         if name in LIBRARY or name in ("pow", "rem"):
             return self.library("fmod" if name == "rem" else name, a, *b)
         if name == "neg":
@@ -190,57 +194,6 @@ class Arithmetic:
             ranks = (whole._rank(self.cast("bitcast", each, whole.dtype)) for each in (a, *b))
             return whole.compare(name[:2], *ranks)
         raise Untranslatable(f"it uses {name!r}")
-
-    # C's library takes one lane at a time, and every step of a stochastic run has a logarithm.
-
-    def _polynomial(self, x: str, coefficients: Sequence[float]) -> str:
-        """By Horner's rule, from the highest power."""
-        total, *others = (self.number(self.dtype.type(each)) for each in coefficients)
-        for coefficient in others:
-            total = self.binary("fadd", self.binary("fmul", total, x), coefficient)
-        return total
-
-    def _log(self, x: str) -> str:
-        """In single precision. With x = 2^k (1 + f) and s = f / (2 + f),
-
-        ln x = k ln 2 + 2 atanh s = k ln 2 + f - s (f - 2 s^2 / 3 - 2 s^4 / 5 - ...).
-        """
-        whole, times = self.of(_INT), functools.partial(self.binary, "fmul")
-        least = whole.number(np.float32(0.5**0.5).view(np.int32))  # of 1 + f
-        above = whole.binary("sub", self.cast("bitcast", x, whole.dtype), least)
-        k = whole.converted(whole.binary("ashr", above, whole.number(23)), self.dtype)
-        bits = whole.binary("add", whole.binary("and", above, whole.number(2**23 - 1)), least)
-        f = self.binary("fsub", whole.cast("bitcast", bits, self.dtype), self.number(1))
-        s = self.binary("fdiv", f, self.binary("fadd", f, self.number(2)))
-        series = times(
-            self._polynomial(square := times(s, s), [2 / 9, 2 / 7, 2 / 5, 2 / 3]), square
-        )
-        small = times(s, self.binary("fsub", f, series))
-        small = self.binary("fsub", small, times(k, self.number(_LN2_LOW)))
-        found = self.binary("fadd", times(k, self.number(_LN2_HIGH)), self.binary("fsub", f, small))
-        # Like XLA, it takes a subnormal number for zero.
-        normal = self.compare("ge", x, self.number(np.finfo(self.dtype).tiny))
-        zero = self.compare("ge", x, self.number(0))
-        found = self.where(normal, found, self.where(zero, *map(self.number, (-np.inf, np.nan))))
-        return self.where(self.compare("eq", x, self.number(np.inf)), x, found)
-
-    def _exp(self, x: str) -> str:
-        """In single precision, as 2^k exp(r), where r = x - k ln 2 is small enough for a series."""
-        whole, times = self.of(_INT), functools.partial(self.binary, "fmul")
-        r = self.apply("clamp", {}, self.dtype, self.number(-104), x, self.number(89))
-        k = self._real("round", {"rounding_method": 1}, times(r, self.number(np.float32(1.442695))))
-        for part in (_LN2_HIGH, _LN2_LOW):
-            r = self.binary("fsub", r, times(k, self.number(part)))
-        found = self._polynomial(r, [1 / math.factorial(n) for n in range(7, -1, -1)])
-        # In two halves, since 2^k alone may be out of range. A NaN is no integer.
-        power = self.cast("fptosi", self.where(self.compare("eq", k, k), k, self.number(0)), _INT)
-        half = whole.binary("ashr", power, whole.number(1))
-        for share in (half, whole.binary("sub", power, half)):
-            bits = whole.binary(
-                "shl", whole.binary("add", share, whole.number(127)), whole.number(23)
-            )
-            found = times(found, whole.cast("bitcast", bits, self.dtype))
-        return found
 
     def _rank(self, bits: str) -> str:
         """An integer that sorts as the float with these bits does in IEEE 754's total order."""

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from numpy.testing import assert_allclose
+from scipy import special
 
 from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.kernels import as_threads
@@ -151,3 +153,18 @@ def test_an_operation_with_no_translation_is_named():
 def test_a_loop_whose_length_differs_among_lanes_is_refused():
     with pytest.raises(Untranslatable, match="length varies"):
         as_kernel(jax.vmap(updated_in_a_loop), np.ones((2, 2, 3)), np.ones((2, 2), np.int32))
+
+
+@pytest.mark.parametrize(("dtype", "roundings"), [(np.float32, 3), (np.float64, 100)])
+def test_the_functions_of_whole_vectors_are_accurate_over_their_range(dtype, roundings):
+    near = np.geomspace(np.finfo(dtype).epsneg, 1, 3000)
+    x = np.geomspace(2e-38, 3e38, 6000), np.r_[1 - near[:-1], 1 + near, 7]
+    given = [*x, np.linspace(-87, 88.7, 6000), np.r_[1 - near, -near]]
+    given = [each.astype(dtype) for each in given]
+    with jax.enable_x64(True):
+        found = as_lanes(
+            8, lambda *x: [*map(jnp.log, x[:2]), jnp.exp(x[2]), lax.erf_inv(x[3])], *given
+        )
+    references = (np.log, np.log, np.exp, special.erfinv)
+    for values, x, reference in zip(found, given, references, strict=True):
+        assert_allclose(values, reference(x.astype(float)), rtol=roundings * np.finfo(dtype).eps)
