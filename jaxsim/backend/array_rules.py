@@ -281,7 +281,7 @@ class Operation:
             return tuple(self.writer.linear((c, 1), (i, 1)) for c, i in pairs), np.True_
 
         moving = [size for size, at in zip(x.shape, corner, strict=True) if not is_constant(at)]
-        return self._updated(x, new, place, math.prod(moving))
+        return self._updated(x, new, place, math.prod(moving), distinct=True)
 
     def _windowed(
         self, x: Array, starts: Array, window: Window, shape: Shape, index: Index
@@ -322,7 +322,9 @@ class Operation:
 
         fixed = starts.registers is not None and all(map(is_constant, starts.registers.flat))
         choices = 1 if fixed else math.prod(x.shape[axis] for axis in window.indexed)
-        return self._updated(x, new, place, choices, operation)
+        return self._updated(
+            x, new, place, choices, operation, distinct=self.params["unique_indices"]
+        )
 
     scatter_add = functools.partialmethod(scatter, operation="add")
     scatter_sub = functools.partialmethod(scatter, operation="sub")
@@ -337,8 +339,13 @@ class Operation:
         place: Callable[[Index], tuple[Index, Element]],
         choices: int,
         operation: str | None = None,
+        *,
+        distinct: bool,
     ) -> Array:
-        """`x` with each element of `new` at its place, of which it has so many `choices`."""
+        """`x` with each element of `new` at its place, of which it has so many `choices`.
+
+        Unless the places are sure to be `distinct`, they are written in order.
+        """
         writer = self.writer
 
         def combined(old: Callable[[], Element], index: Index) -> Element:
@@ -352,7 +359,7 @@ class Operation:
             new = writer.array(new.shape, new.dtype, new.find)
         memory, _ = writer.writable(x)
         writer.changed(memory)
-        for index in writer.each(new.shape):
+        for index in writer.each(new.shape, distinct):
             at, wanted = place(index)
             old = functools.partial(writer.load, memory, writer.ravel(at, x.shape))
             writer.store(memory, x.shape, at, combined(old, index), wanted)
@@ -382,14 +389,16 @@ class Operation:
                 elements[there] = writer.where(x.dtype, hit, value, elements[there])
         return writer.from_registers(elements, x.dtype)
 
-    # Reductions, which add up in order.
+    # Reductions, which add up in order unless a block of threads shares them.
 
     def _total(self, operation: str, shape: Shape, term: Callable[[Index], Element]) -> Element:
         combine = self._arithmetic(operation)
         if self.writer.is_small(shape) and 0 not in shape:
             return functools.reduce(combine, map(term, np.ndindex(*shape)))
         first = [_identity(operation, self.dtype)]
-        return self.writer.fold(shape, [self.dtype], first, lambda s, i: [combine(*s, term(i))])[0]
+        return self.writer.fold(
+            shape, [self.dtype], first, lambda s, i: [combine(*s, term(i))], operation
+        )[0]
 
     def _reduce(self, operation: str, x: Array) -> Array:
         axes, rank = self.params["axes"], len(x.shape)

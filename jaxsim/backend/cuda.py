@@ -1,22 +1,21 @@
-"""Prints a replicate's code as the C++ of one thread, which NVRTC or the host's compiler reads."""
+"""Prints a replicate's code as C++ for a thread or a block, for NVRTC or the host's compiler."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from jaxsim.backend import operations
+from jaxsim.backend import blocks, operations
 from jaxsim.backend.operations import PRELUDE, Element, Untranslatable, c_type, is_constant, text
+from jaxsim.backend.sharing import Barrier, ByLeader, Combine, InShares, Step, shared_out
 from jaxsim.backend.statements import (
     Assign,
-    Block,
     Branch,
     Buffer,
     Count,
     Let,
     Load,
-    Statement,
     Store,
     ThreadCode,
     While,
@@ -51,7 +50,7 @@ static void {name}(long long thread,
 
 @dataclass(frozen=True)
 class Kernel:
-    """Its buffers are the number of threads, the arguments, the results and the scratch space.
+    """Its buffers are the number of replicates, the arguments, the results and the scratch space.
 
     Arrays with no elements are left out.
     """
@@ -59,11 +58,13 @@ class Kernel:
     name: str
     source: str
     pointers: tuple[str, ...]  # the type of each
-    scratch: tuple[tuple[np.dtype, int], ...]  # elements for each thread
+    scratch: tuple[tuple[np.dtype, int], ...]  # elements for each replicate
+    threads_each: int = 1  # for a replicate
 
 
-def as_cuda(code: ThreadCode, name: str) -> Kernel:
-    """The kernel in which each thread runs the code."""
+def as_cuda(code: ThreadCode, name: str, in_blocks: bool = False) -> Kernel:
+    """The kernel in which each thread runs the code, or else each block of threads."""
+    row = "replicate" if in_blocks else "thread"
     used = dict.fromkeys(x.buffer for x, _ in walk(code.body) if isinstance(x, Load | Store))
     starts, scratch = dict[Buffer, int](), dict[np.dtype, int]()
     for dtype in dict.fromkeys(each.dtype for each in used if each.is_scratch):
@@ -74,26 +75,34 @@ def as_cuda(code: ThreadCode, name: str) -> Kernel:
         pointer = f"{'const ' if buffer.owner is None else ''}{c_type(buffer.dtype)}*"
         parameters.append((pointer, buffer.name if buffer in used else ""))
         if buffer in used and not buffer.shared:
-            lines.append(f"{buffer.name} += thread * {buffer.size};")
+            lines.append(f"{buffer.name} += {row} * {buffer.size};")
     parameters += [(f"{c_type(dtype)}*", f"scratch_{dtype}") for dtype in scratch]
     if len(parameters) > _MOST_BUFFERS:
         raise Untranslatable("it has too many arguments")
-    lines += [f"scratch_{dtype} += thread;" for dtype in scratch]
-    body = "\n".join(f"  {line}" for line in [*lines, *_Printer(starts).block(code.body)])
+    if in_blocks:
+        steps, passed = shared_out(code.body)
+        lines += [f"scratch_{dtype} += replicate * {size};" for dtype, size in scratch.items()]
+        lines += [f"ON_CHIP {c_type(x.dtype)} {x.name}[{x.size}];" for x in passed]
+        lines += _BlockPrinter(starts).block(steps)
+    else:
+        lines += [f"scratch_{dtype} += thread;" for dtype in scratch]
+        lines += _Printer(starts).block(code.body)
+    body = "\n".join(f"  {line}" for line in lines)
     tables = "".join(map(_table, tables_of(code.body)))
-    declared = ",\n    ".join(
-        f"{t} __restrict__ {label}" if label else t for t, label in parameters
-    )
+    # `__restrict__` would let a compiler move a read past the barrier that waits for its write.
+    restrict = "" if in_blocks else "__restrict__ "
+    declared = ",\n    ".join(f"{t} {restrict}{label}" if label else t for t, label in parameters)
     name = f"{name}_{hashlib.sha256((tables + declared + body).encode()).hexdigest()[:16]}"
-    source = _SOURCE.format(
-        prelude=PRELUDE,
+    source = (blocks.SOURCE if in_blocks else _SOURCE).format(
+        prelude=blocks.HEADERS + PRELUDE + blocks.FUNCTIONS if in_blocks else PRELUDE,
         tables=tables,
         block=THREADS_PER_BLOCK,
         name=name,
         parameters=declared,
         body=body,
     )
-    return Kernel(name, source, tuple(t for t, _ in parameters), tuple(scratch.items()))
+    pointers, each = tuple(t for t, _ in parameters), THREADS_PER_BLOCK if in_blocks else 1
+    return Kernel(name, source, pointers, tuple(scratch.items()), each)
 
 
 def _table(buffer: Buffer) -> str:
@@ -112,14 +121,14 @@ class _Printer:
             return f"scratch_{buffer.dtype}[({self.starts[buffer]}ll + {text(place)}) * threads]"
         return f"{buffer.name}[{text(place)}]"
 
-    def block(self, block: Block) -> Iterator[str]:
+    def block(self, block: Sequence[Step]) -> Iterator[str]:
         for statement in block:
             yield from self.lines(statement)
 
     def braced(self, opening: str, *lines: str) -> Iterator[str]:
         yield from (f"{opening} {{", *(f"  {line}" for line in lines), "}")
 
-    def lines(self, statement: Statement) -> Iterator[str]:
+    def lines(self, statement: Step) -> Iterator[str]:
         match statement:
             case Let(name, dtype, operation, operands, given, params):
                 value = operations.expression(operation, params, dtype, given, *map(text, operands))
@@ -139,8 +148,34 @@ class _Printer:
             case While(condition, [test, body]):
                 leave = f"if (!{text(condition)}) break;"
                 yield from self.braced("for (;;)", *self.block(test), leave, *self.block(body))
-            case Branch(which, blocks):
-                for index, block in enumerate(blocks):
-                    asks = f"if ({which} <= {index})" if index < len(blocks) - 1 else ""
+            case Branch(which, branches):
+                for index, block in enumerate(branches):
+                    asks = f"if ({which} <= {index})" if index < len(branches) - 1 else ""
                     opening = f"else {asks}".strip() if index else asks
                     yield from self.braced(opening, *self.block(block))
+
+
+class _BlockPrinter(_Printer):
+    def element(self, buffer: Buffer, place: Element) -> str:
+        """Here neighbouring threads have neighbouring elements of one replicate's array."""
+        if buffer.is_scratch:
+            return f"scratch_{buffer.dtype}[{self.starts[buffer]}ll + {text(place)}]"
+        return super().element(buffer, place)
+
+    def lines(self, statement: Step) -> Iterator[str]:
+        match statement:
+            case Barrier():
+                yield "barrier();"
+            case ByLeader(body):
+                yield from self.braced("if (member == 0)", *self.block(body))
+            case InShares(Count(name, length, [body])):
+                yield "#pragma unroll 1"
+                opening = f"for (int {name} = member; {name} < {length}; {name} += MEMBERS)"
+                yield from self.braced(opening, *self.block(body))
+            case Combine(name, dtype, operation):
+                kind = c_type(dtype)
+                total = operations.expression(operation, {}, dtype, [dtype] * 2, "a", "b")
+                add = f"[]({kind} a, {kind} b) -> {kind} {{ return {total}; }}"
+                yield f"{name} = combined({name}, member, partial_totals, {add});"
+            case _:
+                yield from super().lines(statement)

@@ -1,6 +1,6 @@
 """The code of one replicate, in no language yet: statements on single numbers, and their memory.
 
-`writer` makes it. `cuda` prints it for a thread of a card, and `lanes` for a vector of a CPU.
+`writer` makes it. `cuda` prints it for a card, and `lanes` for a vector of a CPU.
 """
 
 import collections
@@ -77,11 +77,17 @@ class Assign(NamedTuple):
 
 @dataclass(eq=False)
 class Count:
-    """A loop whose counter, `name`, runs from 0 to below `length`."""
+    """A loop whose counter, `name`, runs from 0 to below `length`.
+
+    If it is `independent`, no turn touches an element that another writes. Nor does any change a
+    variable from outside, except to add to a `total`, which starts from that operation's identity.
+    """
 
     name: str
     length: int
     blocks: Sequence["Block"]  # one: the body
+    independent: bool = False
+    total: str | None = None
 
 
 @dataclass(eq=False)

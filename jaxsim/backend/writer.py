@@ -35,6 +35,7 @@ class Unrolling(NamedTuple):
     values: int  # in the whole kernel, beyond which it is refused
     straight: int = 12_000  # values, of a part that asks to be `hints.unrolled`
     stages_rows: bool = False  # whether a replicate's large arguments are copied to scratch space
+    in_blocks: bool = False  # whether a block of threads shares the loops over a replicate's arrays
 
 
 @dataclass(eq=False)
@@ -86,8 +87,10 @@ class Writer:
         self.statements, self._known = outer, self._known.parents
 
     @contextlib.contextmanager
-    def counting(self, length: int) -> Iterator[str]:
-        loop = Count(self._name("i"), length, [[]])
+    def counting(
+        self, length: int, independent: bool = False, total: str | None = None
+    ) -> Iterator[str]:
+        loop = Count(self._name("i"), length, [[]], independent, total)
         self.statements.append(loop)
         self.bounds[loop.name] = (0, length - 1)
         with self.into(loop.blocks[0]):
@@ -156,6 +159,8 @@ class Writer:
         return found
 
     def ravel(self, index: Index, shape: Shape) -> Element:
+        if self.unrolling.in_blocks and (number := self._known.get((shape, *map(text, index)))):
+            return number  # that it was unravelled from
         strides = [math.prod(shape[axis + 1 :]) * (shape[axis] > 1) for axis in range(len(shape))]
         return self.linear(*zip(index, strides, strict=True))
 
@@ -164,15 +169,26 @@ class Writer:
             return tuple(map(int, np.unravel_index(number, shape)))
         if math.prod(shape) == max(shape, default=1):
             return tuple(number if size > 1 else 0 for size in shape)
-        return tuple(
+        index = tuple(
             self.apply("digit", INT, number, math.prod(shape[axis + 1 :]), size) if size > 1 else 0
             for axis, size in enumerate(shape)
         )
+        if self.unrolling.in_blocks:
+            self._known[shape, *map(text, index)] = number
+            self.bounds |= {text(i): (0, n - 1) for i, n in zip(index, shape, strict=True) if n > 1}
+        return index
 
-    def each(self, shape: Shape) -> Iterator[Index]:
-        """Every index. The longest axes are loops, inside which the rest go one by one."""
+    def each(self, shape: Shape, independent: bool = True) -> Iterator[Index]:
+        """Every index. The longest axes are loops, inside which the rest go one by one.
+
+        For a block it is one loop, which threads share if the work at each index is `independent`.
+        """
         if self.is_small(shape):
             yield from np.ndindex(*shape)
+            return
+        if self.unrolling.in_blocks:
+            with self.counting(math.prod(shape), independent) as counter:
+                yield self.unravel(counter, shape)
             return
         longest = self.unrolling.longest
         axis = next((i for i, size in enumerate(shape) if size > longest), int(np.argmax(shape)))
@@ -263,7 +279,7 @@ class Writer:
             if not copies:
                 with self.into(gap.statements):
                     copies.append(self.allocate(shape, dtype))
-                    with self.counting(memory.size) as each:
+                    with self.counting(memory.size, independent=True) as each:
                         self.statements.append(Store(copies[0], each, self.load(memory, each)))
             return self.load(copies[0], place)
 
@@ -328,13 +344,18 @@ class Writer:
         dtypes: Sequence[np.dtype],
         first: Sequence[Element],
         add: Callable[[Sequence[Element], Index], Sequence[Element]],
+        total: str | None = None,
     ) -> Sequence[Element]:
-        """Accumulate over every index, in order."""
+        """Accumulate over every index, in order. A block shares out a `total` by that operation."""
         if self.is_small(shape):
             return functools.reduce(add, np.ndindex(*shape), first)
         names = [self.variable(*pair) for pair in zip(dtypes, first, strict=True)]
         with contextlib.ExitStack() as loops:
-            index = tuple(loops.enter_context(self.counting(n)) if n > 1 else 0 for n in shape)
+            if total and self.unrolling.in_blocks:
+                counter = loops.enter_context(self.counting(math.prod(shape), True, total))
+                index = self.unravel(counter, shape)
+            else:
+                index = tuple(loops.enter_context(self.counting(n)) if n > 1 else 0 for n in shape)
             self.assign(dtypes, names, add(names, index))
         return names
 
