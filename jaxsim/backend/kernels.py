@@ -64,12 +64,13 @@ def as_threads(
         rows = rows_of(leaves, jax.tree.leaves(jax.tree.broadcast(own, arguments)))
         in_place = len(jax.tree.leaves(arguments[0]))
         packing, code = packed(function, structure, rows, in_place, unrolling)
-        kernel = as_cuda(code, f"jaxsim_{name}")
+        kernel = as_cuda(code, f"jaxsim_{name}", unrolling.in_blocks)
         dump(f"{kernel.name}.cu", kernel.source)
         scratch = [jax.ShapeDtypeStruct((size, threads), dtype) for dtype, size in kernel.scratch]
         aliases = {1 + i: i for i in range(sum(leaf.size > 0 for leaf in leaves[:in_place]))}
+        launched = threads * kernel.threads_each
         return packing.call(
-            lambda results: compiler.launcher(kernel, threads, results + scratch, aliases),
+            lambda results: compiler.launcher(kernel, launched, results + scratch, aliases),
             threads,
             leaves,
         )
