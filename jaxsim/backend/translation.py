@@ -234,7 +234,7 @@ class _Translator:
 
         @contextlib.contextmanager
         def turn(carry: Callable[[], list[Array]]) -> Iterator[list[Array]]:
-            with writer.counting(length) as count:
+            with writer.counting(length, not (carried or writer.is_small((length,)))) as count:
                 at = writer.linear((length - 1, 1), (count, -1)) if params["reverse"] else count
                 rows = [row(x, at) for x in operands[fixed + carried :]]
                 results = self.call(params["jaxpr"], [*operands[:fixed], *carry(), *rows])
