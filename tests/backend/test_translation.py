@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 from scipy import special
 
 from jaxsim.backend.compilers import Compiler
-from jaxsim.backend.kernels import as_threads
+from jaxsim.backend.kernels import FOR_A_THREAD, as_threads
 from jaxsim.backend.llvm import LaneFunction
 from jaxsim.backend.operations import Untranslatable
 from jaxsim.backend.packing import rows_of
@@ -23,11 +23,11 @@ WHOLES = np.array([0, 1, -1, 2, 7, -7, 31, 32, 33, 2**31 - 1, -(2**31)], np.int3
 TABLE = np.linspace(0, 1, 100, dtype=np.float32) ** 2
 
 
-def as_kernel(function, *rows):
+def as_kernel(function, *rows, unrolling=FOR_A_THREAD):
     def thread(nothing, *own):
         return nothing, function(*own)
 
-    return as_threads(Compiler.HOST, thread, 0, len(rows[0]), "test")((), *rows)[1]
+    return as_threads(Compiler.HOST, thread, 0, len(rows[0]), "test", unrolling)((), *rows)[1]
 
 
 def as_lanes(lanes, function, *rows):
@@ -37,6 +37,7 @@ def as_lanes(lanes, function, *rows):
 
 
 FORMS = {"thread": as_kernel, "one lane": partial(as_lanes, 1), "lanes": partial(as_lanes, 4)}
+as_blocks = partial(as_kernel, unrolling=FOR_A_THREAD._replace(in_blocks=True))
 
 
 def assert_same(functions, *rows, rtol=0.0, forms=FORMS):
@@ -47,7 +48,7 @@ def assert_same(functions, *rows, rtol=0.0, forms=FORMS):
 
     expected = jax.jit(jax.vmap(everything))(*rows)
     for form in forms:
-        found = jax.jit(partial(FORMS[form], everything))(*rows)
+        found = jax.jit(partial(forms[form], everything))(*rows)
         for name in functions:
             ours, theirs = jax.tree.leaves(found[name]), jax.tree.leaves(expected[name])
             for x, y in zip(ours, theirs, strict=True):
@@ -90,7 +91,7 @@ def test_derivatives(dtype):
         slopes["betaln"] = lambda x: jax.scipy.special.betaln(0.3 + jnp.clip(x, 0, 3), 2.5)
         rtol, inverse = 300 * np.finfo(dtype).eps, {"erf_inv": slopes.pop("erf_inv")}
         assert_same(slopes, values, rtol=rtol)
-        assert_same(inverse, values, rtol=rtol, forms=["thread"])
+        assert_same(inverse, values, rtol=rtol, forms={"thread": as_kernel})
 
 
 def test_integers_wrap_and_shift_as_in_xla():
@@ -129,6 +130,7 @@ ON_ARRAYS = {
     "loop": updated_in_a_loop,
     "loop of one lane": lambda x, i: jax.vmap(updated_in_a_loop)(x[None], i[None]),
     "scan": lambda x, i: lax.scan(lambda c, y: (c / 2 + y, c), x[0], x, reverse=True),
+    "map": lambda x, i: lax.map(lambda y: lax.fori_loop(0, i % 3, lambda j, z: z + x[j], y), x),
     "read after an update": lambda x, i: (lambda y: (y.at[i].set(0).at[1].add(y[i]), y))(x * x),
     "update in a branch": lambda x, i: (lambda y: (updated_if(y, i), y))(x.at[i].add(1)),
     "nested loops": lambda x, i: lax.fori_loop(0, i % 4, lambda j, y: updated_if(y, i + j), x),
@@ -142,7 +144,8 @@ ON_ARRAYS = {
 def test_arrays_and_control_flow(length):
     indexes = np.array([0, 1, 2, 5, -1, -3, 6, 199, 500, -500], np.int32)
     values = np.random.default_rng(0).normal(0.3, size=(len(indexes), length)).astype(np.float32)
-    assert_same(ON_ARRAYS, values, indexes, rtol=1e-4)
+    forms = FORMS | ({"block": as_blocks} if length > 128 else {})
+    assert_same(ON_ARRAYS, values, indexes, rtol=1e-4, forms=forms)
 
 
 def test_an_operation_with_no_translation_is_named():
