@@ -59,6 +59,16 @@ class Groups:
         turns = any(isinstance(rule, lr.Change | lr.Interact) for rule in rules)
         self.changes = self.adds or self.removes or turns
 
+    def mapped(self, bound: Callable[[jax.Array], jax.Array], places: jax.Array) -> jax.Array:
+        """A bound for each place.
+
+        Where a rate follows a field, each has a search of its own length, which in a kernel cannot
+        be run side by side.
+        """
+        if self.context.form.thread and self.context.program.fields:
+            return jax.lax.map(bound, places)
+        return jax.vmap(bound)(places)
+
     def at_start(self, tables: Tables) -> tuple[jax.Array, jax.Array]:
         """Lengths and bounds, less those of agents that have to be visited."""
         lengths = np.where(self.numbers == len(self.kinds), len(self.sites), 0)
@@ -67,7 +77,7 @@ class Groups:
             agent = Agent(self.context, tables, jnp.int32(0))
             bounds = self._by_group([self._total(agent, kind) for kind in self.kinds])
         if len(self.sites):
-            each = jax.vmap(functools.partial(self._of_site, tables))(jnp.asarray(self.sites))
+            each = self.mapped(functools.partial(self._of_site, tables), jnp.asarray(self.sites))
             bounds = jnp.maximum(bounds, each.max(0))
         return jnp.asarray(lengths, jnp.int32), bounds
 
@@ -88,7 +98,7 @@ class Groups:
             return jnp.maximum(found, self._of_site(tables, site)) if self.stage.influx else found
 
         def anew() -> jax.Array:
-            return jnp.maximum(bounds, jax.vmap(at)(self._near(touched)).max(0))
+            return jnp.maximum(bounds, self.mapped(at, self._near(touched)).max(0))
 
         # Most offers change nothing, and leave the spare last cell as the one touched.
         return jax.lax.cond(touched.min() < len(tables["cells"]) - 1, anew, lambda: bounds)
@@ -144,7 +154,7 @@ class Groups:
                     return self._rate(rule, agent, Agent(self.context, agent._tables, cell - 1))
 
                 eligible = agent._kinds == program.code(rule.other)
-                rate = jnp.where(eligible, jax.vmap(with_partner)(agent._cells), 0).max()
+                rate = jnp.where(eligible, self.mapped(with_partner, agent._cells), 0).max()
             else:
                 rate = self._rate(rule, agent)
             total += pair_factor(program.grid, rule) * rate

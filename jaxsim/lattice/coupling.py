@@ -212,6 +212,6 @@ def _busiest(context: Context, stage: LatticeStage, length: jax.Array) -> jax.Ar
         members = groups.numbers[None] == get(groups.of_kind, tables["kind"][slots])[:, None]
         lengths += members.sum(0, dtype=jnp.int32)
         if groups.varies:
-            each = jax.vmap(functools.partial(groups.of_agent, tables))(slots)
+            each = groups.mapped(functools.partial(groups.of_agent, tables), slots)
             rates += each.sum(0) / jnp.maximum(lengths, 1).astype(rates.dtype)
     return jnp.where(lengths > 0, rates, 0).max()

@@ -22,6 +22,7 @@ from jaxsim.model.lattice.definition import LatticeProgram, known_value
 # Modes cost as much as one sweep of a series for so many sites along the grid's sides.
 _SIDES_FOR_A_SWEEP = 30
 _LONGEST_SIDE = 2048  # for modes, which are a dense matrix for each axis
+_LONGEST_SIDE_IN_A_KERNEL = 256  # whose source lists that matrix
 
 
 def _coupled(program: LatticeProgram) -> list[str]:
@@ -30,14 +31,15 @@ def _coupled(program: LatticeProgram) -> list[str]:
     return [name for name in read if read[name] or any(name in each for each in read.values())]
 
 
-def _has_modes(program: LatticeProgram, name: str) -> bool:
+def _has_modes(program: LatticeProgram, name: str, in_kernel: bool = False) -> bool:
     """Whether the modes of diffusion can solve this field, and cost less than a series."""
     field, grid = program.fields[name], program.grid
     if not field.plain or name in _coupled(program) or grid.neighborhood == "hexagonal":
         return False
     diffusion = np.max(known_value(program.params, field.diffusion))
     sweeps = float(sweeps_for(4 * len(grid.shape) * diffusion * program.dt, np.float32))
-    return sum(grid.shape) < _SIDES_FOR_A_SWEEP * sweeps and max(grid.shape) <= _LONGEST_SIDE
+    longest = _LONGEST_SIDE_IN_A_KERNEL if in_kernel else _LONGEST_SIDE
+    return sum(grid.shape) < _SIDES_FOR_A_SWEEP * sweeps and max(grid.shape) <= longest
 
 
 def spread(context: Context, world: World, dt: ArrayLike, audit: bool) -> tuple[World, jax.Array]:
@@ -52,7 +54,7 @@ def spread(context: Context, world: World, dt: ArrayLike, audit: bool) -> tuple[
     fields, taken, balanced = {}, dict(world.taken), jnp.bool_(True)
     groups = [coupled] if coupled else []
     for name, field in program.fields.items():
-        if not _has_modes(program, name):
+        if not _has_modes(program, name, context.form.thread):
             if name not in coupled:
                 groups.append([name])
             continue

@@ -32,7 +32,7 @@ from jaxsim.lattice.request import LatticeRequest, read_request
 from jaxsim.lattice.state import LoopForm, ReplicateInputs
 from jaxsim.lattice.step import INVARIANTS, Engine, start, takes_turns_at_once
 from jaxsim.lattice.substeps import MOST_SUBSTEPS
-from jaxsim.lattice.threads import LatticeThreads, can_be_threads, threads_should_win
+from jaxsim.lattice.threads import LatticeBlocks, LatticeThreads, kernel_should_win, needs_blocks
 from jaxsim.lattice.totals import as_integers, as_wide, sum_of_columns
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.errors import (
@@ -47,6 +47,7 @@ from jaxsim.model.errors import (
 from jaxsim.model.expression import Expression
 from jaxsim.model.lattice import rules as lr
 from jaxsim.model.lattice.definition import TOTALS, LatticeProgram
+from jaxsim.model.lattice.fields import Field
 from jaxsim.model.lattice.grid import Grid, site_count
 from jaxsim.model.lattice.model import Model
 from jaxsim.model.lattice.rules import label
@@ -146,7 +147,7 @@ def make_job(
         return Engine(program, form, dtype, audit, tracks=tracks, long_totals=long_totals)
 
     if compiler is not None and on_cpu == (compiler is Compiler.HOST):
-        return LatticeThreads(
+        return (LatticeBlocks if needs_blocks(program) else LatticeThreads)(
             Replicates(engine(LoopForm(agents, False, thread=True)), 1, grids, False),
             compiler,
             rows,
@@ -268,9 +269,9 @@ def _run(
             run = functools.partial(run_job, work, everything, fatal, progress)
             return run_and_keep(run, saving, reader, inputs, request.dtype)
 
-        wins = mode() == "host" or threads_should_win(program, len(replicates), capacity)
-        if wins and can_be_threads(program):
-            kept = preferring_kernels(with_compiler, program, _self_test)
+        if mode() == "host" or kernel_should_win(program, len(replicates), capacity):
+            self_test = _self_test_of_blocks if needs_blocks(program) else _self_test
+            kept = preferring_kernels(with_compiler, program, self_test)
         else:
             kept = with_compiler(None)
         return kept, kept.rows.status
@@ -283,13 +284,24 @@ def _run(
 
 
 def _self_test() -> np.ndarray:
+    return np.asarray(_trial(Grid((6, 5)), {}, 256).grids)
+
+
+def _self_test_of_blocks() -> np.ndarray:
+    """It has more sites than a block has threads."""
+    field = Field(diffusion=1, uptake={"a": 1}, initial=1)
+    run = _trial(Grid((15, 11)), {"c": field}, 64)
+    return np.hstack([np.reshape(x, (64, -1)) for x in (run.grids, run["c"], run["uptake.c"])])
+
+
+def _trial(grid: Grid, fields: dict[str, Field], replicates: int) -> LatticeResult:
     rules = [lr.Move("a", prob=0.5), lr.Divide("a", prob=0.2), lr.Die("a", prob=0.1)]
-    model, times = Model(Grid((6, 5)), {"a": 8}, phases=[lr.Phase(rules)]), np.arange(4.0)
+    model, times = Model(grid, {"a": 8}, phases=[lr.Phase(rules)], fields=fields), np.arange(4.0)
     request = read_request(
         model,
         times,
         key=jax.random.key(0),
-        replicates=256,
+        replicates=replicates,
         t0=0,
         precision="single",
         params=None,
@@ -297,7 +309,7 @@ def _self_test() -> np.ndarray:
         capacity=None,
     )
     saving = read_save_options("grids", ["grids"], None, None, None, times)
-    return np.asarray(simulate_lattice(model, request, saving, False, True, None).grids)
+    return simulate_lattice(model, request, saving, False, True, None)
 
 
 def _shapes_of_summaries(request: LatticeRequest) -> dict[str, tuple[int, ...]]:

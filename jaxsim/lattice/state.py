@@ -47,7 +47,7 @@ class LoopForm:
     capacity: int  # the most agents
     parallel: bool
     hinted: bool = False  # whether each serial loop is a CPU kernel of its own
-    thread: bool = False  # whether it runs as a GPU's thread, which has no vectors to fill
+    thread: bool = False  # whether it runs as a GPU's thread or block, with no vectors to fill
 
 
 def get(table: Array, index: Integer) -> jax.Array:
@@ -71,13 +71,14 @@ def without_spare(table: jax.Array, index: Integer) -> Integer:
 
 
 def put(tables: Tables, patch: Patch) -> Tables:
-    """The tables with a patch's writes made, in order."""
+    """The tables with a patch's writes made, in order. None has an index twice, but the spare."""
     tables = dict(tables)
     for name, writes in patch.items():
         for index, value in writes:
             table, value = tables[name], jnp.asarray(value, tables[name].dtype)
             if jnp.ndim(index):
-                tables[name] = table.at[without_spare(table, index)].set(value, **DROPPING)
+                entries = table.at[without_spare(table, index)]
+                tables[name] = entries.set(value, unique_indices=True, **DROPPING)
             else:
                 tables[name] = with_entry(table, index, value)
     return tables

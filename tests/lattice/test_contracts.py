@@ -37,17 +37,19 @@ def tissue(schedule, blocked="lost"):
         ],
         [lt.Interact("a", "a", prob=0.3, result=("b", None))],
     ]
+    # These two differ only in the list of turns, so one model serves for both.
+    orders = ["shuffle", "sequential", "shuffle"] if schedule == "shuffle" else [schedule] * 3
     return lt.Model(
         lt.Grid((8, 7), boundary=("periodic", "absorbing"), obstacles=[(3, 3)]),
         {"a": 14, "b": 14},
-        phases=[lt.Phase(rules, schedule=schedule) for rules in phases],
+        phases=[lt.Phase(rules, schedule=each) for rules, each in zip(phases, orders, strict=True)],
         params={"k": 0.1},
         attributes={"age": 0},
     )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", ["shuffle", "replacement", "simultaneous"])
 def test_the_parallel_form_takes_the_serial_form_s_path(schedule, monkeypatch):
     options = {"key": KEY, "replicates": 30, "save": "grids", "audit": True}
     expected = js.simulate(tissue(schedule), TIMES, **options)
