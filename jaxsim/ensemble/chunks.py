@@ -138,6 +138,7 @@ class Workload(Generic[Saved]):
         row_bytes: What one replicate's outputs take.
         lane_bytes: What one replicate needs while it runs. On an accelerator a whole chunk runs
             at once, and on a CPU core at most `cpu_lanes`.
+        holds_every_row: Whether a CPU's job too has the state of its whole chunk at once.
         fewest_for_a_core: Fewer replicates than this are not worth a thread or a device.
         most_rows: The engine's own limits on a chunk, on a CPU and on an accelerator.
         collective: Whether the processes of `jax.distributed` share the run.
@@ -153,6 +154,7 @@ class Workload(Generic[Saved]):
     row_bytes: int
     lane_bytes: int = 0
     cpu_lanes: int = 128
+    holds_every_row: bool = False
     fewest_for_a_core: int = 16
     most_rows: tuple[int, int] = (2**31, 2**31)
     collective: bool = True
@@ -170,9 +172,10 @@ class Workload(Generic[Saved]):
             each = self.row_bytes + self.lane_bytes
             fitting = most_at_once(each, *devices or [default_device()])
             return min(fitting, _ACCELERATOR_CHUNK_REPLICATES, self.most_rows[1])
+        each = self.row_bytes + self.lane_bytes * self.holds_every_row
         # Large rows are given more memory, or a tile would have idle lanes.
-        to_fill_tiles = min(2 * self.cpu_lanes, _CPU_MOST_BYTES // self.row_bytes)
-        fitting = max(_CPU_CHUNK_BYTES // self.row_bytes, to_fill_tiles, 1)
+        to_fill_tiles = min(2 * self.cpu_lanes, _CPU_MOST_BYTES // each)
+        fitting = max(_CPU_CHUNK_BYTES // each, to_fill_tiles, 1)
         return min(fitting, _CPU_CHUNK_REPLICATES, self.most_rows[0])
 
     def chunk_size(

@@ -157,7 +157,8 @@ def _run(
         # XLA would simplify arithmetic on constants, and so undo the clock's second float.
         everything = jax.lax.optimization_barrier(everything)
         # A CPU holds only a tile's lanes at a time, whereas an accelerator holds a chunk's.
-        size = replicates if on_cpu and not reducing else work.chunk_size(replicates, on_cpu)
+        at_once = on_cpu and not (reducing or work.holds_every_row)
+        size = replicates if at_once else work.chunk_size(replicates, on_cpu)
         job = work.job(on_cpu, size)
         if reducing:
             return _reduced(job, everything, Reducer._make([*reducing, inputs]), replicates, size)

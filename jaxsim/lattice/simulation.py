@@ -263,9 +263,8 @@ def _run(
                 reader.long_totals,
                 compiler,
             )
-            work = Workload(make_job, structure, 64 + row_bytes, lane_bytes, 1)
-            if compiler is Compiler.HOST:  # All of a chunk's threads have their state at once.
-                work = replace(work, row_bytes=work.row_bytes + lane_bytes)
+            on_host = compiler is Compiler.HOST
+            work = Workload(make_job, structure, 64 + row_bytes, lane_bytes, 1, on_host)
             run = functools.partial(run_job, work, everything, fatal, progress)
             return run_and_keep(run, saving, reader, inputs, request.dtype)
 

@@ -297,10 +297,12 @@ def _run(
             advice = Message("ask for fewer replicates, or a smaller ", Argument("capacity"))
             require_memory(len(replicates) * running // 2, advice)
         work = Workload(make_job, structure, each, running)
-        if compiler is Compiler.HOST:  # It too runs all of a chunk at once.
-            work = Workload(make_job, structure, each + running, cpu_lanes=LARGEST_COUNT)
-        if compiler is Compiler.LLVM:
-            work = Workload(make_job, structure, each + running, cpu_lanes=MOST_AT_ONCE)
+        if compiler is not None and compiler.platform == "cpu":
+            lanes = MOST_AT_ONCE if compiler is Compiler.LLVM else LARGEST_COUNT
+            portable = jax.default_backend() == "cpu"
+            work = dataclasses.replace(
+                work, cpu_lanes=lanes, holds_every_row=True, portable=portable
+            )
         run = functools.partial(run_job, work, everything, fatal, progress)
         kept = run_and_keep(run, saving, reader, inputs, program.dtype)
         return kept, kept.rows.status

@@ -22,6 +22,7 @@ from jaxsim.ssa.state import AT_HORIZON, NOTHING
 
 _STEPS_OF_A_BLOCK = 64  # the unit of a budget
 _STEPS_UNDER_JIT = 2**13
+_MOST_FOR_TWO_VECTORS = 20  # reactions
 
 
 @dataclass(frozen=True)
@@ -87,10 +88,14 @@ class NetworkThreads(ThreadJob[TileCarry, Words]):
         return carry._replace(saved=carry.saved._replace(ending=ending))
 
     def lanes(self) -> int:
-        """Two vectors, so that a core has other work while it waits for one's logarithm."""
-        vector = vector_lanes() * 8 // np.dtype(self.program.dtype).itemsize
-        # One lane is scalar code, which beats a vector that is mostly idle.
-        return 1 if self.chunk_size <= 2 else vector if self.chunk_size <= vector else 2 * vector
+        """One vector's, or for a short step two, so that a core has work while it waits for one."""
+        program = self.program
+        vector = vector_lanes() * 8 // np.dtype(program.dtype).itemsize
+        if self.chunk_size <= 2:  # Scalar code beats a vector that is mostly idle.
+            return 1
+        longer = program.queues or program.timed or program.events or program.at_initiation
+        short = not (longer or self.stepping.start) and len(program.laws) <= _MOST_FOR_TWO_VECTORS
+        return 2 * vector if short and self.chunk_size > vector else vector
 
     def keys(self, chunk: Chunk, rows: jax.Array) -> Words:
         return chunk.keys(rows)

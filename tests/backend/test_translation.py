@@ -89,9 +89,7 @@ def test_derivatives(dtype):
         slopes["tanh"] = lambda x: jax.grad(jnp.tanh)(jnp.clip(x, -1, 1))  # Its tail is rounding.
         slopes["sinc"] = lambda x: jax.grad(jnp.sinc)(jnp.clip(x, 0.2, 2.4))
         slopes["betaln"] = lambda x: jax.scipy.special.betaln(0.3 + jnp.clip(x, 0, 3), 2.5)
-        rtol, inverse = 300 * np.finfo(dtype).eps, {"erf_inv": slopes.pop("erf_inv")}
-        assert_same(slopes, values, rtol=rtol)
-        assert_same(inverse, values, rtol=rtol, forms={"thread": as_kernel})
+        assert_same(slopes, values, rtol=300 * np.finfo(dtype).eps)
 
 
 def test_integers_wrap_and_shift_as_in_xla():
@@ -164,10 +162,12 @@ def test_the_functions_of_whole_vectors_are_accurate_over_their_range(dtype, rou
     x = np.geomspace(2e-38, 3e38, 6000), np.r_[1 - near[:-1], 1 + near, 7]
     given = [*x, np.linspace(-87, 88.7, 6000), np.r_[1 - near, -near]]
     given = [each.astype(dtype) for each in given]
+
+    def functions(a, b, c, d):
+        return jnp.log(a), jnp.log(b), jnp.exp(c), lax.erf_inv(d)
+
     with jax.enable_x64(True):
-        found = as_lanes(
-            8, lambda *x: [*map(jnp.log, x[:2]), jnp.exp(x[2]), lax.erf_inv(x[3])], *given
-        )
+        found = jax.jit(partial(as_lanes, 8, functions))(*given)
     references = (np.log, np.log, np.exp, special.erfinv)
     for values, x, reference in zip(found, given, references, strict=True):
         assert_allclose(values, reference(x.astype(float)), rtol=roundings * np.finfo(dtype).eps)
