@@ -58,6 +58,11 @@ def kernels_as_asked(request):
 
 
 @pytest.fixture
+def no_kernels(monkeypatch):
+    monkeypatch.setenv("JAXSIM_KERNELS", "off")
+
+
+@pytest.fixture
 def host_kernels(monkeypatch):
     require_host_compiler()
     monkeypatch.setenv("JAXSIM_KERNELS", "host")

@@ -65,6 +65,7 @@ def test_the_paths_depend_on_neither_the_outputs_nor_the_room():
 @pytest.mark.xla
 def test_an_accelerator_s_heaps_give_the_same_paths(monkeypatch):
     expected = run(MIXED, [2, 6])
+    monkeypatch.setenv("JAXSIM_KERNELS", "off")
     monkeypatch.setattr(simulation, "make_tile", lambda *x: loop.make_tile(*x[:-2], False, x[-1]))
     found = run(MIXED, [2, 6], 50)
     assert all(np.array_equal(found[name], expected[name][:50]) for name in "ABCD")

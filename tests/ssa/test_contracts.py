@@ -73,6 +73,7 @@ def use_form(monkeypatch, **form):
     def make_tile(step, program, slots, on_cpu, capacity):
         return Tile(step, program, blocks.LoopShape(**form), capacity, slots)
 
+    monkeypatch.setenv("JAXSIM_KERNELS", "off")
     monkeypatch.setattr(simulation, "make_tile", make_tile)
 
 
@@ -92,6 +93,7 @@ def test_outputs_and_replicates_do_not_change_a_path(model):
 @pytest.mark.xla
 def test_the_accelerator_form_gives_the_same_paths(model, monkeypatch):
     expected = paths(model, replicates=50)
+    monkeypatch.setenv("JAXSIM_KERNELS", "off")
     monkeypatch.setattr(
         simulation,
         "make_tile",
@@ -120,10 +122,11 @@ def test_a_kernel_gives_the_same_paths(model, precision, request):
 def test_tiles_blocks_chunks_and_threads_do_not_change_a_path(monkeypatch):
     model = MODELS["delays"]
     expected = paths(model, replicates=50)
-    use_form(monkeypatch, lanes=3, block=5)
     monkeypatch.setattr(driver, "cores", lambda: 3)
     monkeypatch.setattr(chunks, "_CPU_CHUNK_REPLICATES", 7)
     monkeypatch.setattr(chunks, "_FIRST_BUDGET", 1)
+    np.testing.assert_array_equal(paths(model, replicates=50), expected)
+    use_form(monkeypatch, lanes=3, block=5)
     np.testing.assert_array_equal(paths(model, replicates=50), expected)
 
 
@@ -138,7 +141,7 @@ def test_paths_do_not_depend_on_the_kernel_hint(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.xla
-def test_a_wide_step_compiles_under_jit():
+def test_a_wide_step_compiles_under_jit(no_kernels):
     """XLA would split its largest operation over threads, which one kernel cannot hold."""
     model = js.Network({"X": 0}, [js.Reaction(f"-> {n} X", rate=1, delay=1) for n in range(1, 31)])
     traced = jax.jit(lambda: paths(model, replicates=128))()
@@ -146,7 +149,7 @@ def test_a_wide_step_compiles_under_jit():
 
 
 @pytest.mark.xla
-def test_the_kernel_hint_takes_effect():
+def test_the_kernel_hint_takes_effect(no_kernels):
     compiled = jax.jit(lambda key: paths(MODELS["mass action"], key=key)).lower(KEY).compile()
     calls = re.findall(
         r' call\(.*to_apply=(%[\w.]+).*xla_cpu_small_call="true"', compiled.as_text()
@@ -157,7 +160,7 @@ def test_the_kernel_hint_takes_effect():
 
 @pytest.mark.slow
 @every_model
-def test_the_kernel_lowers_for_accelerators(model):
+def test_the_kernel_lowers_for_accelerators(model, no_kernels):
     precision = "single"
     run = jax.jit(lambda key: paths(model, key=key, precision=precision))
     for platform in ("cuda", "tpu"):
