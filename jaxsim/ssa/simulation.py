@@ -299,10 +299,7 @@ def _run(
         work = Workload(make_job, structure, each, running)
         if compiler is not None and compiler.platform == "cpu":
             lanes = MOST_AT_ONCE if compiler is Compiler.LLVM else LARGEST_COUNT
-            portable = jax.default_backend() == "cpu"
-            work = dataclasses.replace(
-                work, cpu_lanes=lanes, holds_every_row=True, portable=portable
-            )
+            work = dataclasses.replace(work, cpu_lanes=lanes, holds_every_row=True)
         run = functools.partial(run_job, work, everything, fatal, progress)
         kept = run_and_keep(run, saving, reader, inputs, program.dtype)
         return kept, kept.rows.status

@@ -160,7 +160,7 @@ def test_the_kernel_hint_takes_effect(no_kernels):
 
 @pytest.mark.slow
 @every_model
-def test_the_kernel_lowers_for_accelerators(model, no_kernels):
+def test_the_kernel_lowers_for_accelerators(model):
     precision = "single"
     run = jax.jit(lambda key: paths(model, key=key, precision=precision))
     for platform in ("cuda", "tpu"):
