@@ -11,7 +11,7 @@ from jaxsim.model.expression import COMPARISONS, Expression, walk
 from jaxsim.network.propensities import law_inputs
 
 DEFAULT_TOLERANCE, _LEAST_TOLERANCE = 0.03, 1e-6
-MOST_REACTIONS = 1000  # Its exact steps are unrolled, and more would take many minutes to compile.
+MOST_REACTIONS = 1000  # With a delay, a burst or a function, more would take minutes to compile.
 
 
 def read_tolerance(tolerance: object, algorithm: str) -> float | None:

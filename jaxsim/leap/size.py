@@ -36,6 +36,7 @@ from jaxsim.model.errors import ModelError
 from jaxsim.model.expression import ONE, Expression, apply
 from jaxsim.model.values import Array, PyTree
 from jaxsim.network.program import TOLERANCE, Numbers, Program
+from jaxsim.ssa import table
 from jaxsim.ssa.state import Evaluator, ReplicateState
 
 # With this and FEWEST, the chance that a leap uses up a species is below 1e-10.
@@ -44,20 +45,39 @@ _FEWEST_FIRINGS = 12  # A leap costs about as much as so many exact steps.
 
 
 class ChannelRates:
-    """Evaluates a network's channels, in every lane."""
+    """Evaluates a network's channels, in every lane.
+
+    Attributes:
+        program: With a law for every reaction.
+        stepped: What exact steps run, which is the same or else a table.
+    """
 
     def __init__(
         self, program: Program, axes: PyTree, numbers: Numbers, lanes: int, stage: Stage
     ) -> None:
-        self.program, self.axes, self.numbers, self.stage = program, axes, numbers, stage
-        self.channels: Channels = channels_of(program)
+        self.stepped, self.axes, self.numbers, self.stage = program, axes, numbers, stage
+        self.program = program.tree and program.tree.written_out or program
+        self.channels: Channels = channels_of(self.program)
         self.tolerance, self.lanes = numbers.constants[TOLERANCE], lanes
         self.constants = {
-            tuple(leaves): self._stacked([numbers.constants.get(x.value, x.value) for x in leaves])
+            tuple(leaves): self._constants(leaves)
             for group in (*self.channels.laws, *self.channels.margins)
             for name, leaves in group.leaves.items()
             if name.startswith("constant")
         }
+
+    def _constants(self, leaves: Sequence[Expression]) -> jax.Array:
+        tree, numbers = self.stepped.tree, self.numbers
+        if tree is None or numbers.rates is None:
+            return self._stacked([numbers.constants.get(x.value, x.value) for x in leaves])
+        rates = table.columns(numbers.rates)
+        first = len(rates) - len(tree.leap_constants)
+        row_of = {name: row for row, name in enumerate(tree.leap_constants, first)}
+        named = np.array([[x.operator == "name"] for x in leaves])
+        written = np.array([[0 if x.operator == "name" else x.value] for x in leaves], rates.dtype)
+        return jnp.where(
+            named, rows(rates, np.array([row_of.get(x.value, 0) for x in leaves])), written
+        )
 
     def _stacked(self, values: Sequence[Array | float]) -> jax.Array:
         shape = np.broadcast_shapes((1,), *map(np.shape, values))

@@ -31,10 +31,12 @@ from jaxsim.leap.size import ChannelRates, LeapChoice, choose_leap, most_firings
 from jaxsim.model.arguments import LARGEST_COUNT
 from jaxsim.model.expression import Expression
 from jaxsim.network.program import Numbers
+from jaxsim.ssa import forms
 from jaxsim.ssa.blocks import uniforms_at
-from jaxsim.ssa.selection import select
+from jaxsim.ssa.selection import select, select_row
 from jaxsim.ssa.state import AT_HORIZON, NOTHING, Entry, Leaping, ReplicateState, StoppingTime
 from jaxsim.ssa.step import Interruptions, carry_out
+from jaxsim.ssa.table_step import out_of_range
 
 _EXACT_STEPS = 128  # after a leap is found not to pay
 _A_REACTION = 0  # stands for the critical one until the leap is done and it can be chosen
@@ -51,15 +53,16 @@ def leap(
     action, moved = step.first_to_happen(horizon, fronts)
     length = jnp.where(step.choice.pays, clock.between(state.clock, moved.clock), 0)
     counts, fired, sound = step.counts_after(action, moved.clock, length)
-    moved = moved._replace(
-        counts=tuple(
-            new + gain for new, gain in zip(moved.counts, counts - step.counts, strict=True)
-        )
-    )
-    action, moved = step.with_batches(action, moved, fronts, fired, length)
-    action = stage(lambda: jnp.where(step.reacts, step.critical_reaction(counts), action))
+    if state.table_counts is None:
+        gains = zip(moved.counts, counts - step.counts, strict=True)
+        moved = moved._replace(counts=tuple(new + gain for new, gain in gains))
+        action, moved = step.with_batches(action, moved, fronts, fired, length)
+        action = stage(lambda: jnp.where(step.reacts, step.critical_reaction(counts), action))
+    else:
+        action, moved = step.into_table(action, moved, counts)
 
-    each = jax.vmap(functools.partial(carry_out, program, stage=stage), (rates.axes, 0, 0, 0, 0))
+    finish = functools.partial(carry_out, rates.stepped, stage=stage)
+    each = jax.vmap(finish, (rates.axes, 0, 0, 0, 0))
     after = each(rates.numbers, moved, action, fronts, step.uniforms.draws)
     after = without_wrapping(after._replace(reactions=after.reactions + step.events(fired)))
     dropped = state._replace(steps=state.steps + 1, action=jnp.full_like(action, NOTHING))
@@ -88,7 +91,8 @@ class _Leap:
         self.rates, self.program, self.stage, self.state = rates, program, stage, state
         self.keys, self.leaping = keys, state.leaping
         self.uniforms = uniforms_at(program, keys, state.steps, stage)
-        self.counts = stage(lambda: jnp.stack(state.counts))
+        own = state.table_counts
+        self.counts = stage(lambda: own.counts.T[:-1] if own else jnp.stack(state.counts))
         self.amounts = self._amounts(self.counts)
         self.propensities = rates.propensities(state, self.amounts)
 
@@ -102,7 +106,7 @@ class _Leap:
             rates, state, self.amounts, self.propensities, flows, delays
         )
         self.leaps = self.choice.leaps[: len(program.laws)]
-        # The streams 4n are a table's, and a run that leaps has none.
+        # The streams 4n are a table's, which only exact steps descend.
         streams = 4 + 4 * np.arange(len(channels.reaction_of), dtype=np.uint32)[:, None]
         counter = state.steps.astype(jnp.uint32)[None], streams
         self.words = words_once(lambda: threefry((keys[0][None], keys[1][None]), counter), stage)
@@ -163,7 +167,12 @@ class _Leap:
         self, horizon: Clock, fronts: Sequence[Entry]
     ) -> tuple[jax.Array, ReplicateState]:
         """What ends the leap, and the state with its clock there and any events done."""
-        program, stage, rates = self.program, self.stage, self.rates
+        program, stage, rates = self.rates.stepped, self.stage, self.rates
+        numbers, axes, own = rates.numbers, rates.axes, self.state.table_counts
+        if program.tree and numbers.table and own:
+            faulty = out_of_range(program.tree, numbers.table, own.counts.T, stage)
+            numbers = numbers._replace(step_limit=jnp.where(faulty, -1, numbers.step_limit))
+            axes = axes._replace(step_limit=0)
         signed = stage(lambda: jnp.where(self.propensities < 0, jnp.nan, self.propensities))
         everything = total(signed, stage)
 
@@ -186,8 +195,8 @@ class _Leap:
             return action, others.advance(action)
 
         given = fronts, self._critical_wait(), everything, self.uniforms.draws, self._stops(horizon)
-        each = jax.vmap(one, (rates.axes, *[0] * (2 + len(given))))
-        action, moved = stage(lambda: each(rates.numbers, horizon, self.state, *given))
+        each = jax.vmap(one, (axes, *[0] * (2 + len(given))))
+        action, moved = stage(lambda: each(numbers, horizon, self.state, *given))
         self.reacts = action == _A_REACTION
         return action, moved
 
@@ -290,6 +299,36 @@ class _Leap:
         )
         reaction = select(sizes, everything, self.uniforms)
         return jnp.where((reaction < len(critical)) & (everything > 0), reaction, NOTHING)
+
+    def into_table(
+        self, action: jax.Array, state: ReplicateState, counts: jax.Array
+    ) -> tuple[jax.Array, ReplicateState]:
+        """Give a table the `counts` after the leap, its critical reaction and any events.
+
+        To `carry_out`, the critical reaction is then a branch, which changes nothing.
+        """
+        stepped, stage, channels = self.rates.stepped, self.stage, self.rates.channels
+        assert stepped.tree is not None and state.table_counts is not None
+        critical = self._critical(self.rates.propensities(self.state, self._amounts(counts)))
+        everything = total(critical, stage)
+        row = select_row(critical, everything, self.uniforms)
+        fires = self.reacts & (row < len(critical)) & (everything > 0)
+        row = stage(lambda: jnp.where(fires, row, -1))
+        numbers = jax.lax.broadcasted_iota(jnp.int32, critical.shape, 0)
+        counts += channels.stoichiometry.times((numbers == row[None]).astype(jnp.int32), stage)
+        for place, new, old in zip(
+            stepped.tree.named, state.counts, self.state.counts, strict=True
+        ):
+            changed = (counts[place] + new - old)[None]
+            counts = jax.lax.dynamic_update_slice_in_dim(counts, changed, place, 0)
+        reaction = forms.rows(channels.reaction_of.astype(np.int32), jnp.maximum(row, 0))
+        table_counts = state.table_counts._replace(
+            counts=stage(lambda: jnp.pad(counts.T, [(0, 0), (0, 1)], constant_values=1)),
+            action=jnp.where(fires, reaction, state.table_counts.action),
+        )
+        named = tuple(counts[place] for place in stepped.tree.named)
+        action = jnp.where(self.reacts, jnp.where(fires, stepped.first_branch, NOTHING), action)
+        return action, state._replace(counts=named, table_counts=table_counts)
 
     def events(self, fired: jax.Array) -> jax.Array:
         """How many reactions and completions the leap stood for."""

@@ -160,15 +160,17 @@ def _turn(
     store: PendingStore | None,
 ) -> tuple[ReplicateState, PendingStore | None]:
     def exact(state: ReplicateState) -> tuple[ReplicateState, Added | None]:
+        if program.tree is not None:
+            given = program, numbers, keys, horizon, state, store
+            return blocks.step_and_store(_exact_step, *given)[0], None
         uniforms = blocks.uniforms_at(program, keys, state.steps)
         return blocks.step_lanes(
             _exact_step, program, None, numbers, horizon, state, store, uniforms
         )
 
     def leaping(state: ReplicateState) -> tuple[ReplicateState, Added | None]:
-        return _leap_step(
-            ChannelRates(program, None, numbers, 1, inline), keys, horizon, state, store
-        )
+        rates = ChannelRates(program, blocks.all_shared(numbers), numbers, 1, inline)
+        return _leap_step(rates, keys, horizon, state, store)
 
     state, added = lax.cond(_is_exact(state)[0], exact, leaping, state)
     return blocks.stored(keys, state, store, added)

@@ -112,10 +112,7 @@ class Planner:
 
     def plan(self, dtype: str) -> Plan:
         definition = self.definition
-        queues = iter(queue_numbers(definition, self.leaps))
-        for index, channel in enumerate(definition.channels):
-            if channel.delay is not None:
-                self.add_completion(index, channel, channel.delay, next(queues))
+        self.add_completions()
         laws = tuple(self.law(*numbered) for numbered in enumerate(definition.channels))
         events = tuple(self.event(trigger) for trigger in definition.triggers)
         parameters: tuple[str, ...] = ()
@@ -150,6 +147,12 @@ class Planner:
         )
         return Plan(program, self.constants, self.times, tuple(self.delays))
 
+    def add_completions(self) -> None:
+        queues = iter(queue_numbers(self.definition, self.leaps))
+        for index, channel in enumerate(self.definition.channels):
+            if channel.delay is not None:
+                self.add_completion(index, channel, channel.delay, next(queues))
+
     def add_completion(self, law: int, channel: Channel, delay: Expression, queue: int) -> None:
         self.source = f"reaction {channel.label!r}"
         if queue == len(self.delays):
@@ -173,15 +176,7 @@ class Planner:
             change += ((len(self.index) + position, -1),)
             cancels = self.completions[position].queue
         timed, names = law_inputs(channel, self.definition)
-        discrete = self.definition.discrete_mass_action
-        above, below, falling = law_factors(channel, discrete, self.is_fixed)
-        plain = all(map(self.is_fixed, below)) and all(
-            self.is_fixed(factor) or factor.value in self.index for factor in above
-        )
-        propensity = self.product(above, below, *falling)
-        sign = factors(propensity)[0][0]
-        if not plain:
-            sign = propensity = propensities.guard_powers(propensity, self.branches)
+        propensity, sign = self.propensity(channel)
         reads = tuple(sorted(names.intersection(self.index))) if self.leaps else ()
         law = CompiledReaction(propensity, change, sign, timed, cancels, reads=reads)
         if channel.burst is None:
@@ -189,6 +184,20 @@ class Planner:
         self.needs_last_digit |= channel.burst.size.names
         size, repeated = self.lift(channel.burst.size), self.change(channel.burst.change)
         return dataclasses.replace(law, burst=size, repeated=repeated)
+
+    def propensity(self, channel: Channel) -> tuple[Expression, Expression]:
+        """A reaction's propensity, and the only factor of it that could be negative."""
+        self.source = f"reaction {channel.label!r}"
+        discrete = self.definition.discrete_mass_action
+        above, below, falling = law_factors(channel, discrete, self.is_fixed)
+        plain = all(map(self.is_fixed, below)) and all(
+            self.is_fixed(factor) or factor.value in self.index for factor in above
+        )
+        propensity = self.product(above, below, *falling)
+        if plain:
+            return propensity, factors(propensity)[0][0]
+        propensity = propensities.guard_powers(propensity, self.branches)
+        return propensity, propensity
 
     def change(self, gains: Mapping[str, float]) -> Change:
         pairs = whole_gains(gains, self.source).items()

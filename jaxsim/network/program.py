@@ -4,6 +4,7 @@ The `Program` is static, and so is compiled in. `Numbers` are traced. Networks t
 numbers alone have equal programs, and so share their compiled code.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Hashable
@@ -21,6 +22,8 @@ from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array
 from jaxsim.results.names import STOPPED_AT
 
+# Operators for the sum and the least of the laws of one timed form, whose number is their value.
+SUM_OF_FORM, LEAST_OF_FORM = "sum of form", "least of form"
 TOLERANCE = "leap tolerance"  # among the constants
 Integers = Array | np.int32  # one for all replicates, or one for each
 Change = tuple[tuple[int, int], ...]  # (index of a count, molecules gained)
@@ -55,6 +58,13 @@ class Completion:
     repeated: Change = ()
 
 
+class Form(NamedTuple):
+    """What some formulas of a table have in common, with names such as "amount 0" as leaves."""
+
+    formula: Expression
+    leaves: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Tree:
     """The shape of a table. Its branches are the program's last laws."""
@@ -63,12 +73,27 @@ class Tree:
     named: tuple[int, ...]  # which of those are the program's
     branches: int
     fans: tuple[int, ...]
+    parts: tuple[Form, ...] = ()  # that many laws share
+    laws: tuple[Form, ...] = ()  # of those that are not products
+    timed: tuple[Form, ...] = ()  # of those that read the time; each is a law before the branches
+    delays: tuple[Form, ...] = ()  # of those that vary
+    bursts: tuple[Form, ...] = ()
+    cancels: bool = False
+    needs_last_digit: bool = False  # of any count, in single precision
+    # For leaps: every reaction, and the names of the constants that end the table's rates.
+    written_out: "Program | None" = None
+    leap_constants: tuple[str, ...] = ()
 
     def surplus(self, dtype: DTypeLike) -> float:
         """How many proposals a branch makes for each one that reaches a reaction."""
         if dtype != "float32":
             return 1.0
         return math.prod(1 + selection_margin(fan) for fan in self.fans)
+
+
+def timed_name(form: int, leaf: str) -> str:
+    """What the law of a timed form calls one of its leaves, which has a value for each member."""
+    return f"timed {form} {leaf}"
 
 
 def branch_name(index: int) -> str:
@@ -82,7 +107,8 @@ class Program:
 
     A replicate counts each species, and then how many of each completion are pending.
     `needs_last_digit` lists the species whose last digit some formula depends on. With a `tree`,
-    `species` has only those that a law, a completion or an event here reads or changes.
+    `species` has only those that a law or an event here reads or changes, and it is the table that
+    starts, cancels and carries out the `completions`.
     """
 
     species: tuple[str, ...]
@@ -113,17 +139,16 @@ class Program:
     @functools.cached_property
     def queues(self) -> tuple[tuple[int, ...], ...]:
         """The completions that each queue holds."""
-        homes = [completion.queue for completion in self.completions]
-        return tuple(
-            tuple(index for index, home in enumerate(homes) if home == queue)
-            for queue in range(len(set(homes)))
-        )
+        held = collections.defaultdict(list)
+        for index, completion in enumerate(self.completions):
+            held[completion.queue].append(index)
+        return tuple(tuple(held[queue]) for queue in range(len(held)))
 
     @property
     def shares_queues(self) -> bool:
         return len(self.queues) < len(self.completions)
 
-    @property
+    @functools.cached_property
     def has_sizes(self) -> bool:
         """Whether a pending completion can stand for several."""
         return any(completion.repeated for completion in self.completions) or bool(self.batched)
@@ -139,31 +164,78 @@ class Program:
         return [*filter(None, (*self.delays, *(law.burst for law in self.laws)))]
 
     @property
+    def can_fault(self) -> bool:
+        """Whether a reaction can fail in a way that the counts would not show."""
+        return bool(self.at_initiation or self.tree and (self.completions or self.tree.bursts))
+
+    @property
     def stop(self) -> int | None:
         """The variable in which an event notes when it stopped the replicate."""
         return self.variables.index(STOPPED_AT) if STOPPED_AT in self.variables else None
 
     @property
     def cancels(self) -> bool:
-        return any(law.cancels is not None for law in self.laws)
+        return self.tree.cancels if self.tree else any(x.cancels is not None for x in self.laws)
 
     @property
     def timed(self) -> bool:
         return any(law.timed for law in self.laws)
 
 
-class Table(NamedTuple):
-    """Product laws as indexes. Counts have a row for each species, and then one that holds 1."""
+class Bursts(NamedTuple):
+    """The bursts of a table. An action is a reaction or, numbered on from those, a completion."""
 
-    hub: np.ndarray  # (terms, bundles): a row of the counts
+    gain: np.ndarray  # (changes, actions): from each member of a burst after the first
+    largest_gain: np.ndarray  # (actions,)
+    places: np.ndarray  # (2, actions): the form of its size or -1, and its place in that form
+    indexes: tuple[np.ndarray, ...]  # by form, (its leaves, its members)
+
+
+class Delays(NamedTuple):
+    """The delayed reactions of a table."""
+
+    starts: np.ndarray  # (actions,): a completion, or -1
+    cancels: np.ndarray | None  # the same
+    queue: np.ndarray  # (completions,)
+    places: np.ndarray  # as in `Bursts`, for the delays that vary
+    indexes: tuple[np.ndarray, ...]
+
+
+class Effects(NamedTuple):
+    """What each action of a table does."""
+
+    changed: np.ndarray  # (changes, actions): a row of the counts
+    gain: np.ndarray  # (changes, actions)
+    bursts: Bursts | None
+    delays: Delays | None
+
+
+class Table(NamedTuple):
+    """A network as indexes. Its amounts are rows: the counts, a 1, the variables and the laws."""
+
+    hub: np.ndarray  # (terms, bundles): a row of the amounts
     less: np.ndarray  # (terms, bundles): what is taken from it
-    member: np.ndarray  # (leaves,): a row of the counts
+    member: np.ndarray  # (leaves,): a row of the amounts
     rate: np.ndarray  # (leaves,)
-    changed: np.ndarray  # (changes, leaves): a row of the counts
-    gain: np.ndarray  # (changes, leaves)
     channel: np.ndarray  # (leaves,)
     leaf: np.ndarray  # (channels,), or -1
     law: np.ndarray  # (channels,)
+    unrolled: np.ndarray  # (laws,): its first channel, or -1 for a branch
+    parts: tuple[np.ndarray, ...]  # by form, (its leaves, its members)
+    laws: tuple[np.ndarray, ...]
+    timed: tuple[np.ndarray, ...]
+    timed_channels: tuple[np.ndarray, ...]  # by form, (its members,)
+    needs_last_digit: np.ndarray  # (counts,)
+    effects: Effects
+
+
+class TableQueues(NamedTuple):
+    """What a replicate of a table knows of its queues, besides the heaps that hold them."""
+
+    pending: Array  # by completion
+    lengths: Array  # by queue
+    due: Clock  # by queue: when its first entry is, or never
+    latest: Clock | None = None  # when the entry that the last step added is due, or never
 
 
 class MostlyShared(NamedTuple):
@@ -190,9 +262,11 @@ class Numbers(NamedTuple):
     capacity: Integers  # the most that one reaction may have pending
     slots: Integers  # the most that one queue can hold
     table: Table | None = None
-    rates: MostlyShared | None = None  # the table's
+    rates: MostlyShared | None = None  # the table's, and its other constants
     table_counts: MostlyShared | None = None  # the table's counts at the start
     began: Clock | None = None  # the clock's first reading, if there is a run-in before `t0`
+    table_delays: tuple[MostlyShared, ...] = ()  # in place of `delays`, as the parts of a clock
+    table_queues: TableQueues | None = None  # at the start
 
 
 def selection_margin(channels: int) -> float:

@@ -1,17 +1,18 @@
 """Lays out a large network as a table, and decides when to.
 
-Compiling every reaction is fastest for a small network, but takes minutes for a large one. A table
-holds each reaction whose law is a product: a constant, times counts, times a shared factor.
+Compiling every reaction is fastest for a small network, but takes minutes for a large one. In a
+table, a law is a product: a constant, times amounts, times a shared factor. Under mass action the
+amounts are counts. Any other law is itself an amount, which `forms` evaluates with those like it.
 
-Reactions that have all but one of their counts in common form a bundle, whose propensity is `hub *
+Reactions that have all but one of their amounts in common form a bundle, whose propensity is `hub *
 sum(rate * member)`. Bundles are summed, a few at a time, into branches, and the step sees each
-branch as one reaction.
+branch as one reaction. It also sees as one reaction all the laws of a form that reads the time.
 """
 
 import collections
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,15 +21,25 @@ from jaxsim.model import expression as ex
 from jaxsim.model.caching import cached_per_model
 from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.expression import ONE, ZERO, Expression
+from jaxsim.network.effects import plan_effects
+from jaxsim.network.forms import FormPlanner, Rows
 from jaxsim.network.planning import Lifted, Plan, Planner
-from jaxsim.network.program import Table, Tree, branch_name
-from jaxsim.network.propensities import IsFixed, law_factors, law_inputs, whole_gains
+from jaxsim.network.program import (
+    LEAST_OF_FORM,
+    SUM_OF_FORM,
+    CompiledReaction,
+    Table,
+    Tree,
+    branch_name,
+)
+from jaxsim.network.propensities import IsFixed, law_factors, law_inputs
 
-Term = tuple[str, int]  # a species' count, less a whole number
+Term = tuple[str, int]  # an amount, less a whole number
 
 # Up to this many reactions of an unusual kind cost less as code than as a wider table.
 _FEW = 8
 _USUAL_WIDTH = 4
+_FACTORS = 8  # the most that are shared
 
 _BRANCHES = 48
 _LARGEST_FAN = 8
@@ -37,6 +48,9 @@ ALGORITHMS = ("auto", "unrolled", "table", "leap")
 
 # The choice reads the model alone, so that a path does not depend on the size of the ensemble.
 _FEWEST_FOR_A_TABLE = 64
+# In reactions under mass action, about what each of these costs to compile when it is unrolled.
+# A burst, or a law that reads the time, costs as much as a delay.
+_COST_OF_A_LAW, _COST_OF_A_DELAY = 2, 5
 _FEWEST_IDLE = 8  # Fewer cost less to carry than to put back.
 
 
@@ -50,25 +64,55 @@ class TableReaction(NamedTuple):
     rate: Expression
     terms: tuple[Term, ...]
     factor: Expression
-    change: Mapping[str, int]
 
-    @property
-    def width(self) -> int:
-        return max(len(self.terms), len(self.change))
+
+def _as_an_amount(channel: int) -> TableReaction:
+    return TableReaction(channel, ONE, ((f"law {channel}", 0),), ONE)
 
 
 def find_table_reactions(definition: Definition, is_fixed: IsFixed) -> list[TableReaction]:
-    species = frozenset(definition.species)
-    found = [
+    """The reactions that are leaves of a table's tree."""
+    species, channels = frozenset(definition.species), definition.channels
+    wide = _unusually_wide(definition)
+    products = [
         _product(index, channel, species, definition.discrete_mass_action, is_fixed)
-        for index, channel in enumerate(definition.channels)
-        if channel.delay is None and channel.cancels is None and channel.burst is None
-        if "function" not in channel.law.operators
+        for index, channel in enumerate(channels)
+        if index not in wide and "function" not in channel.law.operators
     ]
-    sharing = collections.Counter(each.factor for each in found)
-    found = [each for each in found if each.factor == ONE or sharing[each.factor] > _FEW]
-    widest = max([_USUAL_WIDTH, *sorted(each.width for each in found)[:-_FEW]])
-    return [each for each in found if each.width <= widest]
+    # Each shared factor is unrolled, with the species that it reads.
+    sharing = collections.Counter(
+        each.factor for each in products if len(each.factor.names & species) <= _USUAL_WIDTH
+    )
+    shared = {ONE} | {factor for factor, uses in sharing.most_common(_FACTORS) if uses > _FEW}
+    longest = max([_USUAL_WIDTH, *sorted(len(each.terms) for each in products)[:-_FEW]])
+    found = []
+    for each in products:
+        if each.factor in shared and len(each.terms) <= longest:
+            found.append(each)
+        elif "time" not in channels[each.channel].law.operators:
+            found.append(_as_an_amount(each.channel))
+    return found
+
+
+def _timed_reactions(definition: Definition) -> list[int]:
+    """The reactions whose formulas read the time in ways of their own."""
+    taken = _unusually_wide(definition) | {each.channel for each in _products_of(definition)}
+    return [
+        index
+        for index, each in enumerate(definition.channels)
+        if index not in taken and "function" not in each.law.operators
+    ]
+
+
+def _unusually_wide(definition: Definition) -> set[int]:
+    """A few plain reactions that change so many species that they would slow every step."""
+    channels = definition.channels
+    widest = max([_USUAL_WIDTH, *sorted(len(each.change) for each in channels)[:-_FEW]])
+    return {
+        index
+        for index, each in enumerate(channels)
+        if len(each.change) > widest and not each.at_initiation and each.cancels is None
+    }
 
 
 def _product(
@@ -95,7 +139,6 @@ def _product(
         ex.multiply(*fixed) / ex.multiply(*filter(is_fixed, below)),
         tuple(terms),
         ex.multiply(*others) / divisor,
-        whole_gains(channel.change, f"reaction {channel.label!r}"),
     )
 
 
@@ -109,20 +152,20 @@ def _term(factor: Expression, species: Collection[str]) -> Term | None:
     return None
 
 
-class TableLayout(NamedTuple):
-    table: Table
-    fans: tuple[int, ...]  # from a branch down to the reactions of a bundle
-    factors: tuple[Expression, ...]  # by branch
-    rates: dict[Expression, int]  # each distinct one, and the first channel that has it
-    others: tuple[int, ...]  # the channels that are not in the table
-
-
 class _Bundle(NamedTuple):
     hub: tuple[Term, ...]
     members: Sequence[tuple[str, TableReaction]]
 
 
-def lay_out(definition: Definition, products: Sequence[TableReaction]) -> TableLayout:
+class _Layout(NamedTuple):
+    bundles: list[_Bundle]
+    fans: tuple[int, ...]  # from a branch down to the reactions of a bundle
+    factors: list[Expression]  # by branch
+
+
+def _lay_out(products: Sequence[TableReaction]) -> _Layout:
+    if not products:  # A tree has at least one branch.
+        return _Layout([_Bundle((), ())], (1,), [ONE])
     groups = _by_hub(products)
     padded = {
         size: sum(-len(each) % size + len(each) for each in groups.values()) for size in (4, 8)
@@ -134,17 +177,13 @@ def lay_out(definition: Definition, products: Sequence[TableReaction]) -> TableL
         by_factor[factor] += [_Bundle(hub, members[start : start + size]) for start in starts]
     ratio = padded[size] / size / _BRANCHES
     levels = max(math.ceil(math.log(ratio, _LARGEST_FAN)), 0)
-    fans = (math.ceil(ratio ** (1 / max(levels, 1))),) * levels
+    # Given the levels, a wider fan costs less code than more branches.
+    fans = (min(math.ceil((3 * ratio) ** (1 / max(levels, 1))), _LARGEST_FAN),) * levels
     span, bundles, factors = math.prod(fans), [], []
     for factor, own in by_factor.items():
         bundles += own + [_Bundle((), ())] * (-len(own) % span)
         factors += [factor] * math.ceil(len(own) / span)
-    rates = {ZERO: products[0].channel}
-    for product in products:
-        rates.setdefault(product.rate, product.channel)
-    others = sorted(set(range(len(definition.channels))) - {each.channel for each in products})
-    table = _tabulate(definition, bundles, size, span, list(rates), others)
-    return TableLayout(table, (*fans, size), tuple(factors), rates, tuple(others))
+    return _Layout(bundles, (*fans, size), factors)
 
 
 def _by_hub(
@@ -160,45 +199,37 @@ def _by_hub(
     return groups
 
 
-def _tabulate(
-    definition: Definition,
-    bundles: Sequence[_Bundle],
-    size: int,
-    span: int,
-    rates: Sequence[Expression],
-    others: Sequence[int],
-) -> Table:
-    rows = {name: row for row, name in enumerate([*definition.species, ""])}
-    numbered = {rate: index for index, rate in enumerate(rates)}
-    leaves, channels = len(bundles) * size, len(definition.channels)
+def _indexes(rows: Rows, layout: _Layout, others: Sequence[list[int]]) -> list[np.ndarray]:
+    """The fields of a `Table` that say where each reaction is.
+
+    `others` has the reactions of each law that comes before the branches.
+    """
+    bundles, channels = layout.bundles, rows.planner.definition.channels
+    size, span = layout.fans[-1], math.prod(layout.fans[:-1])
     hubs = (max(len(bundle.hub) for bundle in bundles), len(bundles))
-    changes = (max(len(each.change) for bundle in bundles for _, each in bundle.members), leaves)
 
     def full(shape: int | tuple[int, int], value: int) -> np.ndarray:
         return np.full(shape, value, np.int32)
 
-    table = Table(
-        hub=full(hubs, rows[""]),
-        less=full(hubs, 0),
-        member=full(leaves, rows[""]),
-        rate=full(leaves, numbered[ZERO]),
-        changed=full((max(changes[0], 1), leaves), rows[""]),
-        gain=full((max(changes[0], 1), leaves), 0),
-        channel=full(leaves, -1),
-        leaf=full(channels, -1),
-        law=full(channels, 0),
-    )
-    table.law[list(others)] = range(len(others))
-    for index, (hub, members) in enumerate(bundles):
-        for position, (species, less) in enumerate(hub):
-            table.hub[position, index], table.less[position, index] = rows[species], less
-        for leaf, (member, product) in enumerate(members, index * size):
-            table.member[leaf], table.rate[leaf] = rows[member], numbered[product.rate]
-            for position, (species, gain) in enumerate(product.change.items()):
-                table.changed[position, leaf], table.gain[position, leaf] = rows[species], gain
-            table.channel[leaf], table.leaf[product.channel] = product.channel, leaf
-            table.law[product.channel] = len(others) + index // span
-    return table
+    one, zero = rows.amounts[""], rows.constant(Lifted(ZERO, "a reaction"))
+    hub, less = full(hubs, one), full(hubs, 0)
+    member, rate, channel = (full(len(bundles) * size, value) for value in (one, zero, -1))
+    leaf_of, law = full(len(channels), -1), full(len(channels), 0)
+    for index, members in enumerate(others):
+        law[members] = index
+    for index, bundle in enumerate(bundles):
+        for position, (species, taken) in enumerate(bundle.hub):
+            hub[position, index], less[position, index] = rows.amounts[species], taken
+        for leaf, (name, product) in enumerate(bundle.members, index * size):
+            source = f"reaction {channels[product.channel].label!r}"
+            member[leaf], rate[leaf] = (
+                rows.amounts[name],
+                rows.constant(Lifted(product.rate, source)),
+            )
+            channel[leaf], leaf_of[product.channel] = product.channel, leaf
+            law[product.channel] = len(others) + index // span
+    unrolled = np.array([*(each[0] for each in others), *[-1] * len(layout.factors)], np.int32)
+    return [hub, less, member, rate, channel, leaf_of, law, unrolled]
 
 
 @cached_per_model
@@ -210,48 +241,140 @@ def choose_algorithm(definition: Definition, asked: str) -> str:
     """The algorithm that was asked for or, for "auto", the faster of the two exact forms."""
     if asked != "auto":
         return asked
-    return "table" if len(_products_of(definition)) >= _FEWEST_FOR_A_TABLE else "unrolled"
+    return "table" if _cost_unrolled(definition) >= _FEWEST_FOR_A_TABLE else "unrolled"
+
+
+@cached_per_model
+def _cost_unrolled(definition: Definition) -> int:
+    """The cost of compiling what a table would hold, in reactions under mass action."""
+    laws = sum(
+        _COST_OF_A_LAW if each == _as_an_amount(each.channel) else 1
+        for each in _products_of(definition)
+    )
+    delays = sum(bool(each.at_initiation) for each in definition.channels)
+    return laws + _COST_OF_A_DELAY * (delays + len(_timed_reactions(definition)))
 
 
 @cached_per_model
 def plan_for(definition: Definition, dtype: str, algorithm: str) -> Plan:
     """The plan of a network for one algorithm. Its precision may be higher than `dtype`."""
-    if algorithm == "table" and _products_of(definition):
+    if algorithm == "table" and definition.channels:
         return _plan_table(definition, dtype)
-    return Planner(definition, leaps=algorithm == "leap").plan(dtype)
+    plan = Planner(definition, leaps=algorithm == "leap").plan(dtype)
+    if algorithm == "leap" and _leaps_in_a_table(definition):
+        return _with_leaps(_plan_table(definition, plan.program.dtype), plan)
+    return plan
+
+
+def _leaps_in_a_table(definition: Definition) -> bool:
+    """A leap reads delays, bursts and functions from unrolled code."""
+    unrolled = any(x.at_initiation or "function" in x.law.operators for x in definition.channels)
+    return not unrolled and choose_algorithm(definition, "auto") == "table"
+
+
+def _with_leaps(table: Plan, written_out: Plan) -> Plan:
+    """A table for the exact steps, with the formulas and constants that a leap evaluates."""
+    program, tree = written_out.program, table.program.tree
+    assert tree is not None
+    formulas = [law.propensity for law in program.laws]
+    formulas += [x.condition for x in program.events if "entry" not in x.condition.operators]
+    read = frozenset().union(*(each.names for each in formulas))
+    constants = {name: each for name, each in written_out.constants.items() if name in read}
+    tree = dataclasses.replace(tree, written_out=program, leap_constants=tuple(constants))
+    return dataclasses.replace(
+        table,
+        program=dataclasses.replace(table.program, tree=tree, leaps=True),
+        rates=(*table.rates, *constants.values()),
+    )
 
 
 def _plan_table(definition: Definition, dtype: str) -> Plan:
-    """The other reactions are planned as usual, with one more for each branch of the table."""
-    layout = lay_out(definition, _products_of(definition))
-    channels = [definition.channels[index] for index in layout.others]
+    """The other laws are planned as usual, with one more for each branch of the table."""
+    products, channels = _products_of(definition), definition.channels
+    layout, wide = _lay_out(products), _unusually_wide(definition)
+    others = [i for i, x in enumerate(channels) if i in wide or "function" in x.law.operators]
+    planner = FormPlanner(definition)
+    rows = Rows(planner)
+    amounts = [each.channel for each in products if each == _as_an_amount(each.channel)]
+    parts, laws = rows.add_laws({each: planner.propensity(channels[each])[0] for each in amounts})
+    timed = rows.tabulate(
+        {each: planner.propensity(channels[each])[0] for each in _timed_reactions(definition)}
+    )
+    for members in timed.members:
+        law_inputs(channels[members[0]], definition)  # It refuses a form that cannot be bounded.
+    effects = plan_effects(rows, wide)
+    dtype = "float64" if planner.needs_double or timed.forms else dtype
+    exact = [dtype == "float32" and x in planner.needs_last_digit for x in definition.species]
+    table = Table._make(
+        [
+            *_indexes(rows, layout, [*([each] for each in others), *timed.members]),
+            parts.indexes,
+            laws.indexes,
+            timed.indexes,
+            tuple(np.array(each, np.int32) for each in timed.members),
+            np.array([*exact, False]),
+            effects.effects,
+        ]
+    )
+
+    unrolled = [channels[each] if each in wide else _law_alone(channels[each]) for each in others]
     branches = [branch_name(index) for index in range(len(layout.factors))]
-    laws = layout.table.law.tolist()
-    labels = [
-        definition.channels[laws.index(len(channels) + i)].label for i in range(len(branches))
-    ]
+    firsts = table.channel[:: math.prod(layout.fans)]
 
     def with_branches(surplus: float) -> Definition:
         added = [
-            Channel(
-                label, {}, {}, ex.number(surplus) * ex.name(name) * factor, False, None, {}, None
-            )
-            for label, name, factor in zip(labels, branches, layout.factors, strict=True)
+            Channel(channels[first].label, {}, {}, law, False, None, {}, None)
+            for first, name, factor in zip(firsts, branches, layout.factors, strict=True)
+            for law in [ex.number(surplus) * ex.name(name) * factor]
         ]
-        return dataclasses.replace(definition, channels=(*channels, *added))
+        return dataclasses.replace(definition, channels=(*unrolled, *added))
 
     used = touched(with_branches(1))
     named = {row: name for row, name in enumerate(definition.species) if name in used}
-    tree = Tree(definition.species, tuple(named), len(branches), layout.fans)
+    tree = Tree(
+        definition.species,
+        tuple(named),
+        len(branches),
+        layout.fans,
+        parts.forms,
+        laws.forms,
+        timed.forms,
+        effects.delays,
+        effects.bursts,
+        cancels=any(each.cancels is not None for each in channels),
+        needs_last_digit=any(exact),
+    )
     plan = Planner(with_branches(tree.surplus(dtype)), [*named.values()], branches).plan(dtype)
     if plan.program.dtype != dtype:
         return _plan_table(definition, plan.program.dtype)
-    rates = tuple(
-        Lifted(rate, f"reaction {definition.channels[channel].label!r}")
-        for rate, channel in layout.rates.items()
+    completions, planned = tuple(planner.completions), plan.program.laws
+    together = (
+        *planned[: len(others)],
+        *map(_timed_law, range(len(timed.forms))),
+        *planned[len(others) :],
     )
-    program = dataclasses.replace(plan.program, tree=tree)
-    return dataclasses.replace(plan, program=program, table=layout.table, rates=rates)
+    return dataclasses.replace(
+        plan,
+        program=dataclasses.replace(
+            plan.program, laws=together, tree=tree, completions=completions, heaps=bool(completions)
+        ),
+        delays=tuple(planner.delays),
+        table=table,
+        rates=tuple(rows.constants),
+    )
+
+
+def _timed_law(form: int) -> CompiledReaction:
+    """The laws of one timed form as one reaction, which is thinned like any other."""
+    total, least = (Expression(each, value=form) for each in (SUM_OF_FORM, LEAST_OF_FORM))
+    return CompiledReaction(total, (), least, timed=True, cancels=None)
+
+
+def _law_alone(channel: Channel) -> Channel:
+    """A reaction without its effects, which the table has."""
+    return Channel(
+        channel.label, channel.reactants, {}, channel.law, channel.mass_action, None, {}, None
+    )
 
 
 def touched(definition: Definition) -> set[str]:

@@ -20,10 +20,10 @@ from jaxsim.ensemble.draws import Keyed
 from jaxsim.ensemble.keys import Words, pack, unpack
 from jaxsim.model.values import PyTree
 from jaxsim.network.program import Numbers, Program
-from jaxsim.ssa import table
 from jaxsim.ssa.heaps import Added, PendingStore
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
 from jaxsim.ssa.state import Entry, ReplicateState, TableCounts
+from jaxsim.ssa.table_step import TableLanes, TableStep
 
 
 class Step(Protocol):
@@ -123,9 +123,19 @@ def step_and_store(
     store: PendingStore | None,
 ) -> tuple[ReplicateState, PendingStore | None]:
     """One step of a thread, which can write to its store at once."""
+    if program.tree is not None:
+        form = LoopShape(lanes=1, block=1, on_cpu=False)
+        return run_block(
+            step, program, form, all_shared(numbers), numbers, keys, horizon, state, store
+        )
     uniforms = uniforms_at(program, keys, state.steps)
     state, added = step_lanes(step, program, None, numbers, horizon, state, store, uniforms)
     return stored(keys, state, store, added)
+
+
+def all_shared(numbers: Numbers) -> PyTree:
+    """The axes for `vmap` of numbers that every lane shares."""
+    return jax.tree.map(lambda _: None, numbers)
 
 
 def uniforms_at(program: Program, keys: Words, steps: jax.Array, stage: Stage = inline) -> Uniforms:
@@ -143,32 +153,6 @@ def stored(
     return store.settle(state, store.sparing(added), cancellation_word(keys, state.steps - 1))
 
 
-def _step_table(
-    step: Step,
-    program: Program,
-    axes: PyTree,
-    numbers: Numbers,
-    rates: table.LeafRates,
-    horizon: Clock,
-    lanes: tuple[ReplicateState, TableCounts],
-    store: PendingStore | None,
-    uniforms: Sequence[Uniforms],
-    stage: Stage,
-) -> tuple[tuple[ReplicateState, TableCounts], Added | None]:
-    """The same step, which here picks a branch of the table where it would pick a reaction."""
-    (state, table_counts), rows = lanes, numbers.table
-    assert rows is not None
-    sums = table.add_up(program, rows, rates, table_counts, stage)
-    limit = jnp.where(table_counts.signs < 0, -1, numbers.step_limit)
-    axes = table.with_branches(axes, [0] * len(sums.levels[0]), 0)
-    numbers = table.with_branches(numbers, sums.levels[0], limit)
-    state, added = step_lanes(
-        step, program, axes, numbers, horizon, state, store, uniforms[0], stage
-    )
-    leaf = table.descend(program, rows, rates, sums, state.action, uniforms[1:], stage)
-    return table.fire(program, rows, state, table_counts, leaf, stage), added
-
-
 def run_block(
     step: Step,
     program: Program,
@@ -184,34 +168,28 @@ def run_block(
     hinted = form.hinted and form.on_cpu
     stage = stored_once if hinted else inline
     choices = (len(program.laws), *(program.tree.fans if program.tree else ()))
-    rates = numbers.table and numbers.rates and table.read_rates(numbers.table, numbers.rates)
-    table_counts = state.table_counts and state.table_counts._replace(
-        counts=state.table_counts.counts.T
-    )
+    tabled = program.tree and TableStep(step, program, axes, numbers, stage, form.on_cpu)
 
     def draw(keys: Words, steps: jax.Array) -> list[list[Words]]:
         return [random_words(keys, steps, program.dtype, level) for level in range(len(choices))]
 
     def take(carry: _BlockCarry, draws: list[list[Words]]) -> tuple[_BlockCarry, Added | None]:
-        state, table_counts, heaps = carry
-        held, uniforms = heaps or store, [*map(uniforms_from, draws, choices)]
+        state, _, heaps = carry
+        uniforms = [*map(uniforms_from, draws, choices)]
         uniforms[0] = uniforms[0]._replace(draws=Keyed(keys, state.steps))
-        if rates is not None and table_counts is not None:
-            lanes = state, table_counts
-            (state, table_counts), added = _step_table(
-                step, program, axes, numbers, rates, horizon, lanes, held, uniforms, stage
-            )
-        else:
-            state, added = step_lanes(
-                step, program, axes, numbers, horizon, state, held, uniforms[0], stage
-            )
+        if tabled:
+            word = cancellation_word(keys, state.steps)
+            return _BlockCarry(*tabled(horizon, TableLanes._make(carry), uniforms, word)), None
+        state, added = step_lanes(
+            step, program, axes, numbers, horizon, state, heaps or store, uniforms[0], stage
+        )
         if heaps is None or added is None:
-            return _BlockCarry(state, table_counts, None), added
+            return _BlockCarry(state, None, None), added
         state, heaps = heaps.settle(state, added, cancellation_word(keys, state.steps - 1))
-        return _BlockCarry(state, table_counts, heaps), None
+        return _BlockCarry(state, None, heaps), None
 
     heaps = store if program.heaps else None
-    carry = _BlockCarry(state._replace(table_counts=None), table_counts, heaps)
+    carry = _BlockCarry(state._replace(table_counts=None), _transposed(state.table_counts), heaps)
     if form.on_cpu:
         counters = state.steps[None, :] + jnp.arange(form.block, dtype=jnp.int32)[:, None]
         draws = draw((keys[0][None, :], keys[1][None, :]), counters)
@@ -230,25 +208,30 @@ def run_block(
     store = heaps or store
     if store is not None and added is not None:
         state, store = store.settle(state, added, cancellation_word(keys, state.steps - 1))
-    return state._replace(
-        table_counts=table_counts and table_counts._replace(counts=table_counts.counts.T)
-    ), store
+    return state._replace(table_counts=_transposed(table_counts)), store
+
+
+def _transposed(table_counts: TableCounts | None) -> TableCounts | None:
+    return jax.tree.map(jnp.transpose, table_counts)
 
 
 def _scan_on_accelerator(
     take: Callable[[_BlockCarry], tuple[_BlockCarry, Added | None]], first: _BlockCarry, steps: int
 ) -> tuple[_BlockCarry, Added | None]:
     """A table is carried flat, or XLA would choose a layout that puts its lanes far apart."""
-    shape = first.table_counts.counts.shape if first.table_counts else ()
 
-    def reshaped(carry: _BlockCarry, shape: int | tuple[int, ...]) -> _BlockCarry:
-        if (own := carry.table_counts) is None:
-            return carry
-        return carry._replace(table_counts=own._replace(counts=own.counts.reshape(shape)))
+    def flattened(carry: _BlockCarry) -> _BlockCarry:
+        return carry._replace(table_counts=jax.tree.map(jnp.ravel, carry.table_counts))
+
+    def restored(flat: _BlockCarry) -> _BlockCarry:
+        shaped = jax.tree.map(
+            lambda x, y: x.reshape(y.shape), flat.table_counts, first.table_counts
+        )
+        return flat._replace(table_counts=shaped)
 
     def turn(flat: _BlockCarry, _: None) -> tuple[_BlockCarry, Added | None]:
-        after, added = take(reshaped(flat, shape))
-        return reshaped(after, -1), added
+        after, added = take(restored(flat))
+        return flattened(after), added
 
-    flat, added = jax.lax.scan(turn, reshaped(first, -1), length=steps)
-    return reshaped(flat, shape), added
+    flat, added = jax.lax.scan(turn, flattened(first), length=steps)
+    return restored(flat), added

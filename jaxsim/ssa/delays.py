@@ -44,6 +44,9 @@ def earliest(stops: Sequence[StoppingTime]) -> StoppingTime:
 
 def next_completion(program: Program, fronts: Sequence[Entry]) -> StoppingTime:
     """The completion that is due first, of those at the fronts of the queues."""
+    if program.tree is not None:  # It has found the first already.
+        assert fronts[0].completion is not None
+        return StoppingTime(fronts[0].due, len(program.laws) + fronts[0].completion)
     stops = []
     for front, held in zip(fronts, program.queues, strict=True):
         which = front.completion if len(held) > 1 and front.completion is not None else held[0]
@@ -121,8 +124,8 @@ def empty_ring(program: Program, lanes: int, slots: int) -> "Ring":
     return Ring(entries, lanes, len(program.queues), slots)
 
 
-def with_first(table: jax.Array, queue: int, values: Array, fresh: jax.Array) -> jax.Array:
-    """`table`, whose axes begin with lanes, queues and slots, with one queue's first entries."""
+def with_first(table: jax.Array, queue: int | slice, values: Array, fresh: jax.Array) -> jax.Array:
+    """`table`, whose axes begin with lanes, queues and slots, with a queue's first entries."""
     place = (slice(None), queue, slice(values.shape[2 - table.ndim]))
     new = jnp.broadcast_to(values, table[place].shape)
     return table.at[place].set(choose(fresh, new, table[place]))

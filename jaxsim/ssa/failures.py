@@ -46,7 +46,9 @@ def _limited_by_precision(program: Program) -> tuple[int, ...]:
 
 
 def _room(program: Program, numbers: Numbers, state: ReplicateState) -> list[Array]:
-    """One of these is negative if too many completions are pending."""
+    """One of these is negative if too many completions are pending. A table tests that itself."""
+    if program.tree is not None:
+        return []
     pending = list(state.counts[len(program.species) :])
     for index in program.batched:  # A batch takes one place.
         queue = state.queues[program.completions[index].queue]
@@ -117,7 +119,11 @@ def diagnose(
         too_large = state.counts[index] >= WHOLE_IN_SINGLE
         species = table.declared_species(program, index)
         ending = report(too_large, Status.NEEDS_DOUBLE_PRECISION, species=species)
-    reaction = jnp.maximum(table.declared_action(program, numbers, state, state.last_reaction), -1)
+    if numbers.table and state.table_counts and program.tree and program.tree.needs_last_digit:
+        exact = jnp.where(numbers.table.needs_last_digit, state.table_counts.counts, 0)
+        too_large = exact.max() >= WHOLE_IN_SINGLE
+        ending = report(too_large, Status.NEEDS_DOUBLE_PRECISION, species=_first_largest(exact))
+    reaction = jnp.maximum(table.declared_action(state, state.last_reaction), -1)
     if state.counts or state.table_counts:
         counts = table.declared_counts(program, state)
         lowest, species = counts.min(), _first_largest(~counts)
@@ -125,7 +131,7 @@ def diagnose(
             lowest < -(2**30), Status.COUNT_OVERFLOW.value, Status.NEGATIVE_COUNT.value
         )
         ending = report(lowest < 0, status, species=species, reaction=reaction)
-    if program.completions:
+    if state.queues:
         pending = counts[-len(program.completions) :]
         ending = report((pending < 0).any(), Status.NOTHING_TO_CANCEL, reaction=reaction)
         full = jnp.stack(_room(program, numbers, state)).min() < 0

@@ -59,7 +59,8 @@ class Heaps:
     def _table(self) -> jax.Array:
         return self.cells.reshape(self.lanes, -1, self.slots + GAP, self.program.entry_fields)
 
-    def _packed(self, entry: Entry) -> jax.Array:
+    def packed(self, entry: Entry) -> jax.Array:
+        """Entries as cells, with their fields on a last axis."""
         return jnp.stack([part.astype(self.cells.dtype) for part in jax.tree.leaves(entry)], -1)
 
     def _unpacked(self, cells: jax.Array) -> Entry:
@@ -71,9 +72,13 @@ class Heaps:
     def begin(self, pending: Sequence[Entry], fresh: jax.Array) -> "Heaps":
         """Store what is pending at the start. A sorted list is a heap as it stands."""
         table = self._table()
+        if self.program.tree is not None:
+            for entries in pending:  # Its queues are one array, if any has an entry.
+                table = delays.with_first(table, slice(None), self.packed(entries), fresh)
+            return dataclasses.replace(self, cells=table.ravel())
         for queue, entries in enumerate(pending):
             if entries.due.high.shape[-1]:
-                table = delays.with_first(table, queue, self._packed(entries), fresh)
+                table = delays.with_first(table, queue, self.packed(entries), fresh)
         return dataclasses.replace(self, cells=table.ravel())
 
     def contents(self) -> Entry:
@@ -88,13 +93,23 @@ class Heaps:
 
         return stage(lambda: tuple(map(front, range(len(state.queues)))))
 
+    def first_of(self, queue: jax.Array) -> Entry:
+        """The first entry of one queue in each lane. It means nothing if that queue is empty."""
+        width = self.program.entry_fields
+        places = self._roots(queue)[:, None] * width + jnp.arange(width, dtype=jnp.int32)[None]
+        return self._unpacked(_take(self.cells, places))
+
+    def _roots(self, queue: jax.Array) -> jax.Array:
+        lanes = jnp.arange(self.lanes, dtype=jnp.int32)
+        return (lanes * len(self.program.queues) + queue) * (self.slots + GAP)
+
     def addition(self, before: ReplicateState, after: ReplicateState) -> Edit:
         """What one step added or completed; it changes one queue at most."""
         found = None
         for index, (old, new) in enumerate(zip(before.queues, after.queues, strict=True)):
             adds, length = new.tail != old.tail, old.tail - new.head
             hole = jnp.where(adds, length, jnp.where(new.head != old.head, 0, -1))
-            here = Edit(jnp.full_like(hole, index), length, hole, adds, self._packed(new.latest))
+            here = Edit(jnp.full_like(hole, index), length, hole, adds, self.packed(new.latest))
             found = here if found is None else choose(hole >= 0, here, found)
         assert found is not None
         return found
@@ -107,19 +122,21 @@ class Heaps:
     ) -> tuple[ReplicateState, "Heaps"]:
         """Make the edit, and carry out a cancellation, which `word` chooses."""
         queues = tuple(queue._replace(stored=queue.tail) for queue in state.queues)
-        state, heaps = state._replace(queues=queues), self._edited(edit)
+        state, heaps = state._replace(queues=queues), self.edited(edit)
         if state.cancelling is None:
             return state, heaps
         queue, _, length = delays.cancelled_queue(state)
         hole = jnp.where(length > 0, delays.cancelled_rank(word, length), -1)
         removal = Edit(queue, length - 1, hole, jnp.zeros_like(edit.adds), edit.new)
-        return delays.after_cancelling(state), heaps._edited(removal)
+        return delays.after_cancelling(state), heaps.edited(removal)
 
-    def _edited(self, edit: Edit) -> "Heaps":
-        size, lanes = self.slots + GAP, jnp.arange(self.lanes, dtype=jnp.int32)
-        root, cells = (lanes * len(self.program.queues) + edit.queue) * size, self.cells
+    def edited(self, edit: Edit) -> "Heaps":
+        """The heaps after each lane's edit."""
+        size, root, cells = self.slots + GAP, self._roots(edit.queue), self.cells
         if self.side_by_side or self.lanes == 1:
             cells = _apply(cells, root, edit, size - 1, _scatter if self.side_by_side else _in_turn)
+        elif self.program.tree is not None:
+            cells = _one_by_one(cells, root, edit, size - 1)
         else:
             for adds in False, True:
                 cells = _in_groups(cells, root, edit, size - 1, adds)
@@ -207,6 +224,16 @@ def _apply(
 
     first = cells, hole, read(cells, (hole - 1) >> 1)
     return lax.while_loop(lambda loop: (loop[1] >= 0).any(), rise, first)[0]
+
+
+def _one_by_one(cells: jax.Array, root: jax.Array, edit: Edit, spare: int) -> jax.Array:
+    """Slower than in groups and far less code, which suits a table, whose steps are long anyway."""
+
+    def apply(lane: jax.Array, cells: jax.Array) -> jax.Array:
+        own_root, own = jax.tree.map(lambda part: _part(part, lane, 1), (root, edit))
+        return _apply(cells, own_root, own, spare, _in_turn)
+
+    return _repeat(len(root), apply, cells)
 
 
 def _in_groups(cells: jax.Array, root: jax.Array, edit: Edit, spare: int, adds: bool) -> jax.Array:

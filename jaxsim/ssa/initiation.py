@@ -53,17 +53,23 @@ def initiate(
         if law.burst is not None:
             fires = action == index
             drawn = stage(functools.partial(read.drawing(draws, fires, stage), law.burst))
-            whole = jnp.round(drawn)
-            rounding = 2.0**-22 if drawn.dtype == np.float32 else 1e-12
-            valid = jnp.abs(drawn - whole) <= rounding * jnp.minimum(whole, 2**19)
-            valid &= whole < _largest_burst(program, index)
+            whole, valid = whole_burst(drawn, _largest_gain(program, index))
             fault = jnp.where(fires & ~valid, Status.BAD_BURST.value, fault)
-            size = jnp.where(fires & valid, whole.astype(jnp.int32), size)
+            size = jnp.where(fires & valid, whole, size)
     return Initiation(delays, size, fault)
 
 
-def _largest_burst(program: Program, index: int) -> int:
-    """Its last digit must be exact, and its products must not wrap around."""
+def whole_burst(drawn: jax.Array, gain: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+    """A burst's size as an integer, and whether it is valid.
+
+    Its last digit must be exact, and its products, `gain` for each member, must not wrap around.
+    """
+    whole, single = jnp.round(drawn), drawn.dtype == np.float32
+    valid = jnp.abs(drawn - whole) <= (2.0**-22 if single else 1e-12) * jnp.minimum(whole, 2**19)
+    valid &= whole < jnp.asarray(LARGEST_COUNT // 2 // gain, whole.dtype)
+    return whole.astype(jnp.int32), valid & (whole < WHOLE_IN_SINGLE) if single else valid
+
+
+def _largest_gain(program: Program, index: int) -> int:
     later = [pair for each in program.completions if each.law == index for pair in each.repeated]
-    gain = max(abs(gain) for _, gain in (*program.laws[index].repeated, *later))
-    return min(LARGEST_COUNT // 2 // gain, WHOLE_IN_SINGLE if program.dtype == "float32" else 2**31)
+    return max(abs(gain) for _, gain in (*program.laws[index].repeated, *later))

@@ -16,13 +16,14 @@ from jax.typing import ArrayLike
 from jaxsim.backend.devices import default_device
 from jaxsim.ensemble import clock
 from jaxsim.ensemble.chunks import Chunk
+from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.options import MAX_EVENTS
 from jaxsim.model.arguments import LARGEST_COUNT, in_order
 from jaxsim.model.errors import Argument, Message, ModelError, Phrase, ReplicateNumber
 from jaxsim.model.reaction import describe_bad_delay
 from jaxsim.model.values import Array, PyTree, array_module, compute, fits_in, is_traced, magnitude
 from jaxsim.network.planning import Lifted, Plan
-from jaxsim.network.program import TOLERANCE, Integers, MostlyShared, Numbers, Program
+from jaxsim.network.program import TOLERANCE, Integers, MostlyShared, Numbers, Program, TableQueues
 from jaxsim.network.request import LARGEST_CAPACITY, Request
 from jaxsim.results.state import slots_in
 from jaxsim.ssa.continuing import continuation
@@ -30,7 +31,7 @@ from jaxsim.ssa.delays import FEWEST_SLOTS
 from jaxsim.ssa.loop import PerReplicate, Shared
 from jaxsim.ssa.state import Entry
 
-_FIRST_SLOTS = 1024
+_FIRST_SLOTS, _FIRST_SLOTS_IN_ALL = 1024, 2**15
 
 
 def whole_ensemble(plan: Plan, request: Request, slots: int, room: int = 0) -> Chunk:
@@ -113,11 +114,12 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[PerReplicate, tupl
         constants[TOLERANCE] = np.asarray(request.tolerance, dtype)
     times = {key: clock.elapsed(value_of(t), t0, dtype, t.margin) for key, t in plan.times.items()}
     signs = [constants[law.sign.value] for law in program.laws if law.has_fixed_sign]
+    fixed = tuple(clock.split(delay, dtype) for delay in delays)
     numbers = Numbers(
         constants,
         functools.reduce(array_module(signs).minimum, signs, np.zeros((), dtype)),
         times,
-        tuple(clock.split(delay, dtype) for delay in delays),
+        () if plan.table else fixed,
         clock.split(t0, dtype),
         step_limit,
         capacity=np.int32(request.capacity or slots),
@@ -129,8 +131,15 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[PerReplicate, tupl
         rates = [constant(rate) for rate in plan.rates]
         table_counts = mostly_shared([*counts.values(), np.int32(1)])
         numbers = numbers._replace(
-            table=plan.table, rates=mostly_shared(rates), table_counts=table_counts
+            table=plan.table,
+            rates=mostly_shared(rates),
+            table_counts=table_counts,
+            table_delays=tuple(map(mostly_shared, zip(*fixed, strict=True))),
         )
+        if program.completions:
+            table_queues, entries = _as_arrays(program, pending)
+            numbers = numbers._replace(table_queues=table_queues)
+            pending = _PendingAtStart([], entries, [])
     own = PerReplicate(
         numbers,
         (*(counts[name] for name in program.species), *pending.counts),
@@ -146,8 +155,10 @@ def gather(plan: Plan, request: Request, slots: int) -> tuple[PerReplicate, tupl
         table=has_rows(numbers.table, 2),
         rates=has_rows(numbers.rates, 1),
         table_counts=has_rows(numbers.table_counts, 1),
+        table_delays=has_rows(numbers.table_delays, 1),
+        table_queues=has_rows(numbers.table_queues, 1),
     )
-    batched = batched._replace(numbers=rows, pending=has_rows(own.pending, 1))
+    batched = batched._replace(numbers=rows, pending=has_rows(own.pending, 2 if plan.table else 1))
     flags = tuple(jax.tree.leaves(batched))
     if fitting:
         return _failing_unless(jnp.asarray(functools.reduce(operator.and_, fitting)), own, flags)
@@ -239,12 +250,36 @@ def _pending_at_start(
         times = module.concatenate(parts, -1)
         which = np.repeat(np.array(held, np.int32), [part.shape[-1] for part in parts])
         order = module.argsort(times, stable=True)
-        due = clock.elapsed(module.take_along_axis(times, order, -1), request.t0, program.dtype)
+        t0 = request.t0 if times.size else np.zeros(())  # A traced one would cost code.
+        due = clock.elapsed(module.take_along_axis(times, order, -1), t0, program.dtype)
         which = module.asarray(which)[order]
         size = module.ones_like(which) if program.has_sizes else None
         span = module.zeros_like(due.high) if program.batched else None
         queues.append(Entry(due, which if program.shares_queues else None, size, span))
     return _PendingAtStart(counts, tuple(queues), valid)
+
+
+def _as_arrays(program: Program, pending: _PendingAtStart) -> tuple[TableQueues, tuple[Entry, ...]]:
+    """A table's queues at the start, and their entries as `(queues, slots)` if there can be any."""
+    xp = array_module(pending.counts, pending.queues)
+    counts = xp.stack(xp.broadcast_arrays(*pending.counts), -1).astype(np.int32)
+    lengths = counts
+    if program.shares_queues:
+        lengths = xp.stack([counts[..., np.array(x)].sum(-1) for x in program.queues], -1)
+    lengths, never = lengths.astype(np.int32), np.array([np.inf, 0], program.dtype)
+    slots = max(each.due.high.shape[-1] for each in pending.queues)
+    if not slots:
+        due = Clock(*(np.full(lengths.shape, part) for part in never))
+        return TableQueues(counts, lengths, due), ()
+
+    def stacked(*parts: Array) -> Array:
+        padded = [xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, slots - x.shape[-1])]) for x in parts]
+        return xp.stack(xp.broadcast_arrays(*padded), -2)
+
+    entries = jax.tree.map(stacked, *pending.queues)
+    firsts = zip(entries.due, never, strict=True)
+    due = Clock(*(xp.where(lengths > 0, part[..., 0], empty) for part, empty in firsts))
+    return TableQueues(counts, lengths, due), (entries,)
 
 
 def _check_pending(label: str, times: Array, t0: Array, delay: Array) -> Array:
@@ -273,10 +308,12 @@ def first_slots(program: Program, request: Request) -> int:
     """The length of each queue at the first attempt, which is a power of two."""
     if not program.queues:
         return 0
-    wanted = _FIRST_SLOTS
+    wanted = min(_FIRST_SLOTS, _FIRST_SLOTS_IN_ALL // len(program.queues))
     if request.capacity is not None:
         wanted = request.capacity * max(map(len, program.queues))
-    at_start = sum(times.shape[-1] for times in request.pending.values())
+    delayed = request.definition.delayed
+    given = [np.shape(request.pending.get(each.label, ()))[-1] for each in delayed]
+    at_start = max(sum(given[index] for index in held) for held in program.queues)
     at_start = slots_in(request.earlier.state) if request.earlier else at_start
     wanted = max(wanted, at_start, FEWEST_SLOTS)
     if wanted > LARGEST_CAPACITY:

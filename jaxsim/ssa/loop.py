@@ -39,6 +39,7 @@ from jaxsim.ssa.state import (
     FAILED,
     NOTHING,
     Entry,
+    Queue,
     ReplicateState,
     Resumed,
     has_stopped,
@@ -309,6 +310,9 @@ def _completed(program: Program, keeps_state: bool, saved: Recorded) -> Recorded
             heads, slots = jnp.stack([x.head for x in state.queues], 1), entries.due.high.shape[2]
             order = (heads[..., None] + np.arange(slots, dtype=np.int32)[None, None]) % slots
             entries = jax.tree.map(lambda part: jnp.take_along_axis(part, order, 2), entries)
+        if state.table_counts and (own := state.table_counts.queues):
+            queues = [Queue(0 * x, x, x, None) for x in own.lengths.T]  # type: ignore[arg-type]
+            state = state._replace(counts=(*state.counts, *own.pending.T), queues=tuple(queues))
         kept["state"] = Final(state, entries)
     if program.stop is not None:
         stopped, sound = has_stopped(program, state), saved.ending.status == 0
@@ -352,12 +356,18 @@ def make_tile(
 def lane_bytes(program: Program, slots: int) -> int:
     """What a replicate needs while it runs, allowing for a copy."""
     cells = 32 + program.columns + len(program.variables) + _table_cells(program)
+    if program.tree is not None:  # To name a failure, every reaction is read.
+        cells += 2 * program.tree.branches * math.prod(program.tree.fans)
     return 2 * (queue_cells(program, slots) * entry_bytes(program) + 8 * cells)
 
 
 def _table_cells(program: Program) -> int:
     tree = program.tree
-    return 0 if tree is None else 2 * len(tree.species) + tree.branches * math.prod(tree.fans[:-1])
+    if tree is None:
+        return 0
+    bundles = tree.branches * math.prod(tree.fans[:-1])
+    laws = 2 * bundles * tree.fans[-1] if tree.laws else 0
+    return 2 * len(tree.species) + bundles + laws + 4 * len(program.completions)
 
 
 def _cpu_lanes(chunk_size: int) -> int:

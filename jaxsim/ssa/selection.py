@@ -71,6 +71,27 @@ def largest_total(dtype: DTypeLike) -> float:
 
 def select(propensities: Iterable[jax.Array], total: jax.Array, uniforms: Uniforms) -> jax.Array:
     """The first channel whose running sum reaches the threshold, or one past the last."""
+    remainder, excess = _threshold(total, uniforms)
+    channel = jnp.zeros((), jnp.int32)
+    for passed, propensity in enumerate(propensities, 1):
+        remainder = remainder - propensity
+        channel = jnp.where(remainder > excess, passed, channel)
+    return channel
+
+
+def select_row(propensities: jax.Array, total: jax.Array, uniforms: Uniforms) -> jax.Array:
+    """`select` among the rows of an array, as a loop."""
+    remainder, excess = _threshold(total, uniforms)
+
+    def take(loop: tuple[jax.Array, jax.Array], row: jax.Array) -> tuple[tuple, None]:
+        remainder = loop[0] - row
+        return (remainder, loop[1] + (remainder > excess)), None
+
+    return jax.lax.scan(take, (remainder, jnp.zeros(total.shape, jnp.int32)), propensities)[0][1]
+
+
+def _threshold(total: jax.Array, uniforms: Uniforms) -> tuple[jax.Array, jax.Array]:
+    """u a0, as a coarse part less a fine one."""
     if total.dtype == jnp.float32:
         leading = jax.lax.bitcast_convert_type(total, jnp.int32) & np.int32(-(1 << COARSE_BITS))
         leading = jax.lax.bitcast_convert_type(leading, jnp.float32)
@@ -82,11 +103,7 @@ def select(propensities: Iterable[jax.Array], total: jax.Array, uniforms: Unifor
         excess = excess - unfused(uniforms.fine * total)
     else:
         remainder, excess = unfused(uniforms.coarse * total), jnp.zeros_like(total)
-    channel = jnp.zeros((), jnp.int32)
-    for passed, propensity in enumerate(propensities, 1):
-        remainder = remainder - propensity
-        channel = jnp.where(remainder > excess, passed, channel)
-    return channel
+    return remainder, excess
 
 
 def unfused(product: jax.Array) -> jax.Array:

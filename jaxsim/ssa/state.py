@@ -17,9 +17,17 @@ from jaxsim.model.draws import DRAWS
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array
-from jaxsim.network.program import Numbers, Program
+from jaxsim.network.program import (
+    LEAST_OF_FORM,
+    SUM_OF_FORM,
+    Numbers,
+    Program,
+    TableQueues,
+    timed_name,
+)
 from jaxsim.network.propensities import GUARDS, call_propensity
 from jaxsim.results.names import NEVER
+from jaxsim.ssa.forms import value_of
 from jaxsim.ssa.selection import unfused
 
 # What a step did, where it was not the reaction of that index or, counting on from the reactions,
@@ -57,7 +65,7 @@ class ReplicateState(NamedTuple):
     cancelling: jax.Array | None  # the queue that has still to lose an entry, or -1
     window: jax.Array | None  # how far ahead propensities that read the time are bounded
     table_counts: "TableCounts | None"
-    fault: jax.Array | None = None  # the `Status` of a delay or a burst that was not valid
+    fault: jax.Array | None = None  # the `Status` of a failure that the counts do not show
     leaping: "Leaping | None" = None
 
 
@@ -65,8 +73,8 @@ class TableCounts(NamedTuple):
     """The counts of a network that is run as a table. Within a block, lanes are its last axis."""
 
     counts: jax.Array  # of every species, and then a 1
-    signs: jax.Array  # negative once the table has made a count so
-    leaf: jax.Array  # the last that fired
+    action: jax.Array  # the last reaction or completion, in the model's order
+    queues: TableQueues | None
 
 
 class Entry(NamedTuple):
@@ -162,7 +170,8 @@ def start(
     time = jnp.zeros((), program.dtype)
     pending = counts[len(program.species) :]
     entry = blank_entry(program, ())
-    lengths = [sum((pending[index] for index in members), zero) for members in program.queues]
+    unrolled = () if program.tree else program.queues
+    lengths = [sum((pending[index] for index in members), zero) for members in unrolled]
     lengths = list(resumed and resumed.lengths or lengths)
     state = ReplicateState(
         counts=counts,
@@ -174,14 +183,16 @@ def start(
         last_reaction=nothing,
         event_state=None,
         queues=tuple(Queue(zero, length, length, entry) for length in lengths),
-        cancelling=nothing if program.cancels else None,
+        cancelling=nothing if program.cancels and unrolled else None,
         window=time + _FIRST_WINDOW if program.timed else None,
         table_counts=None,
-        fault=zero if program.at_initiation else None,
+        fault=zero if program.can_fault else None,
     )
     if numbers.table_counts is not None:
-        table_counts = numbers.table_counts.joined()
-        state = state._replace(table_counts=TableCounts(table_counts, table_counts.min(), zero))
+        queues = numbers.table_queues
+        queues = queues and queues._replace(latest=clock.never(state.clock))
+        table_counts = TableCounts(numbers.table_counts.joined(), nothing, queues)
+        state = state._replace(table_counts=table_counts)
     # Read here, since a completion that is pending for `t0` can turn a trigger true.
     read = Evaluator(program, numbers, state)
     truths = [(read(event.condition) != 0) & (not event.fires_at_start) for event in program.events]
@@ -245,12 +256,21 @@ class Evaluator:
             return self.draw(node, [*map(self, node.operands)])
         if node.operator in GUARDS:
             return GUARDS[node.operator](*map(self, node.operands))
+        if node.operator in (SUM_OF_FORM, LEAST_OF_FORM):
+            return self._of_form(node)
         params = {name: self.values[name] for name in self.program.parameters}
         counts, tree = self.counts, self.program.tree
         if tree is not None:
             # The function's result was found not to depend on the others.
             counts = dict.fromkeys(tree.species, jnp.zeros((), self.program.dtype)) | counts
         return call_propensity(node.value, self.time, counts, params)
+
+    def _of_form(self, node: Expression) -> jax.Array:
+        assert self.program.tree is not None
+        form = self.program.tree.timed[node.value]
+        leaves = {each: self.values[timed_name(node.value, each)] for each in form.leaves}
+        laws = value_of(form.formula, leaves, self.program.dtype, self.time)
+        return jnp.maximum(laws, 0).sum() if node.operator == SUM_OF_FORM else laws.min()
 
     def flip_time(self, reached: Expression) -> Clock:
         """When a `reached` node turns true, unless the state changes first."""

@@ -162,7 +162,7 @@ class Interruptions:
             ended = has_stopped(program, state) & state_is_sound(program, state)
             action = jnp.where(ended, AT_HORIZON, action)
         action = jnp.where(within_limits(program, numbers, state), action, FAILED)
-        if program.completions:
+        if state.queues:
             action = jnp.where(delays.must_pause(state), PAUSED, action)
         return jnp.where(state.action <= AT_HORIZON, state.action, action)
 
@@ -211,7 +211,7 @@ def carry_out(
     for index, law in enumerate(program.laws):
         if law.repeated:
             add(action == index, law.repeated, drawn.size - 1)
-    for index, completion in enumerate(program.completions):
+    for index, completion in enumerate(() if program.tree else program.completions):
         at_once = (action == completion.law) & (drawn.delays[completion.queue].high == 0)
         happened = at_once | (action == len(program.laws) + index)
         add(happened, completion.change)
@@ -221,7 +221,9 @@ def carry_out(
             size = jnp.where(at_once, drawn.size, waiting)
             add(happened, completion.repeated, size - 1)
     moved = action > AT_HORIZON
-    return delays.update_queues(program, state, action, drawn.delays, drawn.size)._replace(
+    if state.queues:
+        state = delays.update_queues(program, state, action, drawn.delays, drawn.size)
+    return state._replace(
         fault=drawn.fault,
         counts=tuple(counts),
         steps=state.steps + moved,

@@ -1,4 +1,4 @@
-"""The step of a large network, whose reactions are rows of a table and not compiled one by one.
+"""The choice of a reaction in a large network, whose reactions are rows of a table.
 
 The direct method sees each branch of the table as one reaction. Once it has chosen a branch,
 further uniforms descend from there to a single reaction. `network.table` builds the tree.
@@ -12,33 +12,33 @@ The `declared_` functions give counts and reactions in the model's own order, fo
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxsim.backend.hints import Stage
+from jaxsim.backend.hints import Stage, inline
 from jaxsim.model.values import Array
-from jaxsim.network.program import MostlyShared, Numbers, Program, Table, branch_name
+from jaxsim.network.program import (
+    Form,
+    MostlyShared,
+    Numbers,
+    Program,
+    Table,
+    branch_name,
+    timed_name,
+)
+from jaxsim.ssa.forms import extended, leaves_of, own, rows, value_of
 from jaxsim.ssa.selection import Uniforms, select, unfused
-from jaxsim.ssa.state import NOTHING, Evaluator, ReplicateState, TableCounts
+from jaxsim.ssa.state import Evaluator, ReplicateState, TableCounts
+
+_Choice = tuple[jax.Array, jax.Array]  # a propensity, and a member of a form
 
 
 class Sums(NamedTuple):
-    counts: jax.Array  # as floats
+    amounts: jax.Array
     levels: list[jax.Array]  # from the branches down to the bundles
-
-
-def _rows(array: Array, index: Array) -> jax.Array:
-    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _own(array: jax.Array, index: jax.Array) -> jax.Array:
-    """Each lane's entries of its own column, or of the only column."""
-    columns = array.shape[1]
-    lane = jax.lax.broadcasted_iota(jnp.int32, index.shape, index.ndim - 1) if columns > 1 else 0
-    return _rows(array.ravel(), index * columns + lane)
 
 
 def _total(parts: Iterable[jax.Array]) -> jax.Array:
@@ -48,50 +48,87 @@ def _total(parts: Iterable[jax.Array]) -> jax.Array:
 
 def _hubs(table: Table, counts: jax.Array) -> list[jax.Array]:
     pairs = zip(table.hub, table.less, strict=True)
-    return [_rows(counts, row) - less[:, None].astype(counts.dtype) for row, less in pairs]
+    return [rows(counts, row) - less[:, None].astype(counts.dtype) for row, less in pairs]
 
 
 class LeafRates(NamedTuple):
-    """One column with a row for each leaf, or a column for each lane and each leaf's `row`."""
+    """Rates with a row for each leaf, or else with the `row` of each leaf."""
 
     values: jax.Array
     row: Array | None
+    constants: jax.Array  # all of the table's, in one column or in a column for each lane
 
     def rows(self, leaves: jax.Array) -> jax.Array:
-        return leaves if self.row is None else _rows(self.row, leaves)
+        return leaves if self.row is None else rows(self.row, leaves)
 
 
-def read_rates(table: Table, rates: MostlyShared) -> LeafRates:
-    """The table's rates, laid out for a block. A negative one is NaN, which fails the replicate."""
-    values = rates.joined()
-    values = jnp.where(values < 0, jnp.nan, values)
-    return (
-        LeafRates(values.T, table.rate)
-        if values.ndim > 1
-        else LeafRates(values[table.rate, None], None)
-    )
+def columns(vector: MostlyShared) -> jax.Array:
+    """A vector as one column, or as a column for each lane."""
+    return jnp.atleast_2d(vector.joined()).T
+
+
+def _unless_negative(values: jax.Array) -> jax.Array:
+    """A negative rate or law is NaN, which fails the replicate."""
+    return jnp.where(values < 0, jnp.nan, values)
+
+
+def read_rates(table: Table, rates: MostlyShared, on_cpu: bool) -> LeafRates:
+    """The table's rates, laid out for a block. A thread would need its own copy of each leaf's."""
+    constants = columns(rates)
+    values = _unless_negative(constants)
+    if rates.own.ndim > 1 or not on_cpu:
+        return LeafRates(values, table.rate, constants)
+    return LeafRates(rows(values, table.rate), None, constants)
+
+
+def _amounts(
+    program: Program,
+    table: Table,
+    constants: jax.Array,
+    counts: jax.Array,
+    variables: Sequence[jax.Array],
+    stage: Stage,
+    check: Callable[[jax.Array], jax.Array],
+) -> jax.Array:
+    """The counts and the variables, and then the value of each law that is not a product."""
+    tree = program.tree
+    assert tree is not None
+    # Flat, since LLVM would unroll so short a loop over lanes, and then not vectorise it.
+    flat = counts.ravel()
+    amounts = stage(lambda: flat.astype(program.dtype)).reshape(counts.shape)
+    if variables and (tree.laws or tree.timed or tree.delays or tree.bursts):
+        amounts = stage(lambda: jnp.concatenate([amounts, jnp.stack(variables)]))
+    amounts = extended(amounts, constants, tree.parts, table.parts, stage)
+    return extended(amounts, constants, tree.laws, table.laws, stage, check)
 
 
 def add_up(
-    program: Program, table: Table, rates: LeafRates, table_counts: TableCounts, stage: Stage
+    program: Program,
+    table: Table,
+    rates: LeafRates,
+    table_counts: TableCounts,
+    variables: Sequence[jax.Array],
+    stage: Stage,
 ) -> Sums:
     """The propensity of every bundle, and their sums at each level up to the branches."""
     assert program.tree is not None
     *fans, size = program.tree.fans
-    counts = stage(lambda: table_counts.counts.astype(program.dtype))
+    amounts = _amounts(
+        program, table, rates.constants, table_counts.counts, variables, stage, _unless_negative
+    )
 
     def bundles() -> jax.Array:
         members = []
         for place in range(size):
             leaves = jnp.arange(place, len(table.member), size, dtype=jnp.int32)
-            rate = _rows(rates.values, rates.rows(leaves))
-            members.append(unfused(rate * _rows(counts, _rows(table.member, leaves))))
-        return unfused(math.prod(_hubs(table, counts), start=_total(members)))
+            rate = rows(rates.values, rates.rows(leaves))
+            members.append(unfused(rate * rows(amounts, rows(table.member, leaves))))
+        return unfused(math.prod(_hubs(table, amounts), start=_total(members)))
 
     levels = [stage(bundles)]
     for fan in reversed(fans):
         levels.insert(0, stage(functools.partial(_parents, levels[0], fan)))
-    return Sums(counts, levels)
+    return Sums(amounts, levels)
 
 
 def _parents(children: jax.Array, fan: int) -> jax.Array:
@@ -101,7 +138,39 @@ def _parents(children: jax.Array, fan: int) -> jax.Array:
 def with_branches(numbers: Numbers, branches: Iterable[Any], step_limit: Any) -> Numbers:
     """The numbers with the branches' sums among the constants, where their laws read them."""
     sums = {branch_name(index): branch for index, branch in enumerate(branches)}
-    return numbers._replace(constants=numbers.constants | sums, step_limit=step_limit)
+    return with_constants(numbers, sums)._replace(step_limit=step_limit)
+
+
+def with_constants(numbers: Numbers, constants: Mapping[str, Any]) -> Numbers:
+    """The numbers with these too among the constants."""
+    return numbers._replace(constants={**numbers.constants, **constants})
+
+
+def timed_leaves(
+    program: Program, table: Table, amounts: jax.Array, constants: jax.Array
+) -> dict[str, jax.Array]:
+    """What the laws of the timed forms read, each as `(members, lanes)`."""
+    assert program.tree is not None
+    return {
+        timed_name(number, name): jnp.broadcast_to(values, (len(values), amounts.shape[1]))
+        for number, each in enumerate(zip(program.tree.timed, table.timed, strict=True))
+        for name, values in leaves_of(*each, amounts, constants).items()
+    }
+
+
+def timed_reaction(
+    form: Form, number: int, leaves: Mapping[str, jax.Array], time: jax.Array, uniforms: Uniforms
+) -> jax.Array:
+    """The member of a timed form that each lane fires at `time`. This is in double precision."""
+    values = {name: leaves[timed_name(number, name)] for name in form.leaves}
+    laws = value_of(form.formula, values, time.dtype, time[None])
+
+    def passing(loop: _Choice, row: _Choice) -> tuple[_Choice, None]:
+        (left, chosen), (law, member) = loop, row
+        return (left - law, jnp.where((left > 0) & (law > 0), member, chosen)), None
+
+    first = unfused(uniforms.coarse * laws.sum(0)), jnp.zeros(len(time), jnp.int32)
+    return jax.lax.scan(passing, first, (laws, jnp.arange(len(laws), dtype=jnp.int32)))[0][1]
 
 
 def descend(
@@ -113,7 +182,7 @@ def descend(
     uniforms: Sequence[Uniforms],
     stage: Stage,
 ) -> jax.Array:
-    """The leaf that each lane fires, or -1. Each level has uniforms of its own."""
+    """Each lane's action in the model's order, or -1. Each level has uniforms of its own."""
     assert program.tree is not None
     node = jnp.where(is_branch(program, action), action - program.first_branch, -1)
     for fan, level, draw in zip(program.tree.fans, [*sums.levels[1:], None], uniforms, strict=True):
@@ -121,12 +190,20 @@ def descend(
 
         def sizes(level: jax.Array | None = level, children: jax.Array = children) -> jax.Array:
             if level is not None:
-                return _own(level, children)
-            rate = _own(rates.values, rates.rows(children))
-            return unfused(rate * _own(sums.counts, _rows(table.member, children)))
+                return own(level, children)
+            rate = own(rates.values, rates.rows(children))
+            return unfused(rate * own(sums.amounts, rows(table.member, children)))
 
         node = stage(functools.partial(_child, node, list(stage(sizes)), draw))
-    return node
+
+    def declared() -> jax.Array:
+        laws = len(program.laws)
+        reaction = rows(table.unrolled, jnp.clip(action, 0, laws - 1))
+        reaction = jnp.where(node >= 0, rows(table.channel, jnp.maximum(node, 0)), reaction)
+        completion = action - laws + len(table.law)
+        return jnp.where(action < 0, -1, jnp.where(action < laws, reaction, completion))
+
+    return stage(declared)
 
 
 def _child(node: jax.Array, sizes: Sequence[jax.Array], uniforms: Uniforms) -> jax.Array:
@@ -138,62 +215,12 @@ def is_branch(program: Program, action: jax.Array) -> jax.Array:
     return (action >= program.first_branch) & (action < len(program.laws))
 
 
-def fire(
-    program: Program,
-    table: Table,
-    state: ReplicateState,
-    table_counts: TableCounts,
-    leaf: jax.Array,
-    stage: Stage,
-) -> tuple[ReplicateState, TableCounts]:
-    """Apply the step's changes and the leaf's to the table's counts, and update the state's."""
-    assert program.tree is not None
-    counts, named = table_counts.counts, program.tree.named
-    for row, count in zip(named, state.counts, strict=False):
-        counts = jax.lax.dynamic_update_slice_in_dim(counts, count[None, :], row, 0)
-    fired = leaf >= 0
-    places = jnp.arange(len(table.gain), dtype=jnp.int32)[:, None] * table.gain.shape[1]
-    places += jnp.maximum(leaf, 0)[None, :]
-    changed = stage(lambda: _rows(table.changed.ravel(), places))
-    gains = stage(lambda: jnp.where(fired[None, :], _rows(table.gain.ravel(), places), 0))
-
-    def updated(counts: jax.Array = counts) -> jax.Array:
-        # Comparisons, since a scatter can be neither vectorised nor part of one kernel.
-        rows = jax.lax.broadcasted_iota(jnp.int32, counts.shape, 0)
-        for row, gain in zip(changed, gains, strict=True):
-            counts += jnp.where(rows == row[None, :], gain[None, :], 0)
-        return counts
-
-    counts = stage(updated)
-    signs = functools.reduce(operator.or_, (_own(counts, row) for row in changed))
-    # A draw past the last child is a thinned proposal, which the branch's sum allows for.
-    missed = is_branch(program, state.action) & (leaf < 0)
-    state = state._replace(
-        counts=(*(counts[row] for row in named), *state.counts[len(named) :]),
-        reactions=state.reactions - missed,
-        action=jnp.where(missed, NOTHING, state.action),
-    )
-    return state, TableCounts(
-        counts,
-        jnp.where(fired, signs, table_counts.signs),
-        jnp.where(fired, leaf, table_counts.leaf),
-    )
-
-
-def leaf_products(program: Program, table: Table, rates: jax.Array, counts: jax.Array) -> jax.Array:
-    """Every leaf's rate times its counts, for one replicate."""
-    assert program.tree is not None
-    column = counts.astype(program.dtype)[:, None]
-    hubs = [jnp.repeat(hub[:, 0], program.tree.fans[-1]) for hub in _hubs(table, column)]
-    return jnp.abs(math.prod(hubs, start=rates[table.rate] * column[table.member, 0]))
-
-
 def declared_counts(program: Program, state: ReplicateState) -> jax.Array:
     """Every species' count and then the pending counts, on a last axis."""
     if state.table_counts is None:
         return jnp.stack(state.counts, -1)
-    pending = [count[..., None] for count in state.counts[len(program.species) :]]
-    return jnp.concatenate([state.table_counts.counts[..., :-1], *pending], -1)
+    counts, _, queues = state.table_counts
+    return jnp.concatenate([counts[..., :-1], *(queues[:1] if queues else ())], -1)
 
 
 def declared_species(program: Program, index: jax.Array | int) -> jax.Array | int:
@@ -201,17 +228,11 @@ def declared_species(program: Program, index: jax.Array | int) -> jax.Array | in
     return index if program.tree is None else jnp.array((*program.tree.named, -1), jnp.int32)[index]
 
 
-def declared_action(
-    program: Program, numbers: Numbers, state: ReplicateState, taken: jax.Array
-) -> jax.Array:
+def declared_action(state: ReplicateState, taken: jax.Array) -> jax.Array:
     """`taken` with reactions counted in the model's order. It must be the latest step's."""
-    if numbers.table is None or state.table_counts is None:
+    if state.table_counts is None:
         return taken
-    law, leaf = jnp.asarray(numbers.table.law), jnp.asarray(numbers.table.channel)
-    other = jnp.where(law == taken, jnp.arange(len(law), dtype=jnp.int32), 0).max()
-    reaction = jnp.where(is_branch(program, taken), leaf[state.table_counts.leaf], other)
-    completion = taken - len(program.laws) + len(law)
-    return jnp.where(taken < 0, taken, jnp.where(taken < len(program.laws), reaction, completion))
+    return jnp.where(taken < 0, taken, state.table_counts.action)
 
 
 def by_reaction(
@@ -224,12 +245,22 @@ def by_reaction(
     table = numbers.table
     if table is None or state.table_counts is None or program.tree is None or numbers.rates is None:
         return jnp.stack(by_law(numbers))
-    ones = [jnp.ones((), program.dtype)] * program.tree.branches
-    values = jnp.stack(by_law(with_branches(numbers, ones, numbers.step_limit)))[table.law]
-    values = jnp.where(table.leaf < 0, values, values / program.tree.surplus(program.dtype))
-    rates = numbers.rates.joined()
-    rate = rates[table.rate][table.leaf]
-    product = leaf_products(program, table, rates, state.table_counts.counts)[table.leaf]
+    tree, rates = program.tree, numbers.rates.joined()
+    counts, variables = state.table_counts.counts[:, None], [x[None] for x in state.variables]
+    column = _amounts(program, table, rates[:, None], counts, variables, inline, lambda x: x)
+    leaves = jax.tree.map(jnp.ravel, timed_leaves(program, table, column, rates[:, None]))
+    ones = [jnp.ones((), program.dtype)] * tree.branches
+    given = with_constants(with_branches(numbers, ones, numbers.step_limit), leaves)
+    values = jnp.stack(by_law(given))[table.law]
+    values = jnp.where(table.leaf < 0, values, values / tree.surplus(program.dtype))
+    for number, (form, channels) in enumerate(zip(tree.timed, table.timed_channels, strict=True)):
+        law = program.first_branch - len(tree.timed) + number
+        members = {x: leaves[x][:, None] for x in (timed_name(number, x) for x in form.leaves)}
+        alone = jax.vmap(lambda one, law=law: by_law(with_constants(given, one))[law])
+        values = values.at[channels].set(alone(members))
+    hubs = [jnp.repeat(hub[:, 0], tree.fans[-1]) for hub in _hubs(table, column)]
+    product = jnp.abs(math.prod(hubs, start=rates[table.rate])) * column[table.member, 0]
+    rate, product = rates[table.rate][table.leaf], product[table.leaf]
     # A negative rate is a fault even with nothing to act on, so it is shown either way.
     signed = jnp.where(rate < 0, jnp.where(product > 0, -product, rate), values * product)
     return jnp.where(table.leaf < 0, values, signed)

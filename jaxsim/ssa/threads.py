@@ -10,7 +10,9 @@ from jax import lax
 
 from jaxsim.backend.compilers import Compiler
 from jaxsim.backend.division import with_exact_division
+from jaxsim.backend.kernels import FOR_A_THREAD
 from jaxsim.backend.llvm import vector_lanes
+from jaxsim.backend.writer import Unrolling
 from jaxsim.ensemble.chunks import Chunk
 from jaxsim.ensemble.clock import Clock
 from jaxsim.ensemble.keys import Words
@@ -23,6 +25,8 @@ from jaxsim.ssa.state import AT_HORIZON, NOTHING
 _STEPS_OF_A_BLOCK = 64  # the unit of a budget
 _STEPS_UNDER_JIT = 2**13
 _MOST_FOR_TWO_VECTORS = 20  # reactions
+# The rows of a table are loops, or they would not leave a step enough registers.
+_FOR_A_TABLE = FOR_A_THREAD._replace(longest=8)
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class NetworkThreads(ThreadJob[TileCarry, Words]):
     chunk_size: int
     slots: int = 0
     keeps_state: bool = False
+
+    @property
+    def unrolling(self) -> Unrolling:  # type: ignore[override]
+        return _FOR_A_TABLE if self.program.tree else FOR_A_THREAD
 
     @property
     def tile(self) -> Tile:

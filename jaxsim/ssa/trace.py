@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,7 +26,7 @@ from jaxsim.model.definition import Definition
 from jaxsim.model.errors import Argument, Message, ModelError
 from jaxsim.model.values import Array
 from jaxsim.network.planning import Plan
-from jaxsim.network.program import Program
+from jaxsim.network.program import Numbers, Program
 from jaxsim.network.request import Request
 from jaxsim.results.status import Status
 from jaxsim.ssa import delays, table
@@ -34,12 +34,14 @@ from jaxsim.ssa.blocks import repeating
 from jaxsim.ssa.continuing import plan_of
 from jaxsim.ssa.delays import cancelled_rank
 from jaxsim.ssa.failures import Ending, describe_fault, event_label
+from jaxsim.ssa.heaps import Heaps
 from jaxsim.ssa.inputs import first_slots, most_slots, whole_ensemble
 from jaxsim.ssa.loop import Tile, TileCarry
 from jaxsim.ssa.selection import Uniforms, cancellation_word, random_words, uniforms_from
 from jaxsim.ssa.simulation import make_job, with_kernel_if_possible
 from jaxsim.ssa.state import AT_HORIZON, EVENTS, NOTHING, ReplicateState
 from jaxsim.ssa.step import step
+from jaxsim.ssa.table_queues import cancelled_by, first_due
 from jaxsim.ssa.threads import NetworkThreads
 
 if TYPE_CHECKING:
@@ -109,29 +111,31 @@ class _TracedJob:
         own, axes = chunk.take(after.lanes.row)
         keys = chunk.keys(after.lanes.row)
         read = jax.vmap(functools.partial(table.declared_propensities, program), (axes.numbers, 0))
-        taken = jax.vmap(functools.partial(table.declared_action, program), (axes.numbers, 0, 0))
+        action = table.declared_action(state, state.action)
         draws = random_words(keys, before.steps, program.dtype)
         due = upcoming = clock.never(state.clock)
         u_cancel = jnp.full(1, jnp.nan, program.dtype)
-        if after.store is not None:
+        if state.table_counts and (queues := state.table_counts.queues) and queues.latest:
+            assert isinstance(after.store, Heaps)
+            queues = jax.tree.map(jnp.transpose, queues)
+            due, upcoming = queues.latest, first_due(program, queues, after.store, inline).due
+        elif after.store is not None:
             upcoming = delays.next_completion(program, after.store.fronts(state, inline)).time
         for old, new in zip(before.queues, state.queues, strict=True):
             due = choose(new.tail != old.tail, new.latest.due, due)
-        for index, law in enumerate(program.laws):
-            if law.cancels is not None:
-                length = before.queues[law.cancels].tail - before.queues[law.cancels].head
-                rank = cancelled_rank(cancellation_word(keys, before.steps), length)
-                if program.heaps and earlier.store is not None:
-                    rank = _rank_in_time(earlier.store.contents().due, law.cancels, rank, length)
-                chosen = (rank.astype(program.dtype) + 0.5) / length.astype(program.dtype)
-                u_cancel = jnp.where(state.action == index, chosen, u_cancel)
+        for cancels, queue, length in _cancellations(program, own.numbers, before, action):
+            rank = cancelled_rank(cancellation_word(keys, before.steps), length)
+            if program.heaps and earlier.store is not None:
+                rank = _rank_in_time(earlier.store.contents().due, queue, rank, length)
+            chosen = (rank.astype(program.dtype) + 0.5) / length.astype(program.dtype)
+            u_cancel = jnp.where(cancels, chosen, u_cancel)
         uniforms = uniforms_from(draws, len(program.laws))
         if program.tree is not None:
             # A table chooses with several uniforms, so no one of them names the reaction.
             uniforms = uniforms._replace(coarse=uniforms.coarse * jnp.nan)
         return Log(
             state._replace(table_counts=None),
-            taken(own.numbers, state, state.action),
+            action,
             table.declared_counts(program, state)
             if program.columns
             else jnp.zeros((1, 0), jnp.int32),
@@ -143,7 +147,23 @@ class _TracedJob:
         )
 
 
-def _rank_in_time(due: Clock, queue: int, place: jax.Array, length: jax.Array) -> jax.Array:
+def _cancellations(
+    program: Program, numbers: Numbers, before: ReplicateState, action: jax.Array
+) -> Iterator[tuple[jax.Array, jax.Array | int, jax.Array]]:
+    """For each way in which a step can cancel: whether it did, the queue, and its length."""
+    if program.cancels and numbers.table and numbers.table.effects.delays and before.table_counts:
+        queues = jax.tree.map(jnp.transpose, before.table_counts.queues)
+        which, queue, length = cancelled_by(numbers.table.effects.delays, queues, action)
+        yield which >= 0, queue[0], length
+    for index, law in enumerate(program.laws):
+        if law.cancels is not None:
+            waiting = before.queues[law.cancels]
+            yield action == index, law.cancels, waiting.tail - waiting.head
+
+
+def _rank_in_time(
+    due: Clock, queue: jax.Array | int, place: jax.Array, length: jax.Array
+) -> jax.Array:
     """How many entries of a heap are due before the one in this place."""
     due = Clock(*(part[0, queue] for part in due))
     sooner = clock.between(due, Clock(*(part[place[0]] for part in due))) > 0

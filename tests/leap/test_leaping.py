@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import jaxsim as js
 from jaxsim.cli.main import app
 from jaxsim.leap import advice, firings, size
+from jaxsim.network.table import plan_for
 
 KEY, SIZE, R = jax.random.key(8), 4096, js.Reaction
 LINEAR = js.Network(
@@ -234,3 +235,23 @@ def test_validation_rejects_a_leap_that_inflates_the_variance(monkeypatch):
     changed = {"precision": "double"}  # so that it is compiled again
     monkeypatch.setattr(js.api, "simulate", lambda *x, **given: simulate(*x, **given | changed))
     assert CliRunner().invoke(app, command).exit_code == 1
+
+
+@pytest.mark.slow
+def test_a_table_leaps_beside_its_critical_reactions_and_events():
+    """Each X is born and dies by the thousand, and each Y rarely, by laws that a table groups."""
+    species, reactions = {"reset": 0}, []
+    for i in range(12):
+        species |= {f"X{i}": 0, f"Y{i}": 0}
+        for name, birth in (f"X{i}", 2000 + 100 * i), (f"Y{i}", 1 + i / 4):
+            reactions.append(R(f"-> {name}", propensity=f"{birth} * on"))
+            reactions.append(R(f"{name} ->", propensity=f"{name} / (1 + reset)"))
+    events = [js.Event("time >= 1", {"reset": 1, "on": 0})]
+    model = js.Network(species, reactions * 2, {"on": 1}, events=events)
+    assert plan_for(model._definition, "float32", "leap").table is not None
+    run = leap(model, [2], 2048, save_state=True)
+    assert steps(run) < run.events.mean() / 50
+    left = -np.expm1(-2) / np.e
+    for i in 0, 11:
+        assert_close(run[f"X{i}"][:, 0], *[(2000 + 100 * i) * left] * 2)
+        assert_poisson(run[f"Y{i}"][:, 0], (1 + i / 4) * left)

@@ -1,4 +1,4 @@
-"""The table-driven algorithm, on networks that are large enough to have it chosen."""
+"""The table-driven algorithm, with its forms of law and its queues."""
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +8,11 @@ from scipy.linalg import expm
 from statistical import assert_mean, assert_moments, assert_poisson
 
 import jaxsim as js
+from jaxsim.backend import jaxprs
 from jaxsim.network.table import plan_for
 from jaxsim.ssa import loop, simulation
 
-KEY = jax.random.key(7)
+KEY, R = jax.random.key(7), js.Reaction
 TIMES = np.linspace(0, 1, 3)
 
 
@@ -27,29 +28,54 @@ def conversions(species, reactions):
     return js.Network({f"S{i}": 60 * (i == 0) for i in range(species)}, channels), generator
 
 
-def mixed(size=12):
-    """Binding of every pair, among general laws, a delay, a cancellation and events."""
-    species = {f"A{i}": 4 + i for i in range(size)} | {"C": 0, "D": 0, "E": 3}
-    reactions = [js.Reaction("-> D", propensity="20 / (1 + (C / 9)^2)", delay=0.2, name="late")]
-    for i in range(size):
-        reactions += [
-            js.Reaction(f"A{i} + A{j} -> C", rate=f"bind * {1 + (i + j) % 3}") for j in range(i + 1)
-        ]
-        reactions += [js.Reaction(f"C -> 2 A{i}", rate="release")]
-    reactions += [
-        js.Reaction("3 A1 + D -> E", rate=0.01),
-        js.Reaction("E -> A0", propensity=lambda t, x, p: jnp.sqrt(x["E"] * x["A5"])),
-        js.Reaction("D ->", rate=0.5),
+def mixed():
+    """Two or more of each thing that a table holds, beside those that it leaves unrolled."""
+    species = {f"A{i}": 4 + i for i in range(4)} | {"C": 0, "D": 0, "E": 3, "W": 0}
+    reactions = [
+        R("-> D", propensity="20 / (1 + (C / 9)^2)", delay=0.2, name="late"),
+        R("-> E", propensity="9 / (1 + (A0 / 5)^2)", delay=0.2, burst="geometric(1)"),
+        R("A3 -> A3 + D", rate=0.5, delay="gamma(3, 0.1)", hold=True, name="held"),
+        R("A2 -> A2 + E", rate=0.3, delay="gamma(2, 0.02 * A2)", hold=False),
+        R("-> W", rate=8, delay="lag", then="W -> C", name="wait"),
+        R("W ->", rate=2, cancels="wait"),
+        R("C -> D", rate=0.4, delay=0, name="at once"),
+        R("-> A1", rate=2, burst="geometric(2)"),
+        R("D -> A0", propensity="4 * release * D / (3 + D)"),
+        R("E -> A1", propensity="9 * release * E / (2 + E)"),
+        R("D -> C", propensity="D * (1 + sin(9 * time))"),
+        R("E -> C", propensity="E * (1 + sin(4 * time)) / 2"),
+        R("3 A1 + D -> E", rate=0.01),
+        R("E -> A0", propensity=lambda t, x, p: jnp.sqrt(x["E"] * x["A3"]), delay=0.1),
     ]
-    events = [js.Event("time >= 0.4", {"release": 0.5}), js.Event("C > 14", {"A2": "A2 + 5"})]
-    return js.Network(species, reactions, {"bind": 0.005, "release": 0.1}, events=events)
+    for i in range(3):
+        reactions += [R(f"A{i} + A{j} -> C", rate=f"bind * {1 + i + j}") for j in range(i + 1)]
+    events = [js.Event("time >= 0.4", {"release": 0.5}), js.Event("C > 7", {"A2": "A2 + 5"})]
+    params = {"bind": 0.01, "release": 0.1, "lag": 0.3}
+    return js.Network(species, reactions, params, events=events)
 
 
 MIXED = mixed()
+SIZE, OPTIONS = 20_000, {"algorithm": "table", "doses": [js.Dose(0.6, "D", 4)], "capacity": 31}
+LAGS = np.linspace(0.1, 0.4, SIZE)
+
+
+def run_mixed(times=TIMES, key=KEY, **options):
+    given = OPTIONS | {"params": {"lag": LAGS}, "pending": {"late": [0.05, 0.15], "held": [0.7]}}
+    return js.simulate(MIXED, times, key=key, **given | options)
+
+
+def ring(size, *kinds):
+    """Molecules that go round, by reactions that take each kind of options in turn."""
+    reactions = [
+        R(f"X{i} -> X{(i + 1) % size}", **kinds[i % len(kinds)](f"X{i}", 1 + i / size))
+        for i in range(size)
+    ]
+    rules = {"total": " + ".join(f"X{i}" for i in range(30))}
+    return js.Network({f"X{i}": 5 for i in range(size)}, reactions, rules=rules)
 
 
 def counts(run):
-    return np.stack([run[name] for name in run.species], -1)
+    return np.stack([run[name] for name in run.names], -1)
 
 
 def tree_of(model):
@@ -68,54 +94,88 @@ def test_a_deep_tree_gives_the_exact_multinomial():
 
 @pytest.mark.slow
 def test_both_algorithms_give_one_distribution():
-    table, unrolled = (
-        counts(js.simulate(MIXED, TIMES, key=key, replicates=100_000, algorithm=algorithm))[:, -1]
-        for key, algorithm in zip(jax.random.split(KEY), ["table", "unrolled"], strict=True)
-    )
+    table, unrolled = run_mixed(), run_mixed(key=jax.random.key(8), algorithm="unrolled")
+    assert_mean(table.events - unrolled.events, 0)
+    table, unrolled = counts(table)[:, -1], counts(unrolled)[:, -1]
     assert_mean(table - unrolled, 0)
     assert_mean(table**2 - unrolled**2, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.xla
 def test_the_code_does_not_grow_with_the_network():
-    def lines(reactions):
-        model = conversions(reactions // 10, reactions)[0]
-        run = jax.jit(lambda key: js.simulate(model, TIMES, key=key, replicates=8).events)
-        return run.lower(KEY).as_text().count("\n")
+    kinds = [
+        lambda x, k: {"rate": k, "delay": k},
+        lambda x, k: {"propensity": f"{k} * {x} / (5 + {x} + total)"},
+        lambda x, k: {"propensity": f"{x} / (1 + ({x} / {k})^2.5)", "delay": f"gamma(3, {k})"},
+        lambda x, k: {"propensity": f"{x} * (1 + sin({k} + time))"},
+    ]
 
-    assert lines(3000) < 1.25 * lines(1000)
+    def equations(size):
+        model = ring(size, *kinds)
+        program = jax.make_jaxpr(lambda key: js.simulate(model, TIMES, key=key).events)(KEY)
+        return len(list(jaxprs.nested(program.eqns)))
+
+    assert equations(640) < 1.25 * equations(160)
 
 
 @pytest.mark.slow
 def test_a_trace_is_the_ensembles_path_in_the_models_terms():
-    run = js.simulate(MIXED, TIMES, key=KEY, replicates=9)
-    table = js.trace(MIXED, TIMES, key=KEY, replicate=8)
+    options = {"key": KEY, "algorithm": "table"}
+    run = js.simulate(MIXED, TIMES, replicates=9, **options)
+    table = js.trace(MIXED, TIMES, replicate=8, **options)
     assert table.u_select.isna().all()
-    assert list(table.iloc[-1][list(run.species)]) == list(counts(run)[8, -1])
-    assert table.kind.isin(["reaction", "initiation", "completion"]).sum() == run.events[8]
+    assert list(table.iloc[-1][list(run.species)]) == list(counts(run)[8, -1, : len(run.species)])
     channels = {channel.label: channel for channel in MIXED._definition.channels}
     gains = table[list(run.species)].diff()
-    for row in table.index[table.kind == "reaction"]:
-        assert gains.loc[row][gains.loc[row] != 0].to_dict() == channels[table.reaction[row]].change
+    for row in table.index[table.kind.isin(["reaction", "initiation", "completion"])]:
+        channel = channels[table.reaction[row]]
+        change = channel.completion if table.kind[row] == "completion" else channel.change
+        assert channel.burst or gains.loc[row][gains.loc[row] != 0].to_dict() == change
+    late = table[table.reaction == "late"]
+    started, completed = (late[late.kind == kind] for kind in ("initiation", "completion"))
+    np.testing.assert_allclose(started.due, started.time + 0.2)
+    np.testing.assert_allclose(completed.time, started.due[: len(completed)])
+    np.testing.assert_allclose(table.next_completion[completed.index - 1], completed.time)
+    assert (table.u_cancel.notna() == (table.reaction == "W ->")).all()
     start = {name: table[f"propensity.{name}"][0] for name in channels}
-    assert start["A3 + A3 -> C"] == pytest.approx(0.005 * 7 * 6 / 2, rel=1e-6)
-    assert start["A4 + A1 -> C"] == pytest.approx(0.015 * 8 * 5, rel=1e-6)
-    assert start["E -> A0"] == pytest.approx(np.sqrt(3 * 9), rel=1e-6)
+    assert start["A2 + A2 -> C"] == pytest.approx(0.05 * 6 * 5 / 2)
+    assert start["E -> A1"] == pytest.approx(0.9 * 3 / 5)
+    assert start["E -> C"] == pytest.approx(1.5)
+    assert start["E -> A0"] == pytest.approx(np.sqrt(3 * 7))
+
+
+@pytest.mark.slow
+def test_a_run_continues_as_if_unbroken():
+    reactions = [
+        R("-> X", rate=9, delay=0.3, burst="poisson(2)", name="made"),
+        R("-> Y", propensity="30 / (1 + X)", delay=0.3, name="shares its queue"),
+        R("-> W", rate=20, delay="uniform(0, 1)", then="W -> Y", name="wait"),
+        R("W ->", rate=2, cancels="wait"),
+    ]
+    model = js.Network({"X": 0, "Y": 0, "W": 2}, reactions)
+    options = {"key": KEY, "algorithm": "table", "save_state": True, "replicates": 64}
+    pending = {"wait": [0.9, 0.1], "shares its queue": [0.01]}
+    whole, first = (js.simulate(model, x, pending=pending, **options) for x in (TIMES, TIMES[:2]))
+    rest = js.simulate(model, TIMES[1:], state=first.state, **options)
+    np.testing.assert_array_equal(counts(rest), counts(whole)[:, 1:])
+    np.testing.assert_array_equal(whole.pending("wait"), whole["W"])
 
 
 @pytest.mark.slow
 def test_a_path_depends_on_the_key_and_the_replicate_alone(monkeypatch):
-    rates, starts = np.linspace(0.002, 0.01, 200), np.arange(200)
+    model = ring(
+        40,
+        lambda x, k: {"rate": k, "delay": k / 4},
+        lambda x, k: {"propensity": f"99 * {k} * {x} / (5 + {x} + total)"},
+    )
+    starts = np.arange(200) % 9
 
-    def paths(times=TIMES, bind=rates, start=starts, **options):
-        given = {"params": {"bind": bind}, "initial": {"A7": start}}
-        return js.simulate(MIXED, times, key=KEY, **given, **options)
+    def paths(times=TIMES, start=starts):
+        return js.simulate(model, times, key=KEY, initial={"X7": start})
 
     expected = counts(paths())
-    np.testing.assert_array_equal(counts(paths(bind=rates[0], start=0))[0], expected[0])
     np.testing.assert_array_equal(counts(paths(np.linspace(0, 1, 41)))[:, ::20], expected)
-    traced = jax.jit(lambda start: paths(start=start))(starts)
-    np.testing.assert_array_equal(counts(traced), expected)
+    np.testing.assert_array_equal(counts(jax.jit(lambda x: paths(start=x))(0))[0], expected[0])
     monkeypatch.setattr(
         simulation,
         "make_tile",
@@ -135,7 +195,7 @@ def test_a_factor_that_reactions_share_may_read_the_time():
 
 
 @pytest.mark.parametrize(
-    ("law", "tabled"),
+    ("law", "product"),
     [
         ("k * A * (A - 1) / 2", True),
         ("V * k * (A / V) * (B / V)", True),
@@ -146,21 +206,57 @@ def test_a_factor_that_reactions_share_may_read_the_time():
         ("k * A / (1 + B)", False),
     ],
 )
-def test_only_laws_that_cannot_be_negative_are_products(law, tabled):
+def test_only_laws_that_cannot_be_negative_are_products(law, product):
     reaction = js.Reaction("A -> B", propensity=law)
     model = js.Network({"A": 5, "B": 1}, [reaction], {"k": 1, "V": 2})
-    assert (tree_of(model) is not None) == tabled
+    assert bool(tree_of(model).laws) != product
 
 
-def test_a_failure_names_the_reaction_in_the_table():
-    filler = [js.Reaction(f"-> F{i}", rate=0.01) for i in range(70)]
-    faulty = js.Reaction("X ->", propensity="k", name="leak")
-    species = {f"F{i}": 0 for i in range(70)} | {"X": 3}
-    model = js.Network(species, [*filler[:40], faulty, *filler[40:]], {"k": 50})
-    with pytest.raises(js.SimulationError, match="'leak' would make the count of 'X' negative"):
-        js.simulate(model, TIMES, key=KEY)
-    with pytest.raises(js.SimulationError, match=r"of reaction 'leak' is negative \(-2\)"):
-        js.simulate(model, TIMES, key=KEY, params={"k": -2})
+def faulty():
+    """Each parameter, at zero, keeps one reaction from failing."""
+    reactions = [R(f"-> F{i}", propensity=f"0.1 / (1 + F{i})") for i in range(40)]
+    reactions[20:20] = [
+        R("X ->", propensity="leak", name="leak"),
+        R("-> F0", propensity="law / (1 + X)", name="law"),
+        R("-> F0", propensity="full * (1 - Y / 1e9)", name="full"),
+        R("-> F0", rate="late", delay=0.1, then="X ->", name="late"),
+        R("-> F0", propensity="undo", cancels="late", name="undo"),
+        R("-> F0", rate="back", delay="X - 9", name="back"),
+        R("-> F0", rate="half", burst="X / 2", name="half"),
+    ]
+    names = ["leak", "law", "full", "late", "undo", "back", "half"]
+    species = {f"F{i}": 0 for i in range(40)} | {"X": 3, "Y": 0}
+    return js.Network(species, reactions, dict.fromkeys(names, 0))
+
+
+FAULTY = faulty()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"params": {"leak": 50}}, "'leak' would make the count of 'X' negative"),
+        ({"params": {"leak": -2}}, r"of reaction 'leak' is negative \(-2\)"),
+        ({"params": {"law": -2}}, r"of reaction 'law' is negative \(-0.5\)"),
+        ({"initial": {"Y": 2**24}}, "needs the last digit of 'Y'"),
+        ({"params": {"late": 50}}, "completion of reaction 'late' would make the count of 'X'"),
+        ({"params": {"late": 9999}}, "'late' has more pending completions than"),
+        ({"params": {"undo": 50}}, "'undo' cancels a completion, but none is pending"),
+        ({"params": {"back": 50}}, "the delay of reaction 'back'"),
+        ({"params": {"half": 50}}, "the burst of reaction 'half'"),
+    ],
+)
+def test_a_failure_names_the_reaction_in_the_table(options, message):
+    with pytest.raises(js.SimulationError, match=message):
+        js.simulate(FAULTY, TIMES, key=KEY, capacity=64, **options)
+
+
+@pytest.mark.slow
+def test_a_failure_names_the_member_of_a_form_that_reads_the_time():
+    laws = {"first": "2 - time", "second": "0.5 - time", "third": "3 - time"}
+    model = js.Network({"X": 0}, [R("-> X", propensity=x, name=name) for name, x in laws.items()])
+    with pytest.raises(js.SimulationError, match="of reaction 'second' is negative"):
+        js.simulate(model, TIMES, key=KEY, algorithm="table")
 
 
 @pytest.mark.slow
