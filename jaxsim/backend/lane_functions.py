@@ -109,5 +109,6 @@ def _fitted(piece: tuple[float, float], degree: int) -> np.ndarray:
         return np.where(y < 0.5, special.erfinv(y), special.erfcinv(np.exp(-w) / (1 + y))) / y
 
     chebyshev = np.polynomial.chebyshev
-    powers = chebyshev.cheb2poly(chebyshev.chebinterpolate(ratio, degree))
+    nodes = chebyshev.chebpts1(degree + 1)
+    powers = chebyshev.cheb2poly(chebyshev.chebfit(nodes, ratio(nodes), degree))
     return (powers / half ** np.arange(degree + 1))[::-1]
