@@ -24,7 +24,7 @@ from jaxsim.backend.statements import (
     walk,
 )
 
-THREADS_PER_BLOCK = 128
+THREADS_PER_BLOCK, WARP = 128, 32
 _LONGEST_UNROLLED = 4  # turns of a loop. NVRTC would take minutes to unroll a solver's.
 _MOST_BUFFERS = 500  # A kernel's parameters may take 4 KB.
 
@@ -85,7 +85,8 @@ def as_cuda(code: ThreadCode, name: str, in_blocks: bool = False) -> Kernel:
         lines += [f"ON_CHIP {c_type(x.dtype)} {x.name}[{x.size}];" for x in passed]
         lines += _BlockPrinter(starts).block(steps)
     else:
-        lines += [f"scratch_{dtype} += thread;" for dtype in scratch]
+        start = f"thread % {WARP} + thread / {WARP} * {WARP}"
+        lines += [f"scratch_{dtype} += {start} * {size};" for dtype, size in scratch.items()]
         lines += _Printer(starts).block(code.body)
     body = "\n".join(f"  {line}" for line in lines)
     tables = "".join(map(_table, tables_of(code.body)))
@@ -116,9 +117,12 @@ class _Printer:
     starts: dict[Buffer, int]  # of each scratch buffer
 
     def element(self, buffer: Buffer, place: Element) -> str:
-        """In scratch space threads are on the fast axis, so neighbours touch neighbouring words."""
+        """A warp's threads are on the fast axis of its scratch space, so they touch adjacent words.
+
+        With a stride that is constant, an address takes no register of its own.
+        """
         if buffer.is_scratch:
-            return f"scratch_{buffer.dtype}[({self.starts[buffer]}ll + {text(place)}) * threads]"
+            return f"scratch_{buffer.dtype}[({self.starts[buffer]}ll + {text(place)}) * {WARP}]"
         return f"{buffer.name}[{text(place)}]"
 
     def block(self, block: Sequence[Step]) -> Iterator[str]:

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.compilers import Compiler, CompilerError
-from jaxsim.backend.cuda import as_cuda
+from jaxsim.backend.cuda import WARP, as_cuda
 from jaxsim.backend.devices import Setting, default_device, host_cpu
 from jaxsim.backend.operations import Untranslatable
 from jaxsim.backend.packing import packed, rows_of
@@ -66,7 +66,8 @@ def as_threads(
         packing, code = packed(function, structure, rows, in_place, unrolling)
         kernel = as_cuda(code, f"jaxsim_{name}", unrolling.in_blocks)
         dump(f"{kernel.name}.cu", kernel.source)
-        scratch = [jax.ShapeDtypeStruct((size, threads), dtype) for dtype, size in kernel.scratch]
+        room = threads if unrolling.in_blocks else -(-threads // WARP) * WARP
+        scratch = [jax.ShapeDtypeStruct((room, n), dtype) for dtype, n in kernel.scratch]
         aliases = {1 + i: i for i in range(sum(leaf.size > 0 for leaf in leaves[:in_place]))}
         launched = threads * kernel.threads_each
         return packing.call(
