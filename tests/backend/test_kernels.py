@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.linalg import expm
 from typer.testing import CliRunner
 
 import jaxsim as js
@@ -269,6 +270,18 @@ def test_reverse_mode_breaks_off_a_long_solve_and_takes_it_up(lag, host_kernels,
         found = jax.grad(total)(speeds)
     assert used == {Compiler.HOST} and launches.count("adjoint") > 10
     assert_allclose(found, -np.sin(np.outer(speeds, times)) @ times, rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_dense_stiff_system_has_a_kernel(host_kernels):
+    matrix = np.random.default_rng(0).standard_normal((60, 60))
+    matrix = -np.diag(np.logspace(0, 5, 60)) + matrix / 10
+    model = js.DDE(lambda t, y, past, p: {"y": matrix @ y["y"]}, history={"y": np.ones(60)})
+    with jax.enable_x64(True), kernels.compilers_used() as used:
+        solution = js.solve(model, [2], method="stiff")
+    assert used == {Compiler.HOST}
+    assert solution.steps < 6000  # a tenth of what stability allows the explicit method
+    assert_allclose(solution["y"][0], expm(2 * matrix).sum(1), rtol=1e-5, atol=1e-10)
 
 
 @pytest.mark.slow

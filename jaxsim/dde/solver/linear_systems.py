@@ -10,7 +10,7 @@ so a complex array has a last axis of its real and imaginary parts.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from jaxsim.model.values import Array
 
 # LAPACK does a multiplication about this many times as fast as a list does, but is slow to call.
 _LAPACK_SPEED, _FEWEST_FOR_LAPACK, _LONGEST_LIST = 20, 50_000, 10**7
+_LARGEST_FOR_A_THREAD = 128  # states, with a dense Jacobian
 
 Factors = tuple[jax.Array, ...]  # of a matrix, in the form that its system reads
 Rates = Callable[[jax.Array], jax.Array]  # as a function of the state
@@ -125,8 +126,12 @@ class SparseSystem:
         """The product of the Jacobian with a vector."""
         return _totals(self._rows, jacobian * take(vector, self._columns), len(vector))
 
+    def _update(self, pivot: jax.Array, number: jax.Array) -> Sequence[jax.Array]:
+        """The places of an entry that a pivot changes, and of those in its column and its row."""
+        return tuple(_get(jnp.asarray(self._updates), number))
+
     def factor(self, jacobian: jax.Array, scale: jax.Array) -> Factors:
-        updates, count = jnp.asarray(self._updates), len(self._entries)
+        count = len(self._entries)
         multiply, one = _product_for(scale), np.array([[1, 0]] if scale.ndim else 1, scale.dtype)
 
         def eliminate(matrix: jax.Array, pivot: jax.Array) -> tuple[jax.Array, None]:
@@ -136,12 +141,12 @@ class SparseSystem:
             )
 
             def update(number: jax.Array, matrix: jax.Array) -> jax.Array:
-                entry, below, beside = _get(updates, number)
+                entry, below, beside = self._update(pivot, number)
                 product = multiply(multiply(_get(matrix, below), inverse), _get(matrix, beside))
                 return _put(matrix, _get(matrix, entry) - product, entry)
 
             matrix = _put(matrix, inverse, pivot[0])
-            if len(updates):
+            if len(self._updates):
                 matrix = lax.fori_loop(pivot[1], pivot[2], update, matrix)
             return matrix, None
 
@@ -189,6 +194,23 @@ class SparseSystem:
         )
 
 
+class FullSystem(SparseSystem):
+    """A dense matrix for a card's thread, which can call no library.
+
+    Its list of n^3 / 3 updates would take minutes to compile, so their places are computed.
+    """
+
+    def __init__(self, pattern: np.ndarray) -> None:
+        each = np.arange(len(pattern))
+        super().__init__(pattern, [(k, each[k + 1 :], each[k + 1 :]) for k in range(len(each))])
+
+    def _update(self, pivot: jax.Array, number: jax.Array) -> Sequence[jax.Array]:
+        size, places = len(self._places), jnp.asarray(self._places.ravel())
+        k, number = pivot[0] - len(self._entries), number - pivot[1]
+        row, column = (k + 1 + part(number, size - 1 - k) for part in (lax.div, lax.rem))
+        return [_get(places, i * size + j) for i, j in ((row, column), (row, k), (k, column))]
+
+
 def _totals(places: np.ndarray, values: Array, size: int) -> jax.Array:
     """The sum of the values at each place."""
     numbers = lax.ScatterDimensionNumbers((), (0,), (0,))
@@ -230,7 +252,15 @@ _put: Callable[..., jax.Array] = functools.partial(lax.dynamic_update_index_in_d
 def system_of(task: Task) -> DenseSystem | SparseSystem:
     """XLA's form for an accelerator is dense, since a list of multiplications would idle it."""
     sparse = None if task.lockstep else sparse_system(task.problem.sparsity)
-    return sparse or DenseSystem(task.problem.states.size)
+    size = task.problem.states.size
+    if sparse is None and task.compiler and size <= _LARGEST_FOR_A_THREAD:
+        return _full_system(task.problem.sparsity)
+    return sparse or DenseSystem(size)
+
+
+@functools.lru_cache(maxsize=8)
+def _full_system(sparsity: tuple[int, ...]) -> FullSystem:
+    return FullSystem(as_flags(sparsity, len(sparsity)))
 
 
 def rounding_noise(task: Task, jacobian: jax.Array, size: jax.Array, state: jax.Array) -> jax.Array:
