@@ -346,8 +346,8 @@ class DirectRunner:
     def interrupt(self) -> None:
         self.flag.fill(1)
 
-    def work(self, schedule: WorkQueue, collect: object) -> None:
-        """Run one piece after another. There is nothing to collect."""
+    def work(self, schedule: WorkQueue) -> None:
+        """Run one piece after another."""
         run = self.for_a_thread()
         while True:
             pieces: list[Piece | None] = [None]

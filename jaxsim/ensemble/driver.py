@@ -36,6 +36,8 @@ from jaxsim.results.status import Status
 Found = TypeVar("Found")
 Rows = TypeVar("Rows")
 Totals = TypeVar("Totals")
+# What each worker does with the queue, and how to interrupt them.
+_Started = tuple[Callable[[WorkQueue], None], Callable[[], None]]
 _GROWTH, _MOST_THREADS = 8, 4096
 _PIECES_A_CORE, _MOST_GROUPS = 16, 32
 
@@ -165,9 +167,14 @@ def run_job(
     schedule = WorkQueue(
         chunks, replicates, fatal, at_once, work.cpu_lanes if group.on_cpu else size
     )
-    found = _supervise(
-        lambda: Runner(job, everything, reducer, group), workers, schedule, collector, progress
-    )
+
+    def compiled() -> _Started:
+        runner = Runner(job, everything, reducer, group)
+        work = with_callers_settings(runner.work)
+        return lambda schedule: work(schedule, collector.add), runner.interrupt
+
+    jointly = collector.result if processes > 1 else None
+    found = _supervise(compiled, workers, schedule, progress, jointly) or collector.result()
     return found if reducer else found[0]
 
 
@@ -184,9 +191,9 @@ def _run_directly(runner: DirectRunner, fatal: Sequence[int], progress: Progress
         return runner.rows
     workers = min(cores(), math.ceil(total / lanes))
     size = lanes * min(math.ceil(total / (lanes * workers * _PIECES_A_CORE)), _MOST_GROUPS)
-    collector = Collector(total, size, 1, True, None)
-    schedule = WorkQueue(collector.chunks(0), total, fatal, workers, size)
-    _supervise(lambda: runner, workers, schedule, collector, progress)
+    pieces = (Piece(start, min(start + size, total)) for start in range(0, total, size))
+    schedule = WorkQueue(pieces, total, fatal, workers, size)
+    _supervise(lambda: (runner.work, runner.interrupt), workers, schedule, progress)
     return runner.rows
 
 
@@ -197,34 +204,34 @@ def _threads() -> futures.ThreadPoolExecutor:
 
 
 def _supervise(
-    compiled: Callable[[], Runner | DirectRunner],
+    compiled: Callable[[], _Started],
     workers: int,
     schedule: WorkQueue,
-    collector: Collector,
     progress: Progress | None,
-) -> tuple[object, object]:
-    """Run the workers. The caller's thread only waits, and so is free for `progress` and Ctrl-C."""
+    jointly: Callable[[], Found] | None = None,
+) -> Found | None:
+    """Run the workers. The caller's thread only waits, and so is free for `progress` and Ctrl-C.
+
+    Where processes share the run, it returns what they find `jointly` once all are done.
+    """
     everywhere = shown = 0.0
-    runner = None
+    interrupt = None
 
     def note(done: float) -> None:
         nonlocal everywhere
         everywhere = done
 
     @with_callers_settings
-    def with_other_processes() -> tuple[object, object]:
+    def with_other_processes(find: Callable[[], Found]) -> Found:
         hosts.keep_in_step(schedule, note)
-        return collector.result()
+        return find()
 
     pool, waiting = _threads(), set[futures.Future[Any]]()
     try:
-        shared = [pool.submit(with_other_processes)] if collector.processes > 1 else []
+        shared = [pool.submit(with_other_processes, jointly)] if jointly else []
         waiting.update(shared)
-        runner = compiled()
-        work = (
-            runner.work if isinstance(runner, DirectRunner) else with_callers_settings(runner.work)
-        )
-        waiting.update(pool.submit(work, schedule, collector.add) for _ in range(workers))
+        work, interrupt = compiled()
+        waiting.update(pool.submit(work, schedule) for _ in range(workers))
         while waiting:
             ended, waiting = futures.wait(waiting, 0.1, futures.FIRST_EXCEPTION)
             for future in ended:
@@ -234,13 +241,13 @@ def _supervise(
                 progress(min(shown / schedule.total, 1.0))
     except BaseException:
         schedule.abandon()
-        if runner is not None:
-            runner.interrupt()
+        if interrupt is not None:
+            interrupt()
         futures.wait(waiting)
         raise
     if progress is not None and schedule.needed == schedule.total:
         progress(1.0)
-    return shared[0].result() if shared else collector.result()
+    return shared[0].result() if shared else None
 
 
 def with_growing_buffer(
