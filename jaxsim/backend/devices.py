@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax._src import dispatch
+from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.typing import DTypeLike
 
 from jaxsim.model.errors import ModelError
@@ -34,6 +35,12 @@ def tracing() -> bool:
     return get_opaque_trace_state() != _UNTRACED and is_traced(
         jax.lax.optimization_barrier(np.int32(0))
     )
+
+
+def lowered_with_devices(primitive: Primitive) -> Primitive:
+    """For a primitive that hides a function from JAX, which may split a batch over devices."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+    return primitive
 
 
 def chosen_device() -> "jax.Device | str | None":

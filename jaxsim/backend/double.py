@@ -15,7 +15,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxsim.backend.devices import tracing
+from jaxsim.backend.devices import lowered_with_devices, tracing
 from jaxsim.model.values import PyTree, is_traced
 
 Tree = TypeVar("Tree")
@@ -23,7 +23,7 @@ Old = TypeVar("Old")
 New = TypeVar("New")
 Flat = Callable[..., list[jax.Array]]
 
-_double = Primitive("jaxsim_double")
+_double = lowered_with_devices(Primitive("jaxsim_double"))
 _double.multiple_results = True
 
 

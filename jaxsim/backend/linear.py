@@ -13,6 +13,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsim.backend import jaxprs
+from jaxsim.backend.devices import lowered_with_devices
 
 Tree = TypeVar("Tree")
 Change = TypeVar("Change")
@@ -22,7 +23,7 @@ Form = Callable[[list[jax.Array], jax.Array], jax.Array]
 # For None vectors, it gives one that JAX can differentiate by the fixed arrays too.
 Forms = Callable[[bool, int | None], Form]
 
-_linear = Primitive("jaxsim_linear")
+_linear = lowered_with_devices(Primitive("jaxsim_linear"))
 
 
 def linear(

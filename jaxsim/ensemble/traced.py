@@ -18,6 +18,7 @@ from jaxsim.backend.control import choose
 from jaxsim.backend.devices import default_device
 from jaxsim.backend.hints import hinted_if_accepted
 from jaxsim.ensemble.chunks import Chunk, Job, Reducer, Workload
+from jaxsim.ensemble.splitting import in_callers_mesh, split_by_rows
 from jaxsim.model.errors import ModelError
 from jaxsim.model.values import Array, PyTree
 
@@ -48,50 +49,52 @@ class _Call:
         @jax.custom_batching.custom_vmap
         def run(everything: Chunk) -> object:
             with self.precision():
-                return _run(self.work, self.replicates, None, everything, None)
+                return in_callers_mesh(_run(self.work, self.replicates, None, everything, None))
 
-        @run.def_vmap
-        def fold(size: int, mapped: Sequence[Chunk], everything: Chunk) -> tuple[object, object]:
-            with self.precision():
-                if not size or _maps_shared_inputs(mapped[0]):
-                    return _all_mapped(_map(run, mapped, [everything]))
-                folded = _folded(everything, mapped[0], size, self.replicates)
-                found = self.run_job(replace(self.work, collective=False), folded)
-                shape = (size, self.replicates)
-                found = jax.tree.map(lambda x: jnp.reshape(x, shape + x.shape[1:]), found)
-                return _all_mapped(found)
+        def fold(mapped: Sequence[Chunk], size: int, everything: Chunk) -> object:
+            if not size or _maps_shared_inputs(mapped[0]):
+                return _map(run, mapped, [everything])
+            folded = _folded(everything, mapped[0], size, self.replicates)
+            found = self.run_job(replace(self.work, collective=False), folded)
+            shape = (size, self.replicates)
+            return jax.tree.map(lambda x: jnp.reshape(x, shape + x.shape[1:]), found)
 
+        run.def_vmap(functools.partial(self.rule, fold))
         return run(everything)
 
     def reduced(self, reducer: Reducer, everything: Chunk, inputs: Chunk) -> object:
         @jax.custom_batching.custom_vmap
         def run(everything: Chunk, inputs: Chunk) -> object:
             with self.precision():
-                return _run(self.work, self.replicates, reducer[:2], everything, inputs)
+                found = _run(self.work, self.replicates, reducer[:2], everything, inputs)
+                return in_callers_mesh(found)
 
         def whole(everything: Chunk, inputs: Chunk) -> object:
             return tuple(_reduce(reducer.reduce, self.rows(everything), inputs))
 
-        @run.def_vmap
-        def fold(size: int, mapped: Sequence[Chunk], *chunks: Chunk) -> tuple[object, object]:
+        def fold(mapped: Sequence[Chunk], size: int, *chunks: Chunk) -> object:
             """Only as many calls at once as fill a chunk, since their paths are held meanwhile."""
             on_cpu = default_device().platform == "cpu"
             together = min(self.work.largest_chunk(on_cpu) // self.replicates, size)
-            with self.precision():
-                if together < 2 or _maps_shared_inputs(mapped[0]):
-                    return _all_mapped(_map(run, mapped, chunks))
-                return _all_mapped(_map(whole, mapped, chunks, together))
+            if together < 2 or _maps_shared_inputs(mapped[0]):
+                return _map(run, mapped, chunks)
+            return _map(whole, mapped, chunks, together)
 
+        run.def_vmap(functools.partial(self.rule, fold))
         return run(everything, inputs)
+
+    def rule(
+        self, fold: Callable[..., object], size: int, mapped: Sequence[Chunk], *chunks: Chunk
+    ) -> tuple[object, object]:
+        """The rule for `vmap`, by which each device folds the calls that it has."""
+        with self.precision():
+            found = split_by_rows(functools.partial(fold, mapped), mapped, *chunks)
+        return found, jax.tree.map(lambda _: True, found)
 
 
 def _maps_shared_inputs(mapped: Chunk) -> bool:
     """Whether the calls differ in what lanes must have in common, such as the output times."""
     return any(jax.tree.leaves(mapped.shared))
-
-
-def _all_mapped(found: Tree) -> tuple[Tree, object]:
-    return found, jax.tree.map(lambda _: True, found)
 
 
 def _map(

@@ -105,7 +105,10 @@ def _shortest_decimal(single: jax.Array) -> jax.Array:
         exponent = jnp.floor(jnp.log10(jnp.abs(exact)))
         for digits in (8, 7, 6):
             places = jnp.clip(digits - 1 - exponent, -60, 60).astype(jnp.int32)
-            power = jnp.asarray(_POWERS_OF_TEN)[jnp.abs(places)]
+            # Not a gather, which JAX refuses for a batch that is sharded over explicit axes.
+            powers = np.expand_dims(_POWERS_OF_TEN, tuple(range(1, 1 + single.ndim)))
+            numbers = np.arange(len(powers), dtype=np.int32).reshape(powers.shape)
+            power = jnp.where(numbers == jnp.abs(places)[None], powers, 0).sum(0)
             up, down = jnp.where(places > 0, power, 1), jnp.where(places > 0, 1, power)
             decimal = jnp.round(exact * up / down) * down / up
             found = jnp.where(
