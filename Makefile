@@ -44,6 +44,12 @@ benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/vmap.py
 
+# JAX's plugin without CUDA's libraries, which is enough to compile whole programs for a card.
+$(VENV)/cuda-plugin: $(VENV)/.installed-dev
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && rm -rf $@ && \
+	    $(BIN)/python -m pip install --disable-pip-version-check --quiet --no-deps --target $@ \
+	    jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
+
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
 	    { echo "jaxsim needs Python 3.11 or later; name one with make PYTHON=..." >&2; exit 1; }
