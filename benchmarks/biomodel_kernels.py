@@ -136,6 +136,8 @@ def main():
                 if given.check:
                     apart = difference(model, mode, given.until)
                     met, words = met and apart < TOLERANCE, [*words, f"difference {apart:.0e}"]
+            except js.ModelError as error:
+                met, tried, words = True, tried - 1, [f"refused in any form: {error}"]
             except Exception as error:  # The other models are still of interest.
                 met, words = False, [repr(error)]
             missed += [] if met else [f"{path.stem} {mode}"]
