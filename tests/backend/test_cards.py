@@ -32,11 +32,11 @@ GENE = js.Network({"X": 0}, [js.Reaction("-> X", rate="k"), js.Reaction("X ->", 
 
 
 def launches_of(run):
-    """The kernel and the number of threads of each launch in a traced call."""
+    """The kernels that a traced call would launch."""
     launches = []
 
     def launcher(compiler, kernel, threads, results, aliases):
-        launches.append((kernel, threads))
+        launches.append(kernel)
         return lambda *_: [jnp.zeros(each.shape, each.dtype) for each in results]
 
     # No trace with a true launch may be used here, nor one of these later.
@@ -46,7 +46,7 @@ def launches_of(run):
             jax.jit(run).lower()
     finally:
         traced._run.clear_cache()
-    return launches
+    return list(dict.fromkeys(launches))
 
 
 def test_the_manual_gives_the_form_of_every_workload():
@@ -59,15 +59,14 @@ def test_the_form_is_that_which_the_manual_gives(form, name):
     replicates = min(WORKLOADS[name].fewest[1], 2048)
     launches = launches_of(lambda: WORKLOADS[name].run(replicates)[0])
     threads = {"A thread": [1], "A block": [THREADS_PER_BLOCK], "XLA's loops": []}[form]
-    each = dict(launches).values()
     traces = 2 if WORKLOADS[name].unit == "gradients" else 1  # The solve itself is traced too.
-    assert [count // replicates for count in each] == threads * traces
+    assert [kernel.threads_each for kernel in launches] == threads * traces
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("size", "method"), [(1, "explicit"), (7, "explicit"), (7, "stiff")])
 def test_a_small_solve_spills_no_registers(size, method, ptxas, tmp_path):
-    (kernel, _), *_ = launches_of(lambda: js.solve(enzyme_cycle(size), [1], method=method)["E"])
+    kernel, *_ = launches_of(lambda: js.solve(enzyme_cycle(size), [1], method=method)["E"])
     (tmp_path / "kernel.ptx").write_text(compilers.ptx_of(kernel))
     command = [ptxas, "-arch=sm_90", "--verbose", "kernel.ptx", "-o", "kernel.cubin"]
     report = subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
