@@ -27,7 +27,8 @@ def split_by_rows(function: Callable[..., Found], mapped: PyTree, *arguments: Py
     """
     (leaves, structure), flags = jax.tree.flatten(arguments), jax.tree.leaves(mapped)
     size, x64 = len(leaves[flags.index(True)]), jax.config.read("jax_enable_x64")
-    if jax.device_count() == 1 or not size or not tracing():
+    may_be_sharded = jax.device_count() > 1 or jax.sharding.get_abstract_mesh().explicit_axes
+    if not (may_be_sharded and size and tracing()):
         return function(size, *arguments)
     returned = []
 
