@@ -12,9 +12,11 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 
 import jax
 
+from jaxsim.backend.cache import kept
 from jaxsim.backend.cuda import THREADS_PER_BLOCK, Kernel
 
 
@@ -83,7 +85,11 @@ def ptx_of(kernel: Kernel) -> str:
             f"NVRTC could not be loaded ({str(error).splitlines()[0]}); it comes with jaxsim's "
             "extras cuda12 and cuda13"
         ) from error
+    key = kernel.source, nvrtc.nvrtcVersion()[1:]
+    return kept(key, functools.partial(_compiled_by, nvrtc, kernel, architecture))
 
+
+def _compiled_by(nvrtc: ModuleType, kernel: Kernel, architecture: int) -> str:
     def read(
         size: Callable[[object], tuple[int, int]], get: Callable[[object, bytes], object]
     ) -> str:
