@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxsim.backend.hints import Stage, Tree
+from jaxsim.backend.hints import Stage, Tree, inline
 from jaxsim.ensemble.draws import Draws
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
@@ -159,20 +159,16 @@ def with_own(arrays: Tree, index: Tree, values: Tree, on_cpu: bool) -> Tree:
     return jax.lax.fori_loop(jnp.int32(0), lanes, in_lane, arrays)
 
 
-def over_rows(
-    combine: Callable[[jax.Array, jax.Array], jax.Array],
-    compute: Callable[[], jax.Array],
-    stage: Stage,
-) -> jax.Array:
-    """Reduce the rows of `compute()` with a minimum or the like, which may see a row twice.
+def least_row(compute: Callable[[], jax.Array], stage: Stage) -> jax.Array:
+    """The least in each column of `compute()`."""
+    if stage is inline:
+        return compute().min(0)
 
-    XLA would not vectorise a plain reduction across the lanes.
-    """
-
+    # In one CPU kernel, XLA would not vectorise that across the lanes. Parts here may overlap.
     def level(array: jax.Array) -> jax.Array:
         size = -(-len(array) // _FAN)
         starts = [min(start, len(array) - size) for start in range(0, len(array), size)]
-        return functools.reduce(combine, [array[start : start + size] for start in starts])
+        return functools.reduce(jnp.minimum, [array[start : start + size] for start in starts])
 
     array = stage(lambda: level(compute()))
     while len(array) > 1:

@@ -14,7 +14,7 @@ from jaxsim.ensemble.clock import Clock
 from jaxsim.network.program import Delays, Numbers, Program, TableQueues
 from jaxsim.results.status import Status
 from jaxsim.ssa.delays import cancelled_rank
-from jaxsim.ssa.forms import over_rows, own, rows, with_own
+from jaxsim.ssa.forms import least_row, own, rows, with_own
 from jaxsim.ssa.heaps import Edit, Heaps
 from jaxsim.ssa.state import Entry
 
@@ -22,7 +22,7 @@ from jaxsim.ssa.state import Entry
 def first_due(program: Program, queues: TableQueues, heaps: Heaps, stage: Stage) -> Entry:
     """The completion that is due first, or one that is never due."""
     high, low = queues.due
-    least = over_rows(jnp.minimum, lambda: high, stage)
+    least = least_row(lambda: high, stage)
 
     def lows() -> jax.Array:
         return jnp.where(high == least[None, :], low, jnp.inf)
@@ -31,8 +31,8 @@ def first_due(program: Program, queues: TableQueues, heaps: Heaps, stage: Stage)
         counted = jax.lax.broadcasted_iota(jnp.int32, low.shape, 0)
         return jnp.where(lows() == due.low[None, :], counted, len(low) - 1)
 
-    due = Clock(least, over_rows(jnp.minimum, lows, stage))
-    queue = over_rows(jnp.minimum, numbers, stage)
+    due = Clock(least, least_row(lows, stage))
+    queue = least_row(numbers, stage)
     front = stage(lambda: heaps.first_of(queue))._replace(due=due)
     return front if program.shares_queues else front._replace(completion=queue)
 

@@ -5,7 +5,6 @@ one. `table` descends from the branch to a reaction, whose effects are then look
 """
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -192,7 +191,7 @@ def out_of_range(tree: Tree, table: Table, counts: jax.Array, stage: Stage) -> j
         largest = jnp.where(table.needs_last_digit, WHOLE_IN_SINGLE - 1, LARGEST_COUNT)
         return counts | largest.astype(jnp.int32)[:, None] - counts
 
-    return forms.over_rows(operator.or_, signs, stage) < 0
+    return forms.least_row(signs, stage) < 0
 
 
 def _failing(state: ReplicateState, fails: jax.Array, status: Status | jax.Array) -> ReplicateState:
