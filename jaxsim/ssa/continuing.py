@@ -287,6 +287,10 @@ def saved_state(
     counts = dict(zip(program.species, state.counts, strict=False)) | dict(idle)
     if program.tree is not None:
         counts |= dict(zip(program.tree.species, state.table_counts.counts.T, strict=False))
+    pending = by_row(state.counts[len(program.species) :], np.int32)
+    lengths = by_row([queue.tail - queue.head for queue in state.queues], np.int32)
+    if program.tree is not None and program.completions:
+        pending, lengths, *_ = state.table_counts.queues
     end = clock.elapsed(request.times[-1], request.t0, dtype, clock.AFTER_EVERYTHING)
     before_end, by_end, in_all = _doses_given(request, end.high + end.low)
     with jax.enable_x64(True):
@@ -306,14 +310,13 @@ def saved_state(
         params=params,
         params_not_kept=params_not_kept,
         counts=xp.maximum(by_row([counts[name] for name in names.species], np.int32), 0),
-        pending=xp.maximum(by_row(state.counts[len(program.species) :], np.int32), 0),
+        pending=xp.maximum(pending, 0),
         variables=by_row(state.variables[: len(names.variables)], dtype),
         variable_starts=by_row([values[name] for name in names.variables], dtype),
         parameters=parameters,
         was_true=by_row(state.event_state.was_true[-len(names.events) :] if names.events else ()),
     )
     if entries is not None:
-        lengths = by_row([queue.tail - queue.head for queue in state.queues], np.int32)
         lengths = xp.where(saved.status[:, None] == 0, lengths, 0)
         used = np.arange(entries.due.high.shape[2])[None, None] < lengths[..., None]
         due, completion, size, span = jax.tree.map(lambda part: xp.where(used, part, 0), entries)

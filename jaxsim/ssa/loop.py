@@ -39,7 +39,6 @@ from jaxsim.ssa.state import (
     FAILED,
     NOTHING,
     Entry,
-    Queue,
     ReplicateState,
     Resumed,
     has_stopped,
@@ -310,9 +309,6 @@ def _completed(program: Program, keeps_state: bool, saved: Recorded) -> Recorded
             heads, slots = jnp.stack([x.head for x in state.queues], 1), entries.due.high.shape[2]
             order = (heads[..., None] + np.arange(slots, dtype=np.int32)[None, None]) % slots
             entries = jax.tree.map(lambda part: jnp.take_along_axis(part, order, 2), entries)
-        if state.table_counts and (own := state.table_counts.queues):
-            queues = [Queue(0 * x, x, x, None) for x in own.lengths.T]  # type: ignore[arg-type]
-            state = state._replace(counts=(*state.counts, *own.pending.T), queues=tuple(queues))
         kept["state"] = Final(state, entries)
     if program.stop is not None:
         stopped, sound = has_stopped(program, state), saved.ending.status == 0

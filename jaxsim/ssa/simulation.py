@@ -226,8 +226,8 @@ def simulate_network(
 def with_kernel_if_possible(
     run: Callable[[Compiler | None], Returned], stepping: Stepping, program: Program
 ) -> Returned:
-    """`run` with a compiler of kernels, or with None for XLA's form, which large networks take."""
-    if program.tree or len(program.laws) > stepping.most_in_a_thread:
+    """`run` with a compiler of kernels, or with None for XLA's form."""
+    if program.tree is None and len(program.laws) > stepping.most_in_a_thread:
         warn_of_no_kernel("it has too many reactions for one thread")
         return run(None)
     return preferring_kernels(or_on_lanes(run, program), program, _self_test)

@@ -1,5 +1,7 @@
 """The table-driven algorithm, with its forms of law and its queues."""
 
+import subprocess
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +10,8 @@ from scipy.linalg import expm
 from statistical import assert_mean, assert_moments, assert_poisson
 
 import jaxsim as js
-from jaxsim.backend import jaxprs
+from jaxsim.backend import compilers, jaxprs, kernels
+from jaxsim.backend.compilers import Compiler
 from jaxsim.network.table import plan_for
 from jaxsim.ssa import loop, simulation
 
@@ -176,6 +179,7 @@ def test_a_path_depends_on_the_key_and_the_replicate_alone(monkeypatch):
     expected = counts(paths())
     np.testing.assert_array_equal(counts(paths(np.linspace(0, 1, 41)))[:, ::20], expected)
     np.testing.assert_array_equal(counts(jax.jit(lambda x: paths(start=x))(0))[0], expected[0])
+    monkeypatch.setenv("JAXSIM_KERNELS", "off")
     monkeypatch.setattr(
         simulation,
         "make_tile",
@@ -271,3 +275,29 @@ def test_a_rare_reaction_beside_a_common_one_fires_at_its_rate():
 def test_an_unknown_algorithm_is_refused():
     with pytest.raises(js.ModelError, match="algorithm"):
         js.simulate(MIXED, TIMES, key=KEY, algorithm="tree")
+
+
+@pytest.mark.slow
+def test_a_kernel_takes_the_same_paths(host_kernels):
+    with kernels.compilers_used() as used:
+        found = run_mixed()
+    assert used == {Compiler.HOST}
+    with kernels.imposing(None):
+        np.testing.assert_array_equal(counts(found), counts(run_mixed()))
+
+
+@pytest.mark.slow
+def test_a_large_table_is_one_kernel_that_compiles_for_a_card(ptxas, monkeypatch, tmp_path):
+    model = ring(
+        2000,
+        lambda x, k: {"rate": k},
+        lambda x, k: {"propensity": f"{k} * {x} / (5 + {x})", "delay": 1},
+    )
+    made, right = [], compilers.ptx_of
+    monkeypatch.setattr(compilers, "ptx_of", lambda k: made.append(right(k)) or made[-1])
+    with kernels.imposing(Compiler.NVRTC):
+        run = jax.jit(lambda: js.simulate(model, TIMES, key=KEY, replicates=64).events)
+        module = run.trace().lower(lowering_platforms=("cuda",)).as_text()
+    assert module.count("@__gpu$xla.gpu.ptx") == 1
+    (tmp_path / "kernel.ptx").write_text(made[-1])
+    subprocess.run([ptxas, "-arch=sm_90", "kernel.ptx"], cwd=tmp_path, check=True)
