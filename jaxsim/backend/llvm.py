@@ -33,7 +33,7 @@ from jaxsim.model.values import Array
 Returned = TypeVar("Returned")
 MOST_AT_ONCE, _ALL = 256, 2**62  # replicates of one call: with a state, and without
 # A loop over vectors is about as fast as its unrolled form, and compiles far sooner.
-_UNROLLING = Unrolling(longest=8, most=16, choices=2, values=400_000, stages_rows=True)
+_UNROLLING = Unrolling(longest=8, most=16, choices=2, values=400_000)
 
 # A handler of XLA's foreign function interface, whose layouts are those of xla/ffi/api/c_api.h.
 # The first argument says which replicates to run, and `run` fills the lanes with those. XLA also
@@ -148,7 +148,8 @@ class LaneFunction:
     """Like `jax.vmap(function)`, over the leaves whose `rows` say that they are mapped.
 
     `identity` determines what the function computes. Given one, a later process that finds the
-    kernel in the cache does not even trace the function. For `in_place`, see `in_lanes`.
+    kernel in the cache does not even trace the function. For `in_place`, see `in_lanes`, and
+    for `staged`, `Unrolling`.
     """
 
     def __init__(
@@ -160,10 +161,10 @@ class LaneFunction:
         name: str,
         identity: object = None,
         in_place: int = 0,
+        staged: float = math.inf,
     ) -> None:
         x64 = bool(jax.config.read("jax_enable_x64"))
-        # A state's large arrays would be copied at every call, and most of each is not touched.
-        unrolling = _UNROLLING._replace(stages_rows=not in_place)
+        unrolling = _UNROLLING._replace(staged=staged)
         self._aliases = {1 + i: i for i in range(sum(math.prod(x[0]) > 0 for x in rows[:in_place]))}
 
         @functools.cache
@@ -238,7 +239,12 @@ class LaneFunction:
 
 
 def in_lanes(
-    function: Callable[..., Returned], axes: object, chosen: jax.Array, lanes: int, name: str
+    function: Callable[..., Returned],
+    axes: object,
+    chosen: jax.Array,
+    lanes: int,
+    staged: int,
+    name: str,
 ) -> Callable[..., Returned]:
     """Like `kernels.as_threads`, for the first `MOST_AT_ONCE` replicates in the mask `chosen`.
 
@@ -251,7 +257,7 @@ def in_lanes(
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, arguments))
         rows = rows_of(leaves, jax.tree.leaves(jax.tree.broadcast(own, arguments)))
         in_place = len(jax.tree.leaves(arguments[0]))
-        kernel = LaneFunction(function, structure, rows, lanes, name, in_place=in_place)
+        kernel = LaneFunction(function, structure, rows, lanes, name, None, in_place, staged)
         return kernel.traced(chosen, leaves)
 
     return launch

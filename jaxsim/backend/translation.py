@@ -67,7 +67,7 @@ def translate(
         array = writer.contents(memory, aval.shape, aval.dtype)
         if aval.size < 2:
             array = writer.array(aval.shape, aval.dtype, array.find)
-        elif unrolling.stages_rows and not memory.shared:
+        elif aval.size <= unrolling.staged and not memory.shared:
             array = writer.in_new_memory(array)
         arguments.append(array)
     for memory, result in zip(outputs, _Translator(writer).call(jaxpr, arguments), strict=True):

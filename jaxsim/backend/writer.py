@@ -34,7 +34,7 @@ class Unrolling(NamedTuple):
     choices: int  # of a register, by an index that is not constant
     values: int  # in the whole kernel, beyond which it is refused
     straight: int = 12_000  # values, of a part that asks to be `hints.unrolled`
-    stages_rows: bool = False  # whether a replicate's large arguments are copied to scratch space
+    staged: float = 0  # elements of a replicate's own argument, that is copied to scratch space
     in_blocks: bool = False  # whether a block of threads shares the loops over a replicate's arrays
 
 

@@ -70,9 +70,9 @@ class ThreadJob(abc.ABC, Generic[Carry, Keys]):
     def status(self, carry: Carry) -> jax.Array:
         """The `Status` of each thread."""
 
-    def lanes(self) -> int:
-        """How many replicates a CPU advances together."""
-        return 1
+    def lanes(self) -> tuple[int, int]:
+        """How many replicates a CPU advances together, and their `Unrolling.staged`."""
+        return 1, 0
 
     def rows(self) -> jax.Array:
         """The number of each thread."""
@@ -113,7 +113,7 @@ class ThreadJob(abc.ABC, Generic[Carry, Keys]):
 
         def on_lanes(carry: Carry, steps: jax.Array) -> Carry:
             chosen = (rows < chunk.count) & self.unfinished(chunk, carry).ravel()
-            kernel = in_lanes(thread, (0, axes, 0, None, None), chosen, self.lanes(), self.name)
+            kernel = in_lanes(thread, (0, axes, 0, None, None), chosen, *self.lanes(), self.name)
             return kernel(carry, own, keys, steps, chunk.shared)[0]
 
         def on_threads(carry: Carry, steps: jax.Array) -> Carry:

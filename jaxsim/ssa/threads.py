@@ -95,15 +95,17 @@ class NetworkThreads(ThreadJob[TileCarry, Words]):
         ending = tile.diagnose(*chunk.take(carry.lanes.row), carry.lanes)
         return carry._replace(saved=carry.saved._replace(ending=ending))
 
-    def lanes(self) -> int:
-        """One vector's, or for a short step two, so that a core has work while it waits for one."""
+    def lanes(self) -> tuple[int, int]:
+        """A short step, or a table's loops, have two vectors: a core has work while one waits."""
         program = self.program
         vector = vector_lanes() * 8 // np.dtype(program.dtype).itemsize
+        # Every step reads all of a table's counts, which is quicker with the lanes side by side.
+        staged = 2 * program.columns + 16 if program.tree else 0
         if self.chunk_size <= 2:  # Scalar code beats a vector that is mostly idle.
-            return 1
+            return 1, staged
         longer = program.queues or program.timed or program.events or program.at_initiation
         short = not (longer or self.stepping.start) and len(program.laws) <= _MOST_FOR_TWO_VECTORS
-        return 2 * vector if short and self.chunk_size > vector else vector
+        return vector * (2 if (short or program.tree) and self.chunk_size > vector else 1), staged
 
     def keys(self, chunk: Chunk, rows: jax.Array) -> Words:
         return chunk.keys(rows)
