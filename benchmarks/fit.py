@@ -13,6 +13,7 @@ import pandas as pd
 from processes import Benchmark, best_of, timed
 
 import jaxsim as js
+from jaxsim.dde.solving import system_for
 from jaxsim.fitting.bounds import read_bounds, starting_points
 from jaxsim.fitting.objective import prepare_objective
 from jaxsim.subjects.options import TableOptions
@@ -51,8 +52,9 @@ def jitcdde_fit(path):
     table, (knots, heights), model = set_up(path)
     with jax.enable_x64(True):
         objective = prepare_objective(model, table, TableOptions())[0]
-        bounds = read_bounds(FREE, objective)
-        points = starting_points(bounds, objective, jax.random.key(0), STARTS)
+        declared = system_for(objective.design.model).declared
+        bounds = read_bounds(FREE, declared)
+        points = starting_points(bounds, declared, jax.random.key(0), STARTS)
     k1, k2, k3, tau = parameters = symengine.symbols("k1 k2 k3 tau")
     bends = np.diff(np.diff(heights) / np.diff(knots), prepend=0)
     receptor = heights[0] + sum(

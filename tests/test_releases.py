@@ -87,7 +87,7 @@ def test_json_of_one_version_keeps_its_fields(release, name):
     """These files are read by users' programs, which must find the same things in new ones."""
     saved = json.loads((release / f"{name}.json").read_text())
     today = json.loads(released.from_the_command_line(name))
-    assert today["format_version"] == saved["format_version"]
+    assert today["format_version"] >= saved["format_version"]
     assert fields(today) >= fields(saved)
     for parameter, estimates in saved.get("parameters", {}).items():
         assert today["parameters"][parameter] == pytest.approx(estimates, rel=1e-3)

@@ -1,6 +1,5 @@
 """The entry points of fitting."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,13 +7,13 @@ import jax
 import numpy as np
 
 from jaxsim.backend.devices import away_from_tpu
+from jaxsim.dde.solving import system_for
 from jaxsim.dosing.routes import Dosed
-from jaxsim.ensemble.keys import typed_key
 from jaxsim.ensemble.progress import Progress, shown_progress
 from jaxsim.fitting.bounds import Bounds, read_bounds, starting_points
-from jaxsim.fitting.noise import NEGLIGIBLE, NO_ZEROS
+from jaxsim.fitting.curves import CurveFit
+from jaxsim.fitting.noise import BALANCE_BOUNDS, COMBINED, NEGLIGIBLE, NO_ZEROS
 from jaxsim.fitting.objective import Loss, Objective, prepare_objective
-from jaxsim.fitting.result import Fit
 from jaxsim.fitting.saving import Origin
 from jaxsim.model.arguments import positive_count
 from jaxsim.model.dde import DDE
@@ -54,7 +53,7 @@ def fit(
     atol: float | Mapping[str, float] | None = None,
     max_step: float | None = None,
     max_steps: int = FIT_MAX_STEPS,
-) -> Fit:
+) -> CurveFit:
     """Estimate parameters by maximum likelihood, in double precision.
 
     Args:
@@ -104,10 +103,14 @@ def fit(
         if is_being_traced(model, free, key, vars(options)):
             raise ModelError("fit cannot run under jit, grad or vmap; loss_function can")
         objective, seen = prepare_objective(model, data, options)
-        bounds = read_bounds(free, objective)
-        points = starting_points(
-            bounds, objective, typed_key(key), positive_count(starts, "starts", 100_000)
+        system, design = system_for(model), objective.design
+        declared = {name: system.declared[name] for name in (*system.parameters, *system.species)}
+        bounds = read_bounds(free, declared, objective.cohort.fixed)
+        errors = zip(design.outputs, design.kinds, strict=True)
+        bounds = bounds.extended(
+            {f"balance.{x}": BALANCE_BOUNDS for x, y in errors if y in COMBINED}
         )
+        points = starting_points(bounds, declared, key, starts)
         with shown_progress(progress, model.name) as show:
             found = descend(objective, bounds, points, iterations, optimizer, progress=show)
         if not np.isfinite(found.best.value).any():
@@ -115,19 +118,7 @@ def fit(
         _refuse_predicted_zeros(
             objective, seen, found.fitted.predicted[np.argmin(found.best.value)]
         )
-        return Fit(objective, bounds, seen, found, _origin(model, data, free, key))
-
-
-def _origin(
-    model: Network | DDE, data: TableSource, free: Mapping[str, tuple[float, float]], key: jax.Array
-) -> Origin:
-    high, low = map(int, jax.random.key_data(typed_key(key)))
-    return Origin(
-        model=model.name,
-        data=os.fspath(data) if isinstance(data, str | os.PathLike) else None,
-        seed=low if high == 0 else None,
-        bounds={name: (float(lower), float(upper)) for name, (lower, upper) in free.items()},
-    )
+        return CurveFit(objective, bounds, seen, found, Origin.of(model.name, data, free, key))
 
 
 def _refuse_predicted_zeros(objective: Objective, seen: Observations, predicted: jax.Array) -> None:

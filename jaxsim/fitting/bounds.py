@@ -4,7 +4,7 @@ A parameter whose bounds are above zero is mapped on a log scale.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 
@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.dde.solving import system_for
-from jaxsim.fitting.noise import BALANCE_BOUNDS, COMBINED
-from jaxsim.fitting.objective import Objective
+from jaxsim.ensemble.keys import typed_key
+from jaxsim.model.arguments import positive_count
 from jaxsim.model.errors import Argument, ModelError, require_known
+from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array, shape_of
 
 
@@ -27,6 +27,11 @@ class Bounds:
     low: np.ndarray
     high: np.ndarray
     names: tuple[str, ...] = field(metadata={"static": True})
+
+    def extended(self, limits: Mapping[str, tuple[float, float]]) -> "Bounds":
+        """With these after its own."""
+        low, high = np.reshape(list(limits.values()), (-1, 2)).T
+        return Bounds(np.r_[self.low, low], np.r_[self.high, high], (*self.names, *limits))
 
     def _ends(self, xp: ModuleType) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         logged = self.low > 0
@@ -55,23 +60,24 @@ class Bounds:
         return width * np.where(logged, self.values(point), 1)
 
 
-def read_bounds(free: Mapping[str, tuple[float, float]], objective: Objective) -> Bounds:
-    """The caller's parameters, and then the balance of each combined error."""
-    design, system = objective.design, system_for(objective.design.model)
+def read_bounds(
+    free: Mapping[str, tuple[float, float]],
+    declared: Mapping[str, Expression | Array],
+    fixed: Collection[str] = (),
+) -> Bounds:
+    """The argument `free`, checked against the names that are `declared` and those given values."""
     if not isinstance(free, Mapping) or not free:
         raise ModelError(
             Argument("free"), " must map at least one name to its bounds, as in {'tau': (1, 20)}"
         )
-    require_known(
-        free, [*system.parameters, *system.species], "parameter or species", Argument("free")
-    )
+    require_known(free, declared, "parameter or species", Argument("free"))
     limits = {}
     for name, given in free.items():
-        if shape_of(system.declared[name]):
+        if shape_of(declared[name]):
             raise ModelError(
                 Argument("free"), f": {name!r} is an array, and only single numbers can be fitted"
             )
-        if name in objective.cohort.fixed:
+        if name in fixed:
             raise ModelError(f"{name!r} is both free and given a fixed value, or a covariate")
         try:
             low, high = map(float, given)
@@ -84,21 +90,20 @@ def read_bounds(free: Mapping[str, tuple[float, float]], objective: Objective) -
                 f"the bounds of {name!r} are reversed or equal: {low:g} is not below {high:g}"
             )
         limits[name] = (low, high)
-    for output, kind in zip(design.outputs, design.kinds, strict=True):
-        if kind in COMBINED:
-            limits[f"balance.{output}"] = BALANCE_BOUNDS
     lows, highs = np.array(list(limits.values())).T
     return Bounds(lows, highs, tuple(limits))
 
 
-def starting_points(bounds: Bounds, objective: Objective, key: jax.Array, count: int) -> np.ndarray:
-    """A Latin hypercube. Its first point has the model's own values, where they are in bounds."""
-    order, within = jax.random.uniform(key, (2, count, len(bounds.names)))
+def starting_points(
+    bounds: Bounds, declared: Mapping[str, Expression | Array], key: jax.Array, starts: int
+) -> np.ndarray:
+    """A Latin hypercube. Its first point has the `declared` values, where they are in bounds."""
+    count = positive_count(starts, "starts", 100_000)
+    order, within = jax.random.uniform(typed_key(key), (2, count, len(bounds.names)))
     points = (np.argsort(order, axis=0) + np.asarray(within)) / count
-    system = system_for(objective.design.model)
-    declared = [system.declared.get(name) for name in bounds.names]
+    values = [declared.get(name) for name in bounds.names]
     own = bounds.point(
-        np.array([v if isinstance(v, np.ndarray) else np.nan for v in declared], float)
+        np.array([v if isinstance(v, np.ndarray) else np.nan for v in values], float)
     )
     points[0] = np.where((own >= 0) & (own <= 1), own, points[0])
     return points

@@ -1,84 +1,91 @@
-"""What `fit` returns, with its printed table and its plot."""
+"""What every kind of fit returns: the estimates, their uncertainty, and the printed table."""
 
-import dataclasses
+import abc
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxsim.backend.devices import arithmetic
 from jaxsim.fitting import uncertainty
 from jaxsim.fitting.bounds import Bounds
-from jaxsim.fitting.objective import Objective, is_error_size
 from jaxsim.fitting.saving import Origin, save_fit
 from jaxsim.model.errors import Argument, Message, ModelError, require_known
-from jaxsim.readers.tables.measurements import Observations
-from jaxsim.results.status import Status
 
 if TYPE_CHECKING:
     import pandas
-    from matplotlib.figure import Figure
-
-    from jaxsim.fitting.search import Descent
+    from matplotlib.figure import Figure, SubFigure
 
 _SAME_LOSS = 0.02
-_PROFILE_ITERATIONS = 200
-
 _MOST_MINIMA_SHOWN = 5
 _STRONG_CORRELATION = 0.95
 
-_CURVE_POINTS = 400
-_MOST_SUBJECTS_NAMED = 8
-_curves = jax.jit(Objective.curves)
+
+class Ends(NamedTuple):
+    """Where each start ended, in the unit cube. A loss is minus twice a log-likelihood."""
+
+    points: np.ndarray
+    losses: np.ndarray  # infinite for a start that failed
+    outcomes: Sequence[str]  # "converged", "stopped", or "failed: " and why
+    iterations: np.ndarray
+
+    @property
+    def best(self) -> int:
+        return int(np.argmin(self.losses))
 
 
-class Fit:
-    """The outcome of `fit`. Print it for a table.
+class Fit(abc.ABC):
+    """The outcome of a fit. Print it for a table.
 
     Attributes:
         params: The estimates, by name.
         stderr: Their standard errors; infinite for one that the data do not determine at all.
         correlation: A table of their correlations.
-        error_sizes: `sd.NAME` and `cv.NAME`, for each output whose error was estimated.
-        chi2: The sum of the squared residuals, each over its SD. Censored values have none.
-        deviance: The loss at the estimates. With known SDs it is `chi2`.
+        loglik: The log-likelihood at the estimates.
+        loglik_stderr: Its Monte Carlo error, which is zero unless it was found by simulation.
+        deviance: The loss at the estimates: minus twice `loglik`, less a constant. With known SDs
+            it is `chi2`.
         converged: Whether the best start reached a minimum.
         at_bound: The parameters that sit on a bound.
         unidentified: Those that the data determine poorly or not at all.
         minima: A table of the distinct minima, best first, and how many starts reached each.
         starts: A table of where each start ended, and how.
-        residuals: A table of each measurement, with its prediction, SD and scaled residual.
         notes: What was left out of the table, and what to be careful of.
+        error_sizes: From `fit`: `sd.NAME` and `cv.NAME`, for each output whose error was estimated.
+        chi2: From `fit`: the sum of the squared residuals, each over its SD. Censored values have
+            none.
+        residuals: From `fit`: a table of each measurement, with its prediction, SD and scaled
+            residual. Such a fit also has `loss(params)`, which is as `loss_function` gives it,
+            with the names that are left out as fitted.
     """
+
+    chi2 = math.nan
+    loglik_stderr = 0.0
 
     def __init__(
         self,
-        objective: Objective,
-        bounds: Bounds,
-        data: Observations,
-        starts: "Descent",
         origin: Origin,
+        bounds: Bounds,
+        ends: Ends,
+        curvature: np.ndarray,
+        sample: uncertainty.Sample,
+        loglik: float,
+        notes: Sequence[str] = (),
     ) -> None:
+        """`curvature` is the loss's Hessian in the unit cube, at the best start's end.
+
+        The estimates are the first `sample.parameters` of the `bounds`.
+        """
         import pandas
 
-        self._objective, self._bounds, self._subjects = objective, bounds, data.records.subjects
-        self._origin = origin
+        self._origin, self._bounds, self._sample = origin, bounds, sample
         self._profiles: dict[str, tuple[float, list[tuple[float, float]]]] = {}
-        design = objective.design
-        best = jax.tree.map(lambda part: part[np.argmin(starts.best.value)], starts)
-        names = [name for name in bounds.names if not is_error_size(name, design)]
-        self._point, own = best.best.point, slice(len(names))
-        self._sample = uncertainty.Sample(
-            len(data.time), len(names), set(design.kinds) != {"known"}
-        )
-        spread, null = uncertainty.covariance(best.best.curvature)
-        self._errors = np.where(null, np.inf, np.sqrt(np.diag(spread) * self._sample.inflation))
+        self._point, own = ends.points[ends.best], slice(sample.parameters)
+        names = list(bounds.names[own])
+        spread, null = uncertainty.covariance(curvature)
+        self._errors = np.where(null, np.inf, np.sqrt(np.diag(spread) * sample.inflation))
         poor = uncertainty.poorly_determined(bounds, self._point, self._errors)
-        exact = data.censored == 0
-        scaled = np.where(exact, best.residuals.misfit / best.residuals.sd, np.nan)
 
         def by_name(column: np.ndarray) -> dict[str, float]:
             return dict(zip(names, column.tolist(), strict=False))
@@ -91,51 +98,39 @@ class Fit:
         self.correlation = pandas.DataFrame(
             (spread / np.outer(roots, roots))[own, own], names, names
         )
-        self.error_sizes = {name: float(size) for name, size in best.fitted.error_sizes.items()}
-        self.chi2, self.deviance = float(scaled[exact] @ scaled[exact]), float(best.best.value)
-        self.converged = bool(best.converged)
+        self.error_sizes: dict[str, float] = {}
+        self.loglik, self.deviance = float(loglik), float(ends.losses[ends.best])
+        self.converged = ends.outcomes[ends.best] == "converged"
         edge = np.abs(self._point - 0.5) >= 0.5 - np.minimum(1e-6, self._errors / 100)
         self.at_bound = tuple(name for name, found in by_name(edge).items() if found)
         self.unidentified = tuple(name for name, found in by_name(poor).items() if found)
-        self.residuals = pandas.DataFrame(
-            {
-                "subject": data.subject,
-                "time": data.time,
-                "name": data.output,
-                "value": data.value,
-                "predicted": best.fitted.predicted,
-                "sd": best.residuals.sd,
-                "residual": scaled,
-                **({} if exact.all() else {"censored": data.censored.astype(int)}),
-            }
+        table = pandas.DataFrame(bounds.values(ends.points)[:, own], columns=names)
+        table["fit.loss"] = ends.losses
+        self.starts = table.assign(
+            **{"fit.outcome": ends.outcomes, "fit.iterations": ends.iterations}
         )
-        ends = pandas.DataFrame(
-            [bounds.values(point)[own] for point in starts.best.point], columns=names
-        )
-        outcome = list(map(_outcome, starts.converged, starts.best.value, starts.status))
-        summary = {
-            "fit.loss": starts.best.value,
-            "fit.outcome": outcome,
-            "fit.iterations": starts.iterations,
-        }
-        self.starts = ends.assign(**summary)
-        reached = _distinct(starts, np.where(poor | edge, np.inf, self._errors))
-        self.minima = ends.assign(**{"fit.loss": starts.best.value}).iloc[list(reached)]
-        self.minima = self.minima.assign(**{"fit.starts": list(reached.values())}).reset_index(
-            drop=True
-        )
-        self.notes = (*data.notes, *_cautions(self))
+        same_loss = _SAME_LOSS + 6 * self.loglik_stderr
+        reached = _distinct(ends, np.where(poor | edge, np.inf, self._errors), same_loss)
+        self.minima = table.iloc[list(reached)].reset_index(drop=True)
+        self.minima["fit.starts"] = list(reached.values())
+        self.notes = (*notes, *_cautions(self))
 
-    def loss(self, params: Mapping[str, object]) -> jax.Array:
-        """The loss as a JAX function, as `loss_function` gives it. Names left out are as fitted."""
-        combined = {
-            k: v for k, v in self.error_sizes.items() if f"balance.{k[3:]}" in self._bounds.names
-        }
-        objective = self._objective
-        if jax.numpy.result_type(float) == np.float32:
-            # The fit's own tolerance is for double precision.
-            objective = objective.with_solver(rtol=max(objective.design.solver.rtol or 0, 1e-5))
-        return objective.loss({**self.params, **combined, **params}, self._subjects)
+    @abc.abstractmethod
+    def _refit(self, points: np.ndarray, held: int) -> Ends:
+        """Minimise the loss from each point, with one parameter held where it is."""
+
+    @abc.abstractmethod
+    def _panel_rows(self) -> int:
+        """How many rows of panels `_draw` fills."""
+
+    @abc.abstractmethod
+    def _draw(self, figure: "SubFigure") -> None:
+        """Draw the data beside the fitted model."""
+
+    def _measure(self) -> tuple[str, str]:
+        """What to call the loss, and the summary of the best one."""
+        error = f" +/- {self.loglik_stderr:.2g}" if self.loglik_stderr else ""
+        return "loss", f"log-likelihood {self.loglik:.3f}{error}"
 
     def profile(self, name: str, level: float = 0.95) -> "pandas.DataFrame":
         """How much the loss rises with a parameter held at each value and the others refitted."""
@@ -156,8 +151,6 @@ class Fit:
         return self._bounds.values(places[:, None])[:, self._bounds.names.index(name)]
 
     def _profile(self, name: str, level: float) -> list[tuple[float, float]]:
-        from jaxsim.fitting.search import descend
-
         require_known([name], self.params, "free parameter", "profile")
         if not 0 < level < 1:
             raise ModelError(f"level must be between 0 and 1, such as 0.95, not {level!r}")
@@ -170,12 +163,8 @@ class Fit:
             for row, values in zip(points[1:], rivals.to_numpy(), strict=True):
                 row[: len(values)] = self._bounds.point(np.resize(values, len(row)))[: len(values)]
             points[:, index] = point[index]
-            found = descend(
-                self._objective, self._bounds, points.clip(0, 1), _PROFILE_ITERATIONS, held=index
-            ).best
-            return np.asarray(found.point[np.argmin(found.value)]), float(
-                found.value.min()
-            ) - self.deviance
+            found = self._refit(points.clip(0, 1), index)
+            return found.points[found.best], float(found.losses[found.best]) - self.deviance
 
         if self._profiles.get(name, (0, []))[0] < top:
             points = uncertainty.walk_profile(self._point, index, self._errors[index], top, refit)
@@ -183,7 +172,7 @@ class Fit:
         return self._profiles[name][1]
 
     def plot(self, profiles: bool | Sequence[str] = False) -> "Figure":
-        """Draw the data, the fit and the residuals; and the profiles of all or the named."""
+        """Draw the data and the fit; and the profiles of all parameters or of the named."""
         chosen = [profiles] if isinstance(profiles, str) else profiles or []
         return _plot(self, list(self.params if chosen is True else chosen))
 
@@ -199,29 +188,19 @@ class Fit:
         return _as_text(self)
 
 
-def _outcome(converged: bool, loss: float, status: int) -> str:
-    if converged:
-        return "converged"
-    if loss < np.inf:
-        return "stopped"
-    return f"failed: {Status(status).name if status else 'the loss is not finite'}"
-
-
-def _distinct(starts: "Descent", errors: np.ndarray) -> dict[int, int]:
+def _distinct(ends: Ends, errors: np.ndarray, same_loss: float) -> dict[int, int]:
     """For the best start of each minimum, how many reached it."""
-    points, losses, reached = starts.best.point, starts.best.value, dict[int, int]()
+    points, losses, reached = ends.points, ends.losses, dict[int, int]()
     for index in np.argsort(losses):
-        if starts.converged[index]:
+        if ends.outcomes[index] == "converged":
             near = (np.abs(points - points[index]) <= errors + 1e-7).all(1)
-            same = [k for k in reached if near[k] and losses[index] - losses[k] < _SAME_LOSS]
+            same = [k for k in reached if near[k] and losses[index] - losses[k] < same_loss]
             first = same[0] if same else int(index)
             reached[first] = reached.get(first, 0) + 1
     return reached
 
 
 def _cautions(fit: Fit) -> Iterator[str]:
-    from scipy import stats
-
     outcomes, losses = fit.starts["fit.outcome"], fit.minima["fit.loss"]
     if not fit.converged:
         yield Message(
@@ -239,11 +218,8 @@ def _cautions(fit: Fit) -> Iterator[str]:
         yield f"Other minima that fit about as well: {rivals}. The errors describe the best alone."
     for outcome, count in outcomes[outcomes.str.startswith("failed")].value_counts().items():
         yield f"{count} of {len(outcomes)} starts {outcome}."
-    spare = len(fit.residuals) - len(fit.params)
-    if spare <= 0:
+    if fit._sample.size <= len(fit.params):
         yield "There are no more measurements than free parameters."
-    elif not fit.error_sizes and stats.chi2.sf(fit.chi2, spare) < 1e-4:
-        yield "Chi-square is far too large: the model or the SDs are wrong, and so are the errors."
     names = list(fit.params)
     for row, first in enumerate(names):
         for second in names[row + 1 :]:
@@ -269,10 +245,10 @@ def _as_text(fit: Fit) -> str:
     for name, size in fit.error_sizes.items():
         rows[name] = {"estimate": f"{size:.3g}", "std. error": "", "": ""}
     converged = int((fit.starts["fit.outcome"] == "converged").sum())
-    measure = "loss" if fit.error_sizes else "chi-square"
+    measure, summary = fit._measure()
     lines = [
-        f"{fit._objective.design.model.name}: {measure} {fit.deviance:.3f} on {len(fit.residuals)} "
-        f"points; {converged} of {len(fit.starts)} starts converged",
+        f"{fit._origin.model}: {summary} on {fit._sample.size} points; "
+        f"{converged} of {len(fit.starts)} starts converged",
         pandas.DataFrame(rows).T.to_string(),
     ]
     if len(fit.minima) > 1:
@@ -289,37 +265,13 @@ def _as_text(fit: Fit) -> str:
 def _plot(fit: Fit, profiles: Sequence[str]) -> "Figure":
     import matplotlib.pyplot as plt
 
-    design, table = fit._objective.design, fit.residuals
-    cohort = fit._objective.cohort.densely(_CURVE_POINTS)
-    with arithmetic("float64"):
-        drawn = _curves(dataclasses.replace(fit._objective, cohort=cohort), fit.params)[0]
-    curves = np.asarray(drawn).reshape(*cohort.times.shape, -1)
-    heights = [3] * len(design.outputs) + [2.4] * math.ceil(len(profiles) / 3)
+    rows = math.ceil(len(profiles) / 3)
+    heights = [3 * fit._panel_rows(), *([2.4 * rows] if rows else [])]
     figure = plt.figure(figsize=(10, 0.4 + sum(heights)), layout="constrained")
-    grid = figure.add_gridspec(len(heights), 6, height_ratios=heights)
-    for row, (name, kind) in enumerate(zip(design.outputs, design.kinds, strict=True)):
-        main, residual = figure.add_subplot(grid[row, :4]), figure.add_subplot(grid[row, 4:])
-        for member, index in enumerate(cohort.subject):
-            main.plot(cohort.times[member], curves[member, :, row], color=f"C{index}")
-        for index, subject in enumerate(fit._subjects):
-            own, color = table[(table["name"] == name) & (table["subject"] == subject)], f"C{index}"
-            censored, own = own[own["residual"].isna()], own[own["residual"].notna()]
-            main.plot(censored["time"], censored["value"], "x", markersize=4, color=color)
-            bars = own["sd"] if kind == "known" else None
-            main.errorbar(
-                own["time"], own["value"], bars, fmt="o", markersize=3, color=color, alpha=0.7
-            )
-            main.plot([], [], color=color, label=subject.replace("$", r"\$"))
-            residual.plot(own["time"], own["residual"], "o", markersize=3, color=color)
-        if 1 < len(fit._subjects) <= _MOST_SUBJECTS_NAMED:
-            main.legend(title="subject", frameon=False)
-        main.set_title(name, parse_math=False)
-        residual.axhspan(-2, 2, color="0.92", zorder=0)
-        residual.set(title="residuals", ylabel="SDs", xlabel="time")
-        main.set_xlabel("time")
-    for index, name in enumerate(profiles):
-        row, column = divmod(index, 3)
-        axes = figure.add_subplot(grid[len(design.outputs) + row, 2 * column : 2 * column + 2])
+    parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
+    fit._draw(parts[0])
+    for index, name in enumerate(profiles, 1):
+        axes = parts[1].add_subplot(rows, 3, index)
         profile = fit.profile(name)
         axes.plot(profile["value"], profile["rise"], ".-")
         axes.axhline(fit._sample.threshold(0.95), color="0.5", linestyle="--")
@@ -328,5 +280,5 @@ def _plot(fit: Fit, profiles: Sequence[str]) -> "Figure":
         axes.set_xlabel(name, parse_math=False)
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(design.model.name, parse_math=False)
+    figure.suptitle(fit._origin.model, parse_math=False)
     return figure

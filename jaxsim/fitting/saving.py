@@ -7,6 +7,9 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+import jax
+
+from jaxsim.ensemble.keys import typed_key
 from jaxsim.results.atomic import check_destination, replacing
 from jaxsim.results.csv import write_table
 from jaxsim.version import __version__
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
     from jaxsim.fitting.result import Fit
 
 FIT_SUFFIXES = (".csv", ".json")
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 
 
 class Origin(NamedTuple):
@@ -25,6 +28,19 @@ class Origin(NamedTuple):
     data: str | None  # the table's path; a DataFrame has none
     seed: int | None  # if the key is `jax.random.key(seed)`, for a seed below 2**32
     bounds: dict[str, tuple[float, float]]
+
+    @classmethod
+    def of(
+        cls, model: str, data: object, free: Mapping[str, tuple[float, float]], key: jax.Array
+    ) -> "Origin":
+        """From a model's name, and the arguments of a fit."""
+        high, low = map(int, jax.random.key_data(typed_key(key)))
+        return cls(
+            model=model,
+            data=os.fspath(data) if isinstance(data, str | os.PathLike) else None,
+            seed=low if high == 0 else None,
+            bounds={name: (float(lower), float(upper)) for name, (lower, upper) in free.items()},
+        )
 
 
 def save_fit(fit: "Fit", origin: Origin, path: str | os.PathLike[str], profiles: bool) -> None:
@@ -45,7 +61,9 @@ def save_fit(fit: "Fit", origin: Origin, path: str | os.PathLike[str], profiles:
         "versions": {"jaxsim": __version__, **packages},
         **origin._asdict(),
         "converged": fit.converged,
-        "points": len(fit.residuals),
+        "points": fit._sample.size,
+        "loglik": fit.loglik,
+        "loglik_stderr": fit.loglik_stderr,
         "chi2": fit.chi2,
         "deviance": fit.deviance,
         "parameters": estimates,

@@ -54,7 +54,7 @@ def test_a_fit_is_printed_saved_and_plotted():
     assert found["estimate"] == pytest.approx(RATE, abs=stderr / 20)
     assert found["stderr"] == pytest.approx(stderr, 1e-3)
     assert found["high"] - found["low"] == pytest.approx(2 * 1.96 * stderr, 0.02)
-    assert (saved["format_version"], saved["points"], saved["converged"]) == (1, 8, True)
+    assert (saved["format_version"], saved["points"], saved["converged"]) == (2, 8, True)
     assert saved["correlation"]["k"]["k"] == pytest.approx(1) and len(saved["minima"]) == 1
     assert f"{found['low']:.5g} to {found['high']:.5g}" in outcome.stdout
     assert "100%" in outcome.stderr and Path("fit.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,150 @@
+"""What `fit` returns: a model's curves, fitted to measurements with errors."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+
+from jaxsim.backend.devices import arithmetic
+from jaxsim.fitting import uncertainty
+from jaxsim.fitting.bounds import Bounds
+from jaxsim.fitting.objective import Objective, is_error_size
+from jaxsim.fitting.result import Ends, Fit
+from jaxsim.fitting.saving import Origin
+from jaxsim.readers.tables.measurements import Observations
+from jaxsim.results.status import Status
+
+if TYPE_CHECKING:
+    from matplotlib.figure import SubFigure
+
+    from jaxsim.fitting.search import Descent
+
+_PROFILE_ITERATIONS = 200
+_CURVE_POINTS = 400
+_MOST_SUBJECTS_NAMED = 8
+_TOO_LARGE = "Chi-square is far too large: the model or the SDs are wrong, and so are the errors."
+_curves = jax.jit(Objective.curves)
+
+
+class CurveFit(Fit):
+    """A `Fit` with residuals."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        bounds: Bounds,
+        data: Observations,
+        starts: "Descent",
+        origin: Origin,
+    ) -> None:
+        import pandas
+        from scipy import stats
+
+        self._objective, self._subjects = objective, data.records.subjects
+        design, ends = objective.design, _ends(starts)
+        best = jax.tree.map(lambda part: part[ends.best], starts)
+        free = sum(not is_error_size(name, design) for name in bounds.names)
+        sample = uncertainty.Sample(len(data.time), free, set(design.kinds) != {"known"})
+        loglik = -(best.best.value + _left_out_of_the_loss(objective, data)) / 2
+        super().__init__(origin, bounds, ends, best.best.curvature, sample, loglik, data.notes)
+        exact = data.censored == 0
+        scaled = np.where(exact, best.residuals.misfit / best.residuals.sd, np.nan)
+        self.error_sizes = {name: float(size) for name, size in best.fitted.error_sizes.items()}
+        self.chi2, spare = float(scaled[exact] @ scaled[exact]), sample.size - free
+        if spare > 0 and not self.error_sizes and stats.chi2.sf(self.chi2, spare) < 1e-4:
+            self.notes += (_TOO_LARGE,)
+        self.residuals = pandas.DataFrame(
+            {
+                "subject": data.subject,
+                "time": data.time,
+                "name": data.output,
+                "value": data.value,
+                "predicted": best.fitted.predicted,
+                "sd": best.residuals.sd,
+                "residual": scaled,
+                **({} if exact.all() else {"censored": data.censored.astype(int)}),
+            }
+        )
+
+    def loss(self, params: Mapping[str, object]) -> jax.Array:
+        """The loss as a JAX function, as `loss_function` gives it. Names left out are as fitted."""
+        combined = {
+            k: v for k, v in self.error_sizes.items() if f"balance.{k[3:]}" in self._bounds.names
+        }
+        objective = self._objective
+        if jax.numpy.result_type(float) == np.float32:
+            # The fit's own tolerance is for double precision.
+            objective = objective.with_solver(rtol=max(objective.design.solver.rtol or 0, 1e-5))
+        return objective.loss({**self.params, **combined, **params}, self._subjects)
+
+    def _refit(self, points: np.ndarray, held: int) -> Ends:
+        from jaxsim.fitting.search import descend
+
+        return _ends(descend(self._objective, self._bounds, points, _PROFILE_ITERATIONS, held=held))
+
+    def _measure(self) -> tuple[str, str]:
+        measure = "loss" if self.error_sizes else "chi-square"
+        return measure, f"{measure} {self.deviance:.3f}"
+
+    def _panel_rows(self) -> int:
+        return len(self._objective.design.outputs)
+
+    def _draw(self, figure: "SubFigure") -> None:
+        design, table = self._objective.design, self.residuals
+        cohort = self._objective.cohort.densely(_CURVE_POINTS)
+        with arithmetic("float64"):
+            drawn = _curves(dataclasses.replace(self._objective, cohort=cohort), self.params)[0]
+        curves = np.asarray(drawn).reshape(*cohort.times.shape, -1)
+        grid = figure.add_gridspec(len(design.outputs), 6)
+        for row, (name, kind) in enumerate(zip(design.outputs, design.kinds, strict=True)):
+            main, residual = figure.add_subplot(grid[row, :4]), figure.add_subplot(grid[row, 4:])
+            for member, index in enumerate(cohort.subject):
+                main.plot(cohort.times[member], curves[member, :, row], color=f"C{index}")
+            for index, subject in enumerate(self._subjects):
+                own, color = (
+                    table[(table["name"] == name) & (table["subject"] == subject)],
+                    f"C{index}",
+                )
+                censored, own = own[own["residual"].isna()], own[own["residual"].notna()]
+                main.plot(censored["time"], censored["value"], "x", markersize=4, color=color)
+                bars = own["sd"] if kind == "known" else None
+                main.errorbar(
+                    own["time"], own["value"], bars, fmt="o", markersize=3, color=color, alpha=0.7
+                )
+                main.plot([], [], color=color, label=subject.replace("$", r"\$"))
+                residual.plot(own["time"], own["residual"], "o", markersize=3, color=color)
+            if 1 < len(self._subjects) <= _MOST_SUBJECTS_NAMED:
+                main.legend(title="subject", frameon=False)
+            main.set_title(name, parse_math=False)
+            residual.axhspan(-2, 2, color="0.92", zorder=0)
+            residual.set(title="residuals", ylabel="SDs", xlabel="time")
+            main.set_xlabel("time")
+
+
+def _left_out_of_the_loss(objective: Objective, data: Observations) -> float:
+    """What the loss lacks of minus twice the log-likelihood, which no parameter changes."""
+    exact = data.censored == 0
+    kinds = np.array(objective.design.kinds)[objective.measured.output]
+    scales = np.select([kinds == "known", kinds == "lognormal"], [data.sigma, data.value], 1)
+    return exact.sum() * math.log(2 * math.pi) + 2 * np.log(scales[exact]).sum()
+
+
+def _ends(starts: "Descent") -> Ends:
+    outcomes = list(map(_outcome, starts.converged, starts.best.value, starts.status))
+    return Ends(
+        np.asarray(starts.best.point),
+        np.asarray(starts.best.value),
+        outcomes,
+        np.asarray(starts.iterations),
+    )
+
+
+def _outcome(converged: bool, loss: float, status: int) -> str:
+    if converged:
+        return "converged"
+    if loss < np.inf:
+        return "stopped"
+    return f"failed: {Status(status).name if status else 'the loss is not finite'}"

@@ -1,0 +1,1 @@
+"""Derivatives and likelihoods of stochastic models, and fits by those, built on `simulate`."""
