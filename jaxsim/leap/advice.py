@@ -11,6 +11,7 @@ from jaxsim.model.definition import Definition
 from jaxsim.model.errors import Argument, Message
 
 _FIRST_LOOK_SECONDS, _LONG_SECONDS = 3, 120
+_LONGEST_PAUSE_SECONDS = 0.5  # A run reports ten times a second.
 
 
 @dataclass
@@ -26,14 +27,15 @@ def _advice_on(definition: Definition) -> _Advice:
 def advising(definition: Definition, progress: Progress | None) -> Progress:
     """`progress`, which also warns once for a model, if its pace foretells a long run."""
     first: tuple[float, float] | None = None
-    advice = _advice_on(definition)
+    advice, latest = _advice_on(definition), 0.0
 
     def report(fraction: float) -> None:
-        nonlocal first
+        nonlocal first, latest
         now = time.perf_counter()
-        # The first report comes after compiling, and one that goes back after making more room.
-        if first is None or fraction < first[1]:
+        # Reports begin after compiling, and pause or go back while more room is made and compiled.
+        if first is None or fraction < first[1] or now - latest > _LONGEST_PAUSE_SECONDS:
             first = now, fraction
+        latest = now
         spent = now - first[0]
         left = spent * (1 - fraction) / max(fraction - first[1], 1e-12)
         if spent > _FIRST_LOOK_SECONDS and left > _LONG_SECONDS and not advice.considered:

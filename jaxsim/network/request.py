@@ -26,6 +26,7 @@ from jaxsim.network.continuing import Earlier, read_earlier
 from jaxsim.network.doses import Boluses, read_boluses
 from jaxsim.network.table import choose_algorithm
 from jaxsim.network.timed_events import for_reactions
+from jaxsim.results.state import first_number
 
 LARGEST_CAPACITY = 2**25
 
@@ -137,6 +138,9 @@ def read_request(
             leaps,
         )
         times, t0, size = output_times(times, earlier.time)[0], earlier.t0, earlier.size
+        if not isinstance(options.replicates, range):
+            # Or the parts of one ensemble would all go on with the same random numbers.
+            first = first_number(options.state)
         overrides, dtype = earlier.values | overrides, max(dtype, earlier.dtype)
     key, draw_for = typed_key(options.key), None
     if any(is_random(value) and name not in overrides for name, value in timed.start.items()):

@@ -34,7 +34,7 @@ from jaxsim.results.names import CONCENTRATION, NEVER, STOPPED_AT, firing_names,
 from jaxsim.results.netcdf import to_dataset, write_netcdf
 from jaxsim.results.plots import plot_curves, plot_ensemble
 from jaxsim.results.sizes import as_callers_floats, by_numpy, is_on_host
-from jaxsim.results.state import State
+from jaxsim.results.state import State, numbered
 
 if TYPE_CHECKING:
     import pandas
@@ -120,7 +120,7 @@ class Result(Ensemble, _Savable):
         """The replicates at the last output time, for `simulate` to go on from."""
         if self._state is None:
             raise ModelError("the state was not kept; run with ", Argument("save_state", True))
-        return self._state
+        return numbered(self._state, self.replicates.start)
 
     @property
     def initial(self) -> Mapping[str, Array]:

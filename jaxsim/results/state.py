@@ -1,5 +1,6 @@
 """Where a run's replicates ended, in a form that can be indexed, traced and saved."""
 
+import dataclasses
 import reprlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -101,6 +102,7 @@ class State:
     # round those in double precision; no other leaf has the type uint32.
     _arrays: Mapping[str, Array]
     _names: StateNames = static()
+    _first: int = dataclasses.field(default=0, metadata={"static": True})  # replicate's number
 
     @property
     def time(self) -> Array:
@@ -194,6 +196,16 @@ def unpack(state: State, dtype: DTypeLike = np.float32) -> StateFields:
     leaves = {name: read(leaf) for name, leaf in state._in_rows()._arrays.items()}
     fields = {name: leaf for name, leaf in leaves.items() if not name.startswith(_PARAMS)}
     return StateFields(**fields, params=_by_parameter(leaves))
+
+
+def numbered(state: State, first: int) -> State:
+    """The state of the replicates from this number, which a run that goes on from it keeps."""
+    return dataclasses.replace(state, _first=first)
+
+
+def first_number(state: State) -> int:
+    """See `numbered`."""
+    return state._first
 
 
 def names_in(state: State) -> StateNames:

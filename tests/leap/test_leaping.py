@@ -207,11 +207,11 @@ def test_what_cannot_leap_is_refused_by_name(model, options, message):
 
 
 def test_a_long_exact_run_says_that_leaping_exists(monkeypatch):
-    clock = iter([0, 2, 4, 6])
+    clock = iter([0, *np.arange(9, 15, 0.4)])  # The pause is a compilation.
     monkeypatch.setattr(advice, "time", type("Clock", (), {"perf_counter": lambda: next(clock)}))
     report = advice.advising(js.load("sir")._definition, None)
     with pytest.warns(UserWarning, match='about 67 minutes to go.*algorithm="leap"') as caught:
-        for fraction in 0, 0.0005, 0.001, 0.0015:
+        for fraction in 0, *np.arange(12) * 1e-4:
             report(fraction)
     assert len(caught) == 1
 

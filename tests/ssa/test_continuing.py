@@ -183,3 +183,11 @@ def test_a_state_is_read_by_name_or_by_rows():
     for read in (run.__getitem__, run.mean, run.histogram, run.concentration):
         with pytest.raises(js.ModelError, match="give one name"):
             read(["X", "k"])
+
+
+def test_a_range_goes_on_under_its_own_numbers(tmp_path):
+    whole = js.simulate(BIRTHS, [10, 90], key=KEY, replicates=60)
+    first(BIRTHS, 10, range(30, 60)).save(tmp_path / "part.nc")
+    later = js.simulate(BIRTHS, [90], key=KEY, state=js.load_result(tmp_path / "part.nc").state)
+    assert later.replicates == range(30, 60)
+    np.testing.assert_array_equal(later["X"][:, 0], whole["X"][30:, 1])
