@@ -15,6 +15,7 @@ from jaxsim.dde.solving import Options, calls_functions, solve_model
 from jaxsim.ensemble.options import LATTICE, NETWORK, Choices, RunOptions
 from jaxsim.ensemble.progress import shown_progress
 from jaxsim.ensemble.saving import SaveOptions, read_save_options
+from jaxsim.ensemble.traced import without_gradient
 from jaxsim.lattice import request as lattice_request
 from jaxsim.lattice.simulation import simulate_lattice
 from jaxsim.lattice.stepper import trace_lattice
@@ -36,6 +37,7 @@ from jaxsim.results import access, building
 from jaxsim.results.result import LatticeResult, Result
 from jaxsim.results.sizes import MOST_ROUNDED_BYTES, generously, padded, rounded_up
 from jaxsim.results.state import State, given_parameters
+from jaxsim.ssa.scores import SCORING
 from jaxsim.ssa.simulation import simulate_network
 from jaxsim.ssa.trace import trace_network
 
@@ -51,6 +53,10 @@ def simulate_model(
 ) -> Result | LatticeResult:
     """Run an ensemble. Traced numbers are read in double precision, as they are outside tracing."""
     options = _checked(model, options)
+    # Refused here too, since a number that is made a count would lose its derivative unnoticed.
+    declared = dict(model._definition.start) if isinstance(model, Network) else None
+    if is_traced(given := [_numbers(times, options), declared]):
+        without_gradient([*filter(is_traced, jax.tree.leaves(given))])
     if not _rounds_traced_numbers(model, times, options):
         return _simulate(model, times, options)
 
@@ -117,6 +123,8 @@ def _simulate(
     with showing as report:
         if request.algorithm == "leap":
             return simulate_network(request, saving, options.throw, report, LEAPING)
+        if options.scores:
+            return simulate_network(request, saving, options.throw, report, SCORING)
         return simulate_network(request, saving, options.throw, advising(request.declared, report))
 
 
@@ -178,11 +186,15 @@ def _rounds_traced_numbers(model: Network | Model, times: ArrayLike, options: Ru
         return False
     # A user's function need not accept 64-bit numbers unless the run is in double precision.
     has_formulas = isinstance(model, Network) and not calls_functions(model)
-    numbers = [times, options.t0, options.params, options.initial, options.pending]
+    return (options.precision == "double" or has_formulas) and is_traced(_numbers(times, options))
+
+
+def _numbers(times: ArrayLike, options: RunOptions) -> list[object]:
+    """The arguments that hold a run's numbers."""
+    numbers: list[object] = [times, options.t0, options.params, options.initial, options.pending]
     if isinstance(options.state, State):
         numbers.append(given_parameters(options.state))
-    doses = [vars(dose) for dose in every_dose(options.doses)]
-    return (options.precision == "double" or has_formulas) and is_traced(numbers, doses)
+    return numbers + [vars(dose) for dose in every_dose(options.doses)]
 
 
 def _start_of_run_in(model: Network, doses: Doses | None, request: Request) -> Array:

@@ -78,6 +78,7 @@ class RunOptions:
     state: State | None = None
     save_state: bool = False
     tolerance: float | None = None
+    scores: bool = False  # whether the model is from `ssa.scores.with_scores`; not for users
 
     def check(self, choices: Choices) -> None:
         """Refuse an option that this kind of model does not take. An empty one counts as absent."""

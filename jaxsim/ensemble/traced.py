@@ -33,7 +33,7 @@ def run_traced(
 ) -> object:
     """What `run_job` gives. A folded call goes back to it, and outside `jit` has every core."""
     call = _Call(work, int(everything.count), run_job)
-    chunks = _without_gradient(jax.tree.map(jnp.asarray, (everything, reducer and reducer.inputs)))
+    chunks = without_gradient(jax.tree.map(jnp.asarray, (everything, reducer and reducer.inputs)))
     return call.rows(chunks[0]) if reducer is None else call.reduced(reducer, *chunks)
 
 
@@ -203,13 +203,15 @@ def _reduced(
 
 
 @jax.custom_jvp
-def _without_gradient(inputs: Tree) -> Tree:
+def without_gradient(inputs: Tree) -> Tree:
+    """The inputs, by which nothing may then be differentiated."""
     return inputs
 
 
-@_without_gradient.defjvp
+@without_gradient.defjvp
 def _refuse_gradient(primals: object, tangents: object) -> NoReturn:
     raise ModelError(
-        "a stochastic path has no derivative, and zero would mislead; differentiate the mean "
-        "field with jaxsim.solve, or pass the inputs through jax.lax.stop_gradient"
+        "a stochastic path has no derivative, and zero would mislead; for that of the mean, use "
+        "jaxsim.sensitivity, or differentiate jaxsim.expectation by its params. Or differentiate "
+        "the mean field with jaxsim.solve, or pass the inputs through jax.lax.stop_gradient"
     )

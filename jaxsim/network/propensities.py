@@ -22,13 +22,14 @@ from jax.typing import ArrayLike
 
 from jaxsim.backend import jaxprs
 from jaxsim.backend.intervals import enclose
+from jaxsim.ensemble.traced import without_gradient
 from jaxsim.model import expression as ex
 from jaxsim.model.algebra import factors
 from jaxsim.model.definition import Channel, Definition
 from jaxsim.model.errors import ModelError
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression, apply, name, rewrite, substitute
-from jaxsim.model.values import Array, Named, shape_of
+from jaxsim.model.values import Array, Named, is_traced, shape_of
 
 IsFixed = Callable[[Expression], bool]
 
@@ -138,6 +139,7 @@ def law_inputs(channel: Channel, definition: Definition) -> tuple[bool, frozense
         raise ModelError(f"{where} failed: {str(error).splitlines()[0]}{hint}") from error
     if traced.out_avals[0].shape != ():
         raise ModelError(f"{where} returns the shape {traced.out_avals[0].shape}, not one number")
+    without_gradient([*filter(is_traced, traced.consts)])  # What a function closes over.
     timed, *used = dce_jaxpr(jaxprs.opened(traced), [True])[1]
     names = channel.law.names.union(itertools.compress(sorted(species), used))
     if timed:
