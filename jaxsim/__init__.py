@@ -10,6 +10,8 @@ from jaxsim.api import load, simulate, solve, steady_state, trace
 from jaxsim.backend.cache import enable_cache
 from jaxsim.fitting.api import fit, loss_function
 from jaxsim.fitting.result import Fit
+from jaxsim.inference.expectation import expectation
+from jaxsim.inference.sensitivity import sensitivity
 from jaxsim.model.dde import DDE, History
 from jaxsim.model.doses import Dose, Route
 from jaxsim.model.errors import ModelError, SimulationError
@@ -49,6 +51,7 @@ __all__ = [
     "Stepper",
     "__version__",
     "enable_cache",
+    "expectation",
     "fit",
     "lattice",
     "load",
@@ -56,6 +59,7 @@ __all__ = [
     "loss_function",
     "merge",
     "predict",
+    "sensitivity",
     "simulate",
     "solve",
     "steady_state",
