@@ -114,10 +114,12 @@ def scored(quantity: Quantity, moved: frozenset[str]) -> Scored:
         for name in (name for name in start if name in reached):
             known[name] = compute(start[name], known, run.t0)
         total = quantity.along(run, known).mean(0)
-        for key, formula in constants.items():
-            if formula.names & reached:
-                constant = compute(formula, known, run.t0).reshape(len(slopes[key]), 1, -1)
-                total = total + (constant * slopes[key]).sum((0, 2))
+        for rows in {1, count}:  # One product for many constants, since outside `jit` each is slow.
+            keys = [x for x in constants if constants[x].names & reached and len(slopes[x]) == rows]
+            if keys:
+                found = [compute(constants[key], known, run.t0).reshape(rows, -1) for key in keys]
+                together = xp.concatenate([slopes[key] for key in keys], -1)
+                total = total + (jnp.concatenate(found, -1)[:, None] * together).sum((0, 2))
         return jnp.asarray(total, float)
 
     return Scored(mean, linear, frozenset(blind))
