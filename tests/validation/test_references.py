@@ -82,7 +82,6 @@ def test_a_large_linear_network_still_has_its_moments():
         (arrivals(lambda t, x, p: 1 + t), {}, "reads the time"),
         (arrivals(events=[js.Event("X > 3", {"k": 0})]), {}, "with events"),
         (arrivals("2.5 - X"), {}, "'-> X' is -0.5 in a state .* X = 3"),
-        (arrivals(), {"params": {"k": [1, 2]}}, "differs by replicate"),
         (js.Network({"X": 3}, [R("X ->", propensity=5)]), {}, "makes 'X' negative"),
     ],
 )

@@ -39,6 +39,8 @@ class Linear:
     """Rates are `constants + slopes @ counts`, over the species that change."""
 
     def __init__(self, chain: Chain) -> None:
+        if chain.bursts:
+            raise NoReferenceError("the moment equations are not solved with bursts")
         self.chain, self.columns = chain, np.flatnonzero(chain.changes.any(0))
         self.changing = {chain.species[column] for column in self.columns}
         for label, law in zip(chain.labels, chain.laws, strict=True):

@@ -17,12 +17,16 @@ from jaxsim.validation.references.chain import Chain, NoReferenceError
 _MOST_DENSE_STATES = 2000
 
 MAX_STATES = 200_000
-_WORK_FOR_A_STATE = 1e5  # so that the default allows about half a minute
+WORK_FOR_A_STATE = 1e5  # so that the default allows about half a minute
 _WORK_BEFORE_FORECASTS = 5e8  # a fast transient at the start says little about the rest
 _NUMBERS_FOR_A_STATE = 60  # counts and rates; a wider network is allowed fewer states
 _MOST_REACTIONS = 300
 _JUMPS_IN_A_STEP = 1000
-_ROUNDING_IN_A_JUMP = 2.0**-51
+ROUNDING_IN_A_JUMP = 2.0**-51
+
+
+class LongRunError(NoReferenceError):
+    """The states are few enough, but there are too many jumps to follow."""
 
 
 class Propagated(NamedTuple):
@@ -58,7 +62,7 @@ class Projection:
     def at_start(cls, chain: Chain) -> "Projection":
         states = chain.start[None]
         rates = chain.read(chain.laws, states)
-        _refuse_bad_rates(chain, states, rates)
+        refuse_bad_rates(chain, states, rates)
         return cls(chain, states, rates)
 
     def _key(self, states: np.ndarray) -> np.ndarray:
@@ -87,7 +91,7 @@ class Projection:
         return Propagated(matrix @ before, stay)
 
     def _uniformised(self, current: np.ndarray, duration: float) -> Propagated:
-        chances = _poisson(self.pace * duration)
+        chances = poisson_chances(self.pace * duration)
         later = np.cumsum(chances[::-1])[::-1] - chances
         after, stay = np.zeros((2, *current.shape))
         for chance, more in zip(chances, later, strict=True):
@@ -120,8 +124,8 @@ class Projection:
             rates = chain.read(chain.laws, states)
             if not found:
                 # Further out, a fault is an error only once probability gets there.
-                _refuse_negative_counts(chain, origins, reaction, states)
-                _refuse_bad_rates(chain, states, rates)
+                refuse_negative_counts(chain, origins, reaction, states)
+                refuse_bad_rates(chain, states, rates)
             sound = (states >= 0).all(1) & (np.isfinite(rates) & (rates >= 0)).all(1)
             found.append(states := states[sound])
             rates_found.append(rates := rates[sound])
@@ -129,7 +133,7 @@ class Projection:
         return np.concatenate(found), np.concatenate(rates_found)
 
 
-def _poisson(mean: float) -> np.ndarray:
+def poisson_chances(mean: float) -> np.ndarray:
     """Up to a tail of 1e-20. Ratios from the mode keep more digits than logarithms would."""
     mode, reach = int(mean), math.ceil(mean + 10 * math.sqrt(mean) + 20)
     falling = np.cumprod(np.arange(mode, 0, -1) / mean)[::-1]
@@ -137,7 +141,8 @@ def _poisson(mean: float) -> np.ndarray:
     return chances / chances.sum()
 
 
-def _refuse_bad_rates(chain: Chain, states: np.ndarray, rates: np.ndarray) -> None:
+def refuse_bad_rates(chain: Chain, states: np.ndarray, rates: np.ndarray) -> None:
+    """Raise for a propensity that is negative or not finite."""
     if (bad := ~(np.isfinite(rates) & (rates >= 0))).any():
         row, reaction = np.argwhere(bad)[0]
         raise ModelError(
@@ -146,9 +151,10 @@ def _refuse_bad_rates(chain: Chain, states: np.ndarray, rates: np.ndarray) -> No
         )
 
 
-def _refuse_negative_counts(
+def refuse_negative_counts(
     chain: Chain, origins: np.ndarray, reactions: np.ndarray, states: np.ndarray
 ) -> None:
+    """Raise for a jump, from one of the `origins`, to a state with a negative count."""
     if (states < 0).any():
         row, column = np.argwhere(states < 0)[0]
         raise ModelError(
@@ -174,7 +180,7 @@ class MasterEquation:
                 f"the state space is too large: the network has {len(chain.laws):,} reactions, and "
                 f"the master equation is solved for up to {_MOST_REACTIONS}"
             )
-        self.tolerance, self.most_work = tolerance, max_states * _WORK_FOR_A_STATE
+        self.tolerance, self.most_work = tolerance, max_states * WORK_FOR_A_STATE
         width = sum(chain.changes.shape)
         self.most_states = max(
             max_states * _NUMBERS_FOR_A_STATE // max(width, _NUMBERS_FOR_A_STATE), 1
@@ -206,7 +212,7 @@ class MasterEquation:
             exits = losses > allowed / (2 * len(losses))
             self._change(self._visited(flow, allowed), exits)
             return False
-        self.error += losses.sum() + _ROUNDING_IN_A_JUMP * (projection.pace * duration + 1)
+        self.error += losses.sum() + ROUNDING_IN_A_JUMP * (projection.pace * duration + 1)
         self.chances = flow.after
         visited = self._visited(flow, allowed)
         if visited.mean() < 0.5 or 2 * projection.outflow[visited].max() < projection.pace:
@@ -242,7 +248,7 @@ class MasterEquation:
         projection = self.projection
         forecast = outputs * min(projection.costs(remaining / outputs))
         if self.work + forecast * (self.work > _WORK_BEFORE_FORECASTS) > self.most_work:
-            raise NoReferenceError(
+            raise LongRunError(
                 "the state space is too large for so long a run: at least "
                 f"{projection.size:,} states, over about {projection.pace * remaining:.0g} "
                 "jumps. Try an earlier end or smaller counts, or raise ",
