@@ -12,6 +12,8 @@ from jaxsim.fitting.api import fit, loss_function
 from jaxsim.fitting.result import Fit
 from jaxsim.inference.expectation import expectation
 from jaxsim.inference.sensitivity import sensitivity
+from jaxsim.inference.snapshot_results import GeneFits
+from jaxsim.inference.snapshots import fit_snapshots
 from jaxsim.model.dde import DDE, History
 from jaxsim.model.doses import Dose, Route
 from jaxsim.model.errors import ModelError, SimulationError
@@ -35,6 +37,7 @@ __all__ = [
     "Dose",
     "Event",
     "Fit",
+    "GeneFits",
     "Histogram",
     "History",
     "LatticeResult",
@@ -53,6 +56,7 @@ __all__ = [
     "enable_cache",
     "expectation",
     "fit",
+    "fit_snapshots",
     "lattice",
     "load",
     "load_result",
