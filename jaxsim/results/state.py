@@ -103,6 +103,7 @@ class State:
     _arrays: Mapping[str, Array]
     _names: StateNames = static()
     _first: int = dataclasses.field(default=0, metadata={"static": True})  # replicate's number
+    _same_delays: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def time(self) -> Array:
@@ -220,6 +221,20 @@ def given_parameters(state: State) -> dict[str, Array]:
 
 def _by_parameter(leaves: Mapping[str, Array]) -> dict[str, Array]:
     return {k.removeprefix(_PARAMS): v for k, v in leaves.items() if k.startswith(_PARAMS)}
+
+
+def with_unchanged_delays(state: State) -> State:
+    """The state, with a promise that the next run has the delays of every run that led to it.
+
+    New completions then cannot overtake pending ones. A traced run has no other way to know that,
+    and would keep its queues as heaps, which is several times slower.
+    """
+    return dataclasses.replace(state, _same_delays=True)
+
+
+def has_unchanged_delays(state: State) -> bool:
+    """Whether it has the promise of `with_unchanged_delays`."""
+    return state._same_delays
 
 
 def slots_in(state: State) -> int:

@@ -39,6 +39,7 @@ from jaxsim.results.state import (
     StateFields,
     as_flags,
     given_parameters,
+    has_unchanged_delays,
     in_three_parts,
     pack,
     unpack,
@@ -69,7 +70,7 @@ def plan_of(request: Request) -> Plan:
     """
     plan, earlier = plan_for(request.definition, request.dtype, request.algorithm), request.earlier
     program = plan.program
-    if earlier is None or not program.queues:
+    if earlier is None or not program.queues or has_unchanged_delays(earlier.state):
         return plan
     delays = [compute(each.formula, request.values.by_name, request.t0) for each in plan.delays]
     if is_traced(earlier.state, delays):
@@ -185,7 +186,7 @@ def continuation(program: Program, request: Request, delays: Sequence[Array]) ->
     )
 
     valid = earlier.valid
-    if program.queues and not program.heaps:
+    if program.queues and not (program.heaps or has_unchanged_delays(earlier.state)):
         valid = valid & _in_order(earlier, delays)
     for _, apart in _batches_stay_apart(program, saved, delays):
         valid = valid & apart
