@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -133,7 +133,7 @@ def draw(found: Filtered, figure: "Figure | SubFigure") -> None:
         axes.spines[["top", "right"]].set_visible(False)
     if 1 < len(subjects) <= _MOST_SERIES_NAMED:
         panels[0].legend(title="series", frameon=False)
-    panels[-1].set(xlabel="time", yscale="log")
+    panels[-1].set(xlabel="time", ylim=(0, None))
 
 
 def particle_filter(
@@ -211,6 +211,7 @@ def particle_filter(
             return filter_pass(design, table.stops, given, None, key)
 
         if traced:
+            given = _without_gradient(given)
             return filtered(observed, table, attempt(design)[0], sets is not None, dtype)
         design, found, _ = with_room(design, attempt, spared=0 if capacity is None else 1)
         if capacity is None and not found.failed.any():
@@ -221,6 +222,19 @@ def particle_filter(
         return filtered(observed, table, found, sets is not None, dtype)
 
     return in_double(compute)
+
+
+@jax.custom_jvp
+def _without_gradient(given: dict[str, Array]) -> dict[str, Array]:
+    return given
+
+
+@_without_gradient.defjvp
+def _refuse_gradient(primals: object, tangents: object) -> NoReturn:
+    raise ModelError(
+        "a particle filter has no derivative, since resampling is discrete; use "
+        "jaxsim.fit_stochastic, or a sampler that needs no gradient"
+    )
 
 
 @dataclass

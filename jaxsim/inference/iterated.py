@@ -211,7 +211,7 @@ class _Likelihood:
         return np.concatenate(values)[: len(points)]
 
     def repeated(self, point: np.ndarray, count: int) -> tuple[float, float, float]:
-        """The log of the mean likelihood of so many filters, its error, and the SD of their logs."""
+        """The log of so many filters' mean likelihood, its error, and the SD of their logs."""
         values = self(np.tile(point, (count, 1)))
         if not np.isfinite(values.max()):
             return -math.inf, math.inf, math.inf

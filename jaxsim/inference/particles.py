@@ -27,7 +27,8 @@ from jaxsim.results.result import Result
 from jaxsim.results.state import State, with_unchanged_delays
 from jaxsim.results.status import Status
 
-FIRST_CAPACITY, _LARGEST_CAPACITY = 64, 2**16
+FIRST_CAPACITY = 64
+_MOST_SLOTS = 2**26  # that queues grow to by themselves, over all particles
 
 
 class Design(NamedTuple):
@@ -103,8 +104,8 @@ def filter_pass(
             precision=design.precision,
         )
 
-    def at_stop(particles: _Particles, stop: tuple[jax.Array, ...]) -> tuple[_Particles, Pass]:
-        time, seen, marked, key = stop
+    def at_stop(particles: _Particles, stop: tuple[Array, ...]) -> tuple[_Particles, Pass]:
+        time, seen, marked, key = map(jnp.asarray, stop)
         to_step, to_run, to_resample = jax.random.split(key, 3)
         points, values = particles.points, {}
         if swarm is not None and points is not None:
@@ -122,7 +123,7 @@ def filter_pass(
         return jax.tree.map(lambda x: x.at[ancestors].get(mode="clip"), moved), found
 
     def one_series(
-        points: jax.Array | None, series: tuple[jax.Array, ...]
+        points: jax.Array | None, series: tuple[Array, Array, Array, jax.Array]
     ) -> tuple[jax.Array | None, Pass]:
         *own, key = series
         to_step, to_round, to_start, to_filter = jax.random.split(key, 4)
@@ -229,9 +230,12 @@ def with_room(
         found, points = attempt(design)
         found = jax.device_get(found)
         full = np.where(found.status == Status.BUFFER_FULL, found.failed, 0)
-        if full.max() <= spared * design.particles or design.capacity >= _LARGEST_CAPACITY:
+        # Each length is compiled anew, which matters more than copying while queues are short.
+        longer = design.capacity * (4 if design.capacity == FIRST_CAPACITY else 2)
+        too_long = longer * design.filters * design.particles > _MOST_SLOTS
+        if full.max() <= spared * design.particles or too_long:
             return design, found, points
-        design = design._replace(capacity=design.capacity * (2 if design.capacity == 256 else 4))
+        design = design._replace(capacity=longer)
 
 
 def raise_for_failure(design: Design, table: Table, found: Pass) -> None:

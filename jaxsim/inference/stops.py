@@ -104,7 +104,8 @@ def _stops_of(
 
     for index, column in enumerate(observed.columns):
         by_time: dict[float, list[int]] = {}
-        for entry in np.flatnonzero((found.subject == subject) & (found.output == column.name)):
+        own = (found.subject == subject) & (found.output == column.name)
+        for entry in np.flatnonzero(own).tolist():
             by_time.setdefault(float(found.time[entry]), []).append(entry)
         previous, last_turn = t0, 0
         for time, entries in sorted(by_time.items()):
