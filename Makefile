@@ -36,6 +36,7 @@ docs: $(VENV)/.installed-docs
 benchmark: $(VENV)/.installed-benchmark
 	$(BIN)/python benchmarks/ssa.py
 	$(BIN)/python benchmarks/delays.py
+	$(BIN)/python benchmarks/filters.py
 	$(BIN)/python benchmarks/leaping.py
 	$(BIN)/python benchmarks/dde.py
 	$(BIN)/python benchmarks/gradients.py

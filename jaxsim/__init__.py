@@ -14,6 +14,8 @@ from jaxsim.inference.expectation import expectation
 from jaxsim.inference.sensitivity import sensitivity
 from jaxsim.inference.snapshot_results import GeneFits
 from jaxsim.inference.snapshots import fit_snapshots
+from jaxsim.inference.filtering import Filtered, particle_filter
+from jaxsim.inference.iterated import fit_stochastic
 from jaxsim.model.dde import DDE, History
 from jaxsim.model.doses import Dose, Route
 from jaxsim.model.errors import ModelError, SimulationError
@@ -36,6 +38,7 @@ __all__ = [
     "DDE",
     "Dose",
     "Event",
+    "Filtered",
     "Fit",
     "GeneFits",
     "Histogram",
@@ -57,11 +60,13 @@ __all__ = [
     "expectation",
     "fit",
     "fit_snapshots",
+    "fit_stochastic",
     "lattice",
     "load",
     "load_result",
     "loss_function",
     "merge",
+    "particle_filter",
     "predict",
     "sensitivity",
     "simulate",
