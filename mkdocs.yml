@@ -67,6 +67,7 @@ nav:
       - dosing.md
       - gradients.md
       - fitting.md
+      - stochastic-fits.md
       - tables.md
   - Scaling up:
       - scaling.md

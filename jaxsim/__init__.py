@@ -11,11 +11,11 @@ from jaxsim.backend.cache import enable_cache
 from jaxsim.fitting.api import fit, loss_function
 from jaxsim.fitting.result import Fit
 from jaxsim.inference.expectation import expectation
+from jaxsim.inference.filtering import Filtered, particle_filter
+from jaxsim.inference.iterated import fit_stochastic
 from jaxsim.inference.sensitivity import sensitivity
 from jaxsim.inference.snapshot_results import GeneFits
 from jaxsim.inference.snapshots import fit_snapshots
-from jaxsim.inference.filtering import Filtered, particle_filter
-from jaxsim.inference.iterated import fit_stochastic
 from jaxsim.model.dde import DDE, History
 from jaxsim.model.doses import Dose, Route
 from jaxsim.model.errors import ModelError, SimulationError

@@ -1,8 +1,8 @@
 """`jaxsim fit`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import typer
@@ -11,25 +11,61 @@ from jaxsim.api import continuous, read_source
 from jaxsim.cli import experiment, options, output, tables
 from jaxsim.cli.errors import with_flags
 from jaxsim.cli.options import Method
-from jaxsim.cli.pairs import once, read_pairs
+from jaxsim.cli.pairs import not_empty, number_or_formula, once, read_pairs
 from jaxsim.cli.tables import read_columns, read_outputs, repeated
 from jaxsim.ensemble.progress import progress_bar
 from jaxsim.fitting import api
 from jaxsim.fitting.result import Fit
 from jaxsim.fitting.saving import FIT_SUFFIXES
+from jaxsim.inference.iterated import fit_stochastic
+from jaxsim.inference.snapshot_results import GeneFits
+from jaxsim.inference.snapshots import fit_snapshots
 from jaxsim.model.arguments import LARGEST_COUNT
+from jaxsim.model.dde import DDE
+from jaxsim.model.doses import Dose
 from jaxsim.model.errors import ModelError, SimulationError
+from jaxsim.model.kinds import stochastic
+from jaxsim.model.network import Network
+from jaxsim.model.parsing import IDENTIFIER
 from jaxsim.results.atomic import check_destination
 from jaxsim.subjects.options import FIT_MAX_STEPS
 
+# The options of each kind of fit, besides those that all have.
+_OF_CURVES = """outputs error dose dosed covariates covariate_rule method rtol atol max_step
+max_steps""".split()  # noqa: SIM905
+_OF_A_SERIES, _OF_SNAPSHOTS = ["particles"], ["capture", "genes"]
+
 
 def fit(
+    context: typer.Context,
     source: options.Model,
     data: Annotated[Path, typer.Argument(metavar="DATA", help="A CSV, TSV or xlsx file.")],
     free: Annotated[
         list[str], repeated("--free", "NAME=LOW:HIGH", "Estimate a parameter or an initial value.")
     ],
-    starts: Annotated[int, typer.Option(metavar="N", min=1, help="Starting points.")] = 16,
+    observe: Annotated[
+        list[str] | None,
+        repeated(
+            "--observe",
+            "COLUMN=DISTRIBUTION",
+            "Fit the stochastic model by filtering, as in 'B=poisson(rho*I)'. "
+            "With --snapshots, SPECIES[=COLUMN].",
+        ),
+    ] = None,
+    particles: Annotated[
+        int | None, typer.Option(metavar="N", min=2, help="With --observe, for each start.")
+    ] = None,
+    snapshots: Annotated[
+        bool, typer.Option("--snapshots", help="Fit counts in cells, which have a row each.")
+    ] = False,
+    capture: Annotated[
+        str | None,
+        typer.Option(metavar="X|COLUMN", help="With --snapshots, the share that is counted."),
+    ] = None,
+    genes: Annotated[
+        list[str] | None, repeated("--gene", "NAME", "With --snapshots, fit only these genes.")
+    ] = None,
+    starts: Annotated[int | None, typer.Option(metavar="N", min=1, help="Starting points.")] = None,
     seed: options.Seed = 0,
     settings: options.Settings = None,
     columns: tables.Columns = None,
@@ -64,8 +100,8 @@ def fit(
         int, typer.Option(metavar="N", min=1, max=LARGEST_COUNT, help="As for solve.")
     ] = FIT_MAX_STEPS,
     iterations: Annotated[
-        int, typer.Option(metavar="N", min=1, help="The most for each start.")
-    ] = 500,
+        int | None, typer.Option(metavar="N", min=1, help="The most for each start.")
+    ] = None,
     profile: Annotated[
         bool, typer.Option("--profile", help="Find 95% profile-likelihood intervals.")
     ] = False,
@@ -79,39 +115,110 @@ def fit(
     if out is not None:
         check_destination(out, FIT_SUFFIXES)
         tables.refuse_overwriting(out, data)
-    bounds = _read_free(free)
+    if snapshots:
+        _refuse(context, [*_OF_CURVES, *_OF_A_SERIES], "with --snapshots")
+    elif observe:
+        _refuse(context, [*_OF_CURVES, *_OF_SNAPSHOTS], "with --observe alone")
+    else:
+        _refuse(context, [*_OF_A_SERIES, *_OF_SNAPSHOTS], "without --observe or --snapshots")
+    counts = {name: x for name, x in (("starts", starts), ("iterations", iterations)) if x}
+    regimen: Sequence[Dose] = ()
+    found: Fit | GeneFits
     # The model file is read inside too, or the JAX arrays that it makes would be rounded.
     with jax.enable_x64(True):
         defined = read_source(source, False, False)
-        model = continuous(defined["model"])
-        params, initial = options.sort_settings(model, options.read_settings(settings))
-        # The table's doses replace the model file's, which would otherwise be given as well.
-        regimen = experiment.read_regimen(dose or [], {} if dosed else defined, start)
-        found = api.fit(
-            model,
-            data,
-            free=bounds,
-            key=jax.random.key(seed),
-            starts=starts,
-            columns=read_columns(columns),
-            outputs=read_outputs(outputs),
-            rows=_read_rows(rows),
-            error=_read_errors(error),
-            params=params,
-            initial=initial,
-            doses=regimen,
-            dosed=tables.read_dosed(dosed),
-            covariates=tables.read_covariates(covariates),
-            covariate_rule=covariate_rule,
-            t0=start,
-            iterations=iterations,
-            progress=True,
-            method=method.value,
-            rtol=rtol,
-            atol=atol,
-            max_step=max_step,
-            max_steps=max_steps,
-        )
+        model, given = continuous(defined["model"]), options.read_settings(settings)
+        # What only an observation reads is no name of the model's.
+        others = {x: given.pop(x) for x in list(given) if _is_observed(x, observe, model)}
+        params, initial = options.sort_settings(model, given)
+        common: dict[str, Any] = {
+            "free": _read_free(free),
+            "key": jax.random.key(seed),
+            "columns": read_columns(columns),
+            "rows": _read_rows(rows),
+            "params": params | others,
+            "initial": initial,
+            "t0": start,
+            **counts,
+        }
+        if (snapshots or observe) and defined.get("doses"):
+            raise ModelError("the model file has doses, which a stochastic fit cannot give")
+        if snapshots:
+            found = fit_snapshots(
+                stochastic(model),
+                data,
+                observe=_read_species(observe),
+                capture=None if capture is None else number_or_formula(capture),
+                genes=genes,
+                progress=True,
+                **common,
+            )
+        elif observe:
+            form = "COLUMN=DISTRIBUTION, as in --observe 'B=poisson(rho*I)'"
+            observed = once("--observe", read_pairs("--observe", form, observe, not_empty))
+            found = fit_stochastic(
+                stochastic(model), data, observe=observed, particles=particles, **common
+            )
+        else:
+            # The table's doses replace the model file's, which would otherwise be given as well.
+            regimen = experiment.read_regimen(dose or [], {} if dosed else defined, start)
+            found = api.fit(
+                model,
+                data,
+                outputs=read_outputs(outputs),
+                error=_read_errors(error),
+                doses=regimen,
+                dosed=tables.read_dosed(dosed),
+                covariates=tables.read_covariates(covariates),
+                covariate_rule=covariate_rule,
+                progress=True,
+                method=method.value,
+                rtol=rtol,
+                atol=atol,
+                max_step=max_step,
+                max_steps=max_steps,
+                **common,
+            )
+    if isinstance(found, GeneFits):
+        _report_genes(found, profile, out, plot)
+    else:
+        _report(found, output.dose_lines(regimen), profile, out, plot)
+
+
+def _refuse(context: typer.Context, names: Collection[str], when: str) -> None:
+    """An option that would be ignored is an error."""
+    for option in context.command.params:
+        if option.name in names:
+            source = context.get_parameter_source(option.name)
+            if source is not None and source.name == "COMMANDLINE":
+                raise ModelError(f"{option.opts[0]} does not apply {when}")
+
+
+def _is_observed(name: str, observe: Sequence[str] | None, model: Network | DDE) -> bool:
+    is_own = isinstance(model, Network) and name in model._definition.start
+    return not is_own and any(name in IDENTIFIER.findall(each) for each in observe or ())
+
+
+def _read_species(given: Sequence[str] | None) -> list[str] | dict[str, str] | None:
+    if not any("=" in each for each in given or ()):
+        return [each.strip() for each in given or ()] or None
+    form = "SPECIES, or SPECIES=COLUMN for each"
+    return once("--observe", read_pairs("--observe", form, given, not_empty))
+
+
+def _report_genes(found: GeneFits, profile: bool, out: Path | None, plot: Path | None) -> None:
+    if out is not None and out.suffix.lower() == ".csv":
+        found.save(out, profiles=profile)
+    typer.echo(str(found))
+    if plot is not None or out is not None and out.suffix.lower() != ".csv":
+        raise ModelError("many genes have only a .csv table; for .json or --plot, pick a --gene")
+    if found.failed or not all(each.converged for each in found.values()):
+        raise SimulationError("some genes' fits failed, or did not converge")
+
+
+def _report(
+    found: Fit, opening: Sequence[str], profile: bool, out: Path | None, plot: Path | None
+) -> None:
     found.notes = tuple(map(with_flags, found.notes))
     # A profile is measured from a minimum.
     intervals = _intervals(found) if profile and found.converged else {}
@@ -120,7 +227,7 @@ def fit(
         found.save(out, profiles=bool(intervals))
     if plot is not None:
         output.save_plot(lambda: found.plot(profiles=bool(intervals)), plot)
-    lines = [*output.dose_lines(regimen), str(found)]
+    lines = [*opening, str(found)]
     if intervals:
         width = max(map(len, intervals))
         lines += ["", "95% profile-likelihood intervals:"]

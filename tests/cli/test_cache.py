@@ -41,7 +41,7 @@ def test_a_second_run_compiles_nothing_and_a_broken_cache_changes_nothing(run, t
     assert run() == (table, misses, 0)
 
     # Damaged entries are replaced, and old ones removed.
-    for entry in tmp_path.glob("home/jaxsim/*"):
+    for entry in tmp_path.rglob("*-cache"):
         entry.write_bytes(entry.read_bytes()[:100])
     old = tmp_path / "home/jaxsim/jit_other-0-cache"
     old.touch()
@@ -51,7 +51,7 @@ def test_a_second_run_compiles_nothing_and_a_broken_cache_changes_nothing(run, t
     assert not old.exists()
 
     # Folders in the entries' places refuse even a user whom permissions do not stop.
-    for entry in list(tmp_path.glob("home/jaxsim/*")):
+    for entry in list(tmp_path.rglob("*-cache")):
         entry.unlink()
         entry.mkdir()
     (tmp_path / "home/jaxsim").chmod(0o500)

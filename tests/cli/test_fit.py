@@ -144,3 +144,34 @@ def test_it_exits_1_and_saves_nothing_if_every_start_fails():
 def test_bad_input_exits_2_and_names_the_flag(old, new, message):
     outcome = jaxsim(FIT.replace(old, new))
     assert outcome.exit_code == 2 and message in outcome.stderr, outcome.output
+
+
+BIRTHS = """import jaxsim as js
+model = js.Network({"X": 0}, [js.Reaction("-> X", rate="k"), js.Reaction("X ->", rate="g")],
+                   {"k": 1, "g": 1})
+"""
+
+
+def test_snapshots_of_genes_give_their_means():
+    Path("births.py").write_text(BIRTHS)
+    cells = pd.DataFrame(np.random.default_rng(0).poisson([3, 9], (200, 2)), columns=["a", "b"])
+    cells.to_csv("cells.csv", index=False)
+    command = "fit births.py cells.csv --snapshots --free k=0.1:100 --capture 0.5"
+    assert jaxsim(f"{command} --out genes.csv").exit_code == 0
+    assert pd.read_csv("genes.csv")["k"].tolist() == pytest.approx(2 * cells.mean(), rel=1e-3)
+    assert "log-likelihood" in jaxsim(f"{command} --gene b --out b.json").stdout
+    refused = jaxsim(f"{command} --error additive")
+    assert refused.exit_code == 2 and "--error does not apply with --snapshots" in refused.stderr
+
+
+@pytest.mark.slow
+def test_a_series_is_fitted_by_filtering():
+    """Each count is Poisson with the mean k rho, apart from the others, so k is their mean / rho."""
+    Path("births.py").write_text(BIRTHS.replace('rate="k"', 'rate="k", name="birth"'))
+    Path("seen.csv").write_text("time,n\n1,4\n2,7\n3,5\n4,3\n5,6\n6,5\n")
+    observe = "--observe 'n=binomial(firings(birth), rho)' --set rho=0.5"
+    outcome = jaxsim(f"fit births.py seen.csv --free k=1:50 {observe} --out fit.json")
+    assert outcome.exit_code == 0, outcome.output
+    saved = json.loads(Path("fit.json").read_text())
+    assert saved["parameters"]["k"]["estimate"] == pytest.approx(10, abs=0.5 * (10 / 3) ** 0.5)
+    assert 0 < saved["loglik_stderr"] < 1
