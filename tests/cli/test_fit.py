@@ -166,7 +166,7 @@ def test_snapshots_of_genes_give_their_means():
 
 @pytest.mark.slow
 def test_a_series_is_fitted_by_filtering():
-    """Each count is Poisson with the mean k rho, apart from the others, so k is their mean / rho."""
+    """Each count is Poisson with the mean k rho, independently, so k is their mean / rho."""
     Path("births.py").write_text(BIRTHS.replace('rate="k"', 'rate="k", name="birth"'))
     Path("seen.csv").write_text("time,n\n1,4\n2,7\n3,5\n4,3\n5,6\n6,5\n")
     observe = "--observe 'n=binomial(firings(birth), rho)' --set rho=0.5"

@@ -270,7 +270,14 @@ def _choose(grids: dict[str, Grid], header_rule: HeaderRule) -> tuple[str, int]:
     }
     if not found:
         raise ModelError("the table is empty")
-    best = max(found, key=lambda key: found[key][0])
+
+    def likeness(separator: str) -> tuple[int, bool]:
+        """With no key to go by, `a,b` over `1,5` is two columns, and not one with decimals."""
+        sureness, header = found[separator]
+        widths = {len(row) for row in grids[separator][header:] if _width(row)}
+        return sureness, sureness == 1 and len(widths) == 1 and widths != {1}
+
+    best = max(found, key=likeness)
     return best, found[best][1]
 
 
