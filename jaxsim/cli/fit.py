@@ -179,6 +179,8 @@ def fit(
                 max_steps=max_steps,
                 **common,
             )
+    if isinstance(found, GeneFits) and len(found) == len(found.table) == 1:
+        (found,) = found.values()
     if isinstance(found, GeneFits):
         _report_genes(found, profile, out, plot)
     else:
