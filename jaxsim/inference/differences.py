@@ -30,6 +30,7 @@ _SIGNIFICANT = 4  # standard errors
 _CLEAR = 10  # standard errors
 _CURVED = 0.25  # If D_3 differs from D_1 by this share, a series in the step is not to be trusted.
 _FEW = 10  # differences that are not zero
+_ROUNDINGS = ("floor", "ceil", "rem", "quotient")
 
 
 class Stencil(NamedTuple):
@@ -177,6 +178,13 @@ def _one_molecule(quantity: Quantity, name: str) -> float:
     counts += [x.operands[0] for each in counts for x in walk(each) if x.operator == "binomial"]
     after = quantity.with_values({name: request.values.by_name[name] + 1}).request()
     sides = typical(request.values), typical(after.values)
+    changed = {each for each in sides[0] if np.any(sides[0][each] != sides[1][each])}
+    for node in (x for each in counts for x in walk(each) if x.operator in _ROUNDINGS):
+        if not node.names.isdisjoint(changed):
+            raise ModelError(
+                f"there is no derivative by {name!r}, since the count {node!r} moves in jumps; "
+                "draw it, as with poisson or binomial, or give it a fixed value"
+            )
     gains = [
         abs(float(evaluate(x, sides[1], request.t0) - evaluate(x, sides[0], request.t0)))
         for x in counts

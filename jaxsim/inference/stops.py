@@ -48,6 +48,13 @@ def read_table(
         raise ModelError(Argument("t0"), f" must be one finite number, not {t0}")
     found = read_observations(data, names, columns=columns, outputs=names, rows=rows)
     _check(observed, found, float(start))
+    if found.replicates is not None and "subject" not in (columns or {}):
+        raise ModelError(
+            f"column {found.replicates!r} may number independent series, or repeated measurements "
+            "of one. For the first, pass ",
+            Argument("columns", repr(found.replicates), key="subject"),
+            "; for the second, name the subjects' column, or leave that column out",
+        )
     subjects = tuple(dict.fromkeys(found.subject.tolist()))
     by_series = [_stops_of(observed, found, subject, float(start)) for subject in subjects]
     shape = (len(subjects), max(map(len, by_series)))

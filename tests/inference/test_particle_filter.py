@@ -172,3 +172,10 @@ def test_what_cannot_be_weighed_is_refused(formula, values, message):
     table = pandas.DataFrame({"time": [1, 2], "y": values})
     with pytest.raises(js.ModelError, match=message):
         js.particle_filter(CHANNEL, table, observe={"y": formula}, key=KEY)
+
+
+def test_a_column_of_replicates_is_not_pooled_into_one_path():
+    table = pandas.DataFrame({"replicate": [1, 1, 2, 2], "time": [1, 2, 1, 2], "y": [0, 0, 4, 3]})
+    model, observe = js.load("birth_death"), {"y": "poisson(X)"}
+    with pytest.raises(js.ModelError, match="'replicate' may number independent series"):
+        js.particle_filter(model, table, observe=observe, key=jax.random.key(0))

@@ -118,3 +118,9 @@ def test_a_model_that_stops_is_run_in_separate_pairs():
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(js.ModelError, match=message):
         js.sensitivity(GENE, [1], **{"of": "P", "by": "k1", "key": KEY} | arguments)
+
+
+def test_a_count_that_is_rounded_from_a_parameter_has_no_derivative():
+    model = js.Network({"M": "floor(10 / g + 0.5)"}, [js.Reaction("M ->", rate="g")], {"g": 0.1})
+    with pytest.raises(js.ModelError, match="by 'g'.*moves in jumps"):
+        js.sensitivity(model, [1], "M", by=["g"], key=jax.random.key(0))

@@ -36,6 +36,7 @@ class Observations:
         limit: The other end of the interval that a censored value lies in, or NaN.
         record: Its index in `records`.
         notes: A sentence for each kind of row that was left out, with how many were.
+        replicates: The title of a column that numbers replicates, if there is one.
     """
 
     time: np.ndarray
@@ -49,6 +50,7 @@ class Observations:
     record: np.ndarray
     records: Records
     notes: tuple[str, ...] = ()
+    replicates: str | None = None
 
 
 def read_observations(
@@ -159,6 +161,7 @@ def read_observations(
         record,
         records,
         tuple(notes),
+        replicates=roles.get("replicate"),
     )
 
 
