@@ -209,3 +209,11 @@ def test_the_longest_step_suits_a_run_in_however_early_the_last_output():
     model = js.Network({"X": 0}, [js.Reaction("X ->", rate="0.1 + (time > 5)")])
     found = js.solve(model, [0.0], doses=[js.Dose(0, "X", 100, every=12, steady=True)])
     np.testing.assert_allclose(found["X"], 100 / (1 - np.exp(-1.2)), rtol=1e-6)
+
+
+def test_a_wave_is_not_followed_while_a_difference_of_steps_switches_it_off():
+    """Half a period of it adds 2 * 2 / w, and following it throughout would take 100,000 steps."""
+    gate = "(2 * piecewise(0, time < 1800, 1) - 2 * piecewise(0, time < 1800.02, 1))"
+    law = f"sin(50 * pi * (time - 1800)) * {gate}"
+    found = js.solve(js.Network({"X": 0}, [js.Reaction("-> X", propensity=law)]), [2000])
+    assert found["X"][0] == pytest.approx(4 / (50 * np.pi), rel=1e-6) and found.steps < 500

@@ -21,6 +21,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxsim.backend import jaxprs
 from jaxsim.dde.equations.switches import kink_gaps
+from jaxsim.model.values import is_traced
 
 _SIGMOIDS = {"exp", "exp2", "expm1", "tanh", "logistic", "erf", "erfc", "atan", "cosh", "sinh"}
 _SIGMOIDS |= {"asinh"}
@@ -302,11 +303,25 @@ def _passes(value: Value, place: int) -> bool | jax.Array:
 
 
 def _is_on(factor: Value) -> bool | jax.Array:
-    """False where a factor is zero because a truth value in it is."""
+    """False where switches make a factor zero. One that a parameter does still has a derivative."""
     if factor.moves or not factor.reads:
         return True
-    if jnp.result_type(factor.array) == jnp.bool_:
-        return jnp.any(factor.array)
+    if _is_of_switches_alone(factor):
+        return jnp.any(factor.array != 0)
     if factor.operation in ("mul", *_COPIES):
         return functools.reduce(operator.and_, map(_is_on, factor.operands))
+    return True
+
+
+def _is_of_switches_alone(factor: Value) -> bool:
+    """Whether a value that is held reads nothing but switches and numbers that are written out."""
+    waiting, seen = [factor], {factor}
+    while waiting:
+        value = waiting.pop()
+        if jnp.result_type(value.array) == jnp.bool_ or any(x.moves for x in value.operands):
+            continue
+        if value.equation is None and is_traced(value.array):
+            return False
+        waiting += set(value.operands) - seen
+        seen.update(value.operands)
     return True
