@@ -90,6 +90,9 @@ def test_json_of_one_version_keeps_its_fields(release, name):
     assert today["format_version"] >= saved["format_version"]
     assert fields(today) >= fields(saved)
     for parameter, estimates in saved.get("parameters", {}).items():
+        # Those releases took errors from Fisher's information, which is only near the Hessian.
+        error = pytest.approx(estimates.pop("stderr"), rel=0.05)
+        assert today["parameters"][parameter].pop("stderr") == error
         assert today["parameters"][parameter] == pytest.approx(estimates, rel=1e-3)
 
 

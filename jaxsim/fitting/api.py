@@ -15,6 +15,8 @@ from jaxsim.fitting.curves import CurveFit
 from jaxsim.fitting.noise import BALANCE_BOUNDS, COMBINED, NEGLIGIBLE, NO_ZEROS
 from jaxsim.fitting.objective import Loss, Objective, prepare_objective
 from jaxsim.fitting.saving import Origin
+from jaxsim.fitting.search import Method, by_optax, by_trust_region, descend
+from jaxsim.fitting.surface import Surface
 from jaxsim.model.arguments import positive_count
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError, SimulationError
@@ -77,7 +79,7 @@ def fit(
         covariates: As for `predict`, like `covariate_rule`.
         t0: The start time. With None, each subject starts at its first row.
         optimizer: An optax optimiser, which sees each parameter as running from 0 to 1.
-            By default, Levenberg-Marquardt.
+            By default, a trust-region method.
         iterations: The most for each start.
         progress: Whether to show a bar, or a function of the fraction done. By default a bar is
             shown on a terminal or in a notebook.
@@ -91,8 +93,6 @@ def fit(
         >>> round(found.params["k"], 3)
         0.693
     """
-    from jaxsim.fitting.search import descend
-
     options = TableOptions.among(locals())
     if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ModelError(
@@ -111,14 +111,17 @@ def fit(
             {f"balance.{x}": BALANCE_BOUNDS for x, y in errors if y in COMBINED}
         )
         points = starting_points(bounds, declared, key, starts)
+        surface = Surface(objective.rounded_up(), bounds, len(points))
+        search: Method = by_trust_region
+        if optimizer is not None:
+            search = by_optax(optimizer, lambda point: objective.at(bounds.named(point)))
         with shown_progress(progress, model.name) as show:
-            found = descend(objective, bounds, points, iterations, optimizer, progress=show)
-        if not np.isfinite(found.best.value).any():
+            found = descend(surface, points, iterations, search, progress=show)
+        best = min(found, key=lambda each: each.best.value).best
+        if best.value == np.inf:
             _explain_failure(objective, bounds, points[0], seen.records.subjects)
-        _refuse_predicted_zeros(
-            objective, seen, found.fitted.predicted[np.argmin(found.best.value)]
-        )
-        return CurveFit(objective, bounds, seen, found, Origin.of(model.name, data, free, key))
+        _refuse_predicted_zeros(objective, seen, best.details[1].predicted[: len(seen.time)])
+        return CurveFit(objective, surface, seen, found, Origin.of(model.name, data, free, key))
 
 
 def _refuse_predicted_zeros(objective: Objective, seen: Observations, predicted: jax.Array) -> None:

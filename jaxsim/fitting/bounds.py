@@ -27,6 +27,11 @@ class Bounds:
     low: np.ndarray
     high: np.ndarray
     names: tuple[str, ...] = field(metadata={"static": True})
+    linear: tuple[int, ...] = field(default=(), metadata={"static": True})  # though above zero
+
+    def logged(self) -> np.ndarray:
+        """Which parameters are on a log scale."""
+        return (self.low > 0) & ~np.isin(np.arange(len(self.names)), self.linear)
 
     def extended(self, limits: Mapping[str, tuple[float, float]]) -> "Bounds":
         """With these after its own."""
@@ -34,7 +39,7 @@ class Bounds:
         return Bounds(np.r_[self.low, low], np.r_[self.high, high], (*self.names, *limits))
 
     def _ends(self, xp: ModuleType) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        logged = self.low > 0
+        logged = self.logged()
         low, high = (
             xp.where(logged, xp.log(xp.where(logged, end, 1)), end) for end in (self.low, self.high)
         )

@@ -10,49 +10,47 @@ import numpy as np
 
 from jaxsim.backend.devices import arithmetic
 from jaxsim.fitting import uncertainty
-from jaxsim.fitting.bounds import Bounds
 from jaxsim.fitting.objective import Objective, is_error_size
-from jaxsim.fitting.result import Ends, Fit
 from jaxsim.fitting.saving import Origin
+from jaxsim.fitting.search import Outcome
+from jaxsim.fitting.smooth import SmoothFit
+from jaxsim.fitting.surface import Surface
 from jaxsim.readers.tables.measurements import Observations
-from jaxsim.results.status import Status
 
 if TYPE_CHECKING:
     from matplotlib.figure import SubFigure
 
-    from jaxsim.fitting.search import Descent
-
-_PROFILE_ITERATIONS = 200
 _CURVE_POINTS = 400
 _MOST_SUBJECTS_NAMED = 8
 _TOO_LARGE = "Chi-square is far too large: the model or the SDs are wrong, and so are the errors."
 _curves = jax.jit(Objective.curves)
 
 
-class CurveFit(Fit):
+class CurveFit(SmoothFit):
     """A `Fit` with residuals."""
 
     def __init__(
         self,
         objective: Objective,
-        bounds: Bounds,
+        surface: Surface,
         data: Observations,
-        starts: "Descent",
+        outcomes: list[Outcome],
         origin: Origin,
     ) -> None:
         import pandas
         from scipy import stats
 
         self._objective, self._subjects = objective, data.records.subjects
-        design, ends = objective.design, _ends(starts)
-        best = jax.tree.map(lambda part: part[ends.best], starts)
-        free = sum(not is_error_size(name, design) for name in bounds.names)
+        design, best = objective.design, min(outcomes, key=lambda each: each.best.value).best
+        free = sum(not is_error_size(name, design) for name in surface.bounds.names)
         sample = uncertainty.Sample(len(data.time), free, set(design.kinds) != {"known"})
-        loglik = -(best.best.value + _left_out_of_the_loss(objective, data)) / 2
-        super().__init__(origin, bounds, ends, best.best.curvature, sample, loglik, data.notes)
+        loglik = -(best.value + _left_out_of_the_loss(objective, data)) / 2
+        super().__init__(origin, surface, outcomes, sample, loglik, data.notes)
+        residuals, fitted = best.details
+        misfit, sd, predicted = (x[: sample.size] for x in (*residuals, fitted.predicted))
         exact = data.censored == 0
-        scaled = np.where(exact, best.residuals.misfit / best.residuals.sd, np.nan)
-        self.error_sizes = {name: float(size) for name, size in best.fitted.error_sizes.items()}
+        scaled = np.where(exact, misfit / sd, np.nan)
+        self.error_sizes = {name: float(size) for name, size in fitted.error_sizes.items()}
         self.chi2, spare = float(scaled[exact] @ scaled[exact]), sample.size - free
         if spare > 0 and not self.error_sizes and stats.chi2.sf(self.chi2, spare) < 1e-4:
             self.notes += (_TOO_LARGE,)
@@ -62,8 +60,8 @@ class CurveFit(Fit):
                 "time": data.time,
                 "name": data.output,
                 "value": data.value,
-                "predicted": best.fitted.predicted,
-                "sd": best.residuals.sd,
+                "predicted": predicted,
+                "sd": sd,
                 "residual": scaled,
                 **({} if exact.all() else {"censored": data.censored.astype(int)}),
             }
@@ -79,11 +77,6 @@ class CurveFit(Fit):
             # The fit's own tolerance is for double precision.
             objective = objective.with_solver(rtol=max(objective.design.solver.rtol or 0, 1e-5))
         return objective.loss({**self.params, **combined, **params}, self._subjects)
-
-    def _refit(self, points: np.ndarray, held: int) -> Ends:
-        from jaxsim.fitting.search import descend
-
-        return _ends(descend(self._objective, self._bounds, points, _PROFILE_ITERATIONS, held=held))
 
     def _measure(self) -> tuple[str, str]:
         measure = "loss" if self.error_sizes else "chi-square"
@@ -130,21 +123,3 @@ def _left_out_of_the_loss(objective: Objective, data: Observations) -> float:
     kinds = np.array(objective.design.kinds)[objective.measured.output]
     scales = np.select([kinds == "known", kinds == "lognormal"], [data.sigma, data.value], 1)
     return exact.sum() * math.log(2 * math.pi) + 2 * np.log(scales[exact]).sum()
-
-
-def _ends(starts: "Descent") -> Ends:
-    outcomes = list(map(_outcome, starts.converged, starts.best.value, starts.status))
-    return Ends(
-        np.asarray(starts.best.point),
-        np.asarray(starts.best.value),
-        outcomes,
-        np.asarray(starts.iterations),
-    )
-
-
-def _outcome(converged: bool, loss: float, status: int) -> str:
-    if converged:
-        return "converged"
-    if loss < np.inf:
-        return "stopped"
-    return f"failed: {Status(status).name if status else 'the loss is not finite'}"

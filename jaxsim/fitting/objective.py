@@ -1,6 +1,7 @@
 """The loss of a model against its measurements, as a JAX function of the parameters."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,10 +19,11 @@ from jaxsim.dde.rounding import can_work_in_double
 from jaxsim.dde.solver.stiffness import TURNED_STIFF
 from jaxsim.dde.solving import UNTIL_STIFF, system_for
 from jaxsim.fitting import noise
+from jaxsim.fitting.surface import Effort
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError, require_known
 from jaxsim.model.network import Network
-from jaxsim.model.values import Array, as_numbers, is_traced, shape_of
+from jaxsim.model.values import Array, PyTree, as_numbers, is_traced, shape_of
 from jaxsim.readers.tables import cells
 from jaxsim.readers.tables.measurements import Observations, read_observations
 from jaxsim.readers.tables.series import read_outputs
@@ -101,6 +103,32 @@ class Objective:
             design.outputs, design.kinds, self.measured, predicted, values
         )
         return found, Fitted(predicted, sizes), statuses
+
+    @property
+    def members(self) -> int:
+        return len(self.cohort.subject)
+
+    def local(
+        self, values_at: Callable[[jax.Array], dict[str, jax.Array]], point: Array, effort: Effort
+    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, tuple[noise.Residuals, Fitted]]:
+        """See `surface.Differentiable`. The curvature needs every residual's derivatives."""
+        kinds, data, method = self.design.kinds, self.measured, self.design.solver.method
+        method = UNTIL_STIFF if method == "auto" and not effort.may_be_stiff else method
+        forward = self.with_solver(method=method, gradient="forward", capacity=effort.capacity)
+
+        def residuals(point: jax.Array) -> tuple[noise.Residuals, PyTree]:
+            found = forward.residuals(values_at(point))
+            return found[0], found
+
+        slopes, (found, fitted, statuses) = jax.jacfwd(residuals, has_aux=True)(point)
+        value, by = jax.value_and_grad(functools.partial(noise.deviance, kinds, data))(found)
+        gradient = by.misfit @ slopes.misfit + by.sd @ slopes.sd
+        curvature = 2 * noise.information(kinds, data, found, slopes)
+        return value, gradient, curvature, statuses, (found, fitted)
+
+    def at(self, values: Mapping[str, Array]) -> jax.Array:
+        """The loss, for values that need no checks."""
+        return noise.deviance(self.design.kinds, self.measured, self.residuals(values)[0])
 
     def loss(self, values: Mapping[str, object], subjects: Sequence[str]) -> jax.Array:
         """The loss in the caller's precision, worked out in double where that can be done."""

@@ -27,7 +27,7 @@ class Ends(NamedTuple):
 
     points: np.ndarray
     losses: np.ndarray  # infinite for a start that failed
-    outcomes: Sequence[str]  # "converged", "stopped", or "failed: " and why
+    outcomes: Sequence[str]  # "converged", "stopped", "stopped on a plateau", or "failed: " and why
     iterations: np.ndarray
 
     @property
@@ -202,7 +202,14 @@ def _distinct(ends: Ends, errors: np.ndarray, same_loss: float) -> dict[int, int
 
 def _cautions(fit: Fit) -> Iterator[str]:
     outcomes, losses = fit.starts["fit.outcome"], fit.minima["fit.loss"]
-    if not fit.converged:
+    if outcomes[fit.starts["fit.loss"].idxmin()] == "stopped on a plateau":
+        yield Message(
+            "The best start stopped on a plateau, where most parameters have no effect. Narrow the "
+            "bounds, or raise ",
+            Argument("starts"),
+            ".",
+        )
+    elif not fit.converged:
         yield Message(
             "The best start did not converge, so the errors are not reliable. Raise ",
             Argument("iterations"),

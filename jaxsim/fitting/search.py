@@ -1,228 +1,207 @@
-"""Runs an optimiser from many starts."""
+"""Runs an optimiser from many starts.
 
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+Each start is a generator, which yields the points that it wants and is sent the loss at each. So a
+core can evaluate the points of several starts in one call, and take on another start as one ends.
+"""
+
+import collections
+import threading
+from collections.abc import Callable, Generator
+from concurrent import futures
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from jaxsim.backend.control import choose
-from jaxsim.backend.devices import (
-    away_from_tpu,
-    on_cpu_if,
-)
-from jaxsim.dde.batches import FEWEST_FOR_A_CARD
-from jaxsim.dde.solver.stiffness import TURNED_STIFF
-from jaxsim.ensemble.chunks import Chunk, JobReport, Workload
-from jaxsim.ensemble.driver import run_job, with_growing_buffer
+from jaxsim.backend.devices import away_from_tpu, cores, with_callers_settings
 from jaxsim.ensemble.progress import Progress
-from jaxsim.fitting import marquardt, noise
-from jaxsim.fitting.bounds import Bounds
-from jaxsim.fitting.marquardt import LossAtPoint
-from jaxsim.fitting.objective import Fitted, Objective
-from jaxsim.model.values import Array, PyTree
+from jaxsim.fitting.result import Ends
+from jaxsim.fitting.surface import Local, Surface
+from jaxsim.fitting.trust_region import TrustRegion, promised_gain
 from jaxsim.results.status import Status
 
-_ROUND = 10  # iterations between looks at progress and at Ctrl-C
+if TYPE_CHECKING:
+    import optax
+
 _NOTHING_TO_GAIN, _LITTLE_TO_GAIN = 1e-5, 0.01  # of the loss, on which 1 is a standard error
 _PATIENCE = 8
-_FIRST_CAPACITY, _LARGEST_CAPACITY = 256, 2**17
-_ACCELERATOR_LANES = 64
-_FULL = Status.BUFFER_FULL.value
+# Curvatures in the unit cube: of a parameter free to cross much of it, and of one that is idle.
+_FLAT, _NO_EFFECT = 100, 0.1
+_PROBES = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
 
 
-class Descent(NamedTuple):
-    """The optimiser's progress from one start."""
+class Outcome(NamedTuple):
+    """How one start ended."""
 
-    best: LossAtPoint
-    residuals: noise.Residuals  # at the best point, like `fitted`
-    fitted: Fitted
-    point: jax.Array
-    state: PyTree
-    iterations: jax.Array
-    idle: jax.Array  # iterations since the loss last fell by much
-    status: jax.Array  # of the last solve
-    converged: jax.Array
-    done: jax.Array
+    best: Local
+    converged: bool
+    iterations: int
+    at_a_kink: bool = False
 
 
-def _iterate(
-    objective: Objective,
-    bounds: Bounds,
-    optimizer: optax.GradientTransformation,
-    held: jax.Array,
-    limit: Array,
-    start: Descent,
-) -> Descent:
-    kinds, data = objective.design.kinds, objective.measured
+Start = Generator[np.ndarray, Local, Outcome]
+# From the point at which to begin, the parameters that are held, and the most iterations.
+Method = Callable[[np.ndarray, np.ndarray, int], Start]
 
-    def residuals(
-        point: jax.Array,
-    ) -> tuple[noise.Residuals, tuple[noise.Residuals, Fitted, jax.Array]]:
-        found, fitted, statuses = objective.residuals(
-            bounds.named(jnp.where(held, start.point, point))
-        )
-        return found, (found, fitted, statuses)
 
-    slopes, (found, fitted, statuses) = jax.jacfwd(residuals, has_aux=True)(start.point)
-    value, by_residual = jax.value_and_grad(functools.partial(noise.deviance, kinds, data))(found)
-    gradient = by_residual.misfit @ slopes.misfit + by_residual.sd @ slopes.sd
-    curvature = 2 * noise.information(kinds, data, found, slopes)
-    sound = jnp.isfinite(value) & jnp.isfinite(curvature).all()
-    here = LossAtPoint(start.point, value, gradient, curvature)
-    here = choose(
-        sound,
-        here,
-        LossAtPoint(
-            start.point, jnp.inf + start.point[0], 0 * start.point, jnp.zeros_like(curvature)
-        ),
-    )
+def _has_converged(best: Local, fixed: np.ndarray, idle: int) -> bool:
+    """`idle` counts the iterations since the loss last fell by more than its own noise."""
+    return promised_gain(best, fixed) < (_LITTLE_TO_GAIN if idle >= _PATIENCE else _NOTHING_TO_GAIN)
 
-    def loss(point: jax.Array) -> jax.Array:
-        value = noise.deviance(kinds, data, residuals(jnp.clip(point, 0, 1))[0])
+
+def by_trust_region(point: np.ndarray, held: np.ndarray, limit: int) -> Start:
+    """Descend, and wherever the loss is flat look further afield before calling that a minimum."""
+    region, iterations, idle = TrustRegion((yield point), held), 1, 0
+    while region.base.value < np.inf:
+        if _has_converged(region.base, region.fixed, idle):
+            # A profile stays in its own valley.
+            better = None if held.any() else (yield from _off_the_plateau(region.base))
+            if better is None:
+                best = yield from _onto_bounds(region.base, region.fixed)
+                return Outcome(best, True, iterations, bool((region.fixed & ~held).any()))
+            region, idle = TrustRegion(better, held), 0
+        if iterations >= limit or region.is_stuck:
+            break
+        before = region.base.value
+        region.learn((yield region.propose()))
+        iterations += 1
+        idle = 0 if region.base.value < before - _NOTHING_TO_GAIN / 10 else idle + 1
+    return Outcome(region.base, False, iterations)
+
+
+def _off_the_plateau(base: Local) -> Generator[np.ndarray, Local, Local | None]:
+    """A better point that differs in one parameter, if there is one.
+
+    A rate that is too fast or too slow to matter has no gradient, though another value is better.
+    """
+    for index in np.flatnonzero(np.diag(base.curvature) < _FLAT):
+        tried = []
+        for place in _PROBES:
+            tried.append((yield np.where(np.arange(len(base.point)) == index, place, base.point)))
+        best = min(tried, key=lambda each: each.value)
+        if best.value < base.value - _LITTLE_TO_GAIN:
+            return best
+    return None
+
+
+def _onto_bounds(base: Local, fixed: np.ndarray) -> Generator[np.ndarray, Local, Local]:
+    """An interior method only nears a bound, so each parameter that is heading for one tries it."""
+    for index in np.flatnonzero(~fixed):
+        slope, place = base.gradient[index], base.point[index]
+        bound = float(slope < 0)
+        if place != bound and abs(slope) > base.curvature[index, index] * abs(bound - place):
+            trial = yield np.where(np.arange(len(fixed)) == index, bound, base.point)
+            base = trial if trial.value <= base.value + _NOTHING_TO_GAIN / 10 else base
+    return base
+
+
+def by_optax(optimizer: "optax.GradientTransformation", loss: Callable[..., jax.Array]) -> Method:
+    """One of optax's optimisers. Those that search along a line call `loss` themselves."""
+    import optax
+
+    def within_bounds(point: jax.Array) -> jax.Array:
+        value = loss(jnp.clip(point, 0, 1))
         return jnp.where(jnp.isnan(value), jnp.inf, value)
 
-    extras = {"curvature": here.curvature} if optimizer is marquardt.OPTIMIZER else {}
-    change, state = optax.with_extra_args_support(optimizer).update(
-        here.gradient,
-        start.state,
-        start.point,
-        value=here.value,
-        grad=here.gradient,
-        value_fn=loss,
-        **extras,
-    )
-    point = jnp.where(held, start.point, jnp.clip(start.point + change, 0, 1))
-    best, found, fitted = choose(here.value < start.best.value, (here, found, fitted), start[:3])
-    status = jnp.where((statuses == _FULL).any(), _FULL, statuses.max())
-    idle = jnp.where(best.value < start.best.value - _NOTHING_TO_GAIN / 10, 0, start.idle + 1)
-    # Damped, so that a direction in which the loss is flat promises no gain from a long way off.
-    gain = -best.gradient @ marquardt.newton_step(best, 1.0, getattr(state, "pinned", False)) / 2
-    stalled = (idle >= _PATIENCE) & (gain < _LITTLE_TO_GAIN)
-    converged = (best.value < jnp.inf) & ((gain < _NOTHING_TO_GAIN) | stalled)
-    lost = (
-        (best.value == jnp.inf)
-        | (status == _FULL)
-        | (status == TURNED_STIFF)
-        | jnp.isnan(point).any()
-    )
-    done = converged | lost | (start.iterations + 1 >= limit)
-    return Descent(
-        best, found, fitted, point, state, start.iterations + 1, idle, status, converged, done
-    )
+    @jax.jit
+    def update(here: Local, state: optax.OptState) -> tuple[jax.Array, optax.OptState]:
+        extras = {"value": here.value, "grad": here.gradient, "value_fn": within_bounds}
+        each = optax.with_extra_args_support(optimizer)
+        change, state = each.update(here.gradient, state, here.point, **extras)
+        return jnp.clip(here.point + change, 0, 1), state
 
+    def start(point: np.ndarray, held: np.ndarray, limit: int) -> Start:
+        best = here = yield point
+        state, idle = optimizer.init(jnp.asarray(point)), 0
+        for iterations in range(1, limit + 1):
+            converged = best.value < np.inf and _has_converged(best, held, idle)
+            if converged or best.value == np.inf or iterations == limit:
+                break
+            gradient = np.where(here.value < np.inf, here.gradient, 0)
+            moved, state = update(here._replace(gradient=gradient, details=None), state)
+            if np.isnan(moved).any():
+                break
+            here = yield np.asarray(moved)
+            idle = 0 if here.value < best.value - _NOTHING_TO_GAIN / 10 else idle + 1
+            best = here if here.value < best.value else best
+        return Outcome(best, converged, iterations)
 
-def _first(
-    objective: Objective, bounds: Bounds, optimizer: optax.GradientTransformation, point: jax.Array
-) -> Descent:
-    design, none, no = objective.design, jnp.int32(0), jnp.bool_(False)
-    nothing = jnp.full_like(objective.measured.value, jnp.nan)
-    found, sizes = noise.residuals(
-        design.outputs, design.kinds, objective.measured, nothing, bounds.named(point)
-    )
-    best = marquardt.unevaluated(point)
-    return Descent(
-        best, found, Fitted(nothing, sizes), point, optimizer.init(point), none, none, none, no, no
-    )
-
-
-@dataclass(frozen=True)
-class _Starts:
-    """The driver's job: a round of iterations for each start, between looks at Ctrl-C."""
-
-    optimizer: optax.GradientTransformation
-    chunk_size: int
-
-    def begin(self, chunk: Chunk) -> Descent:
-        objective, bounds, *_ = chunk.shared
-        starts = jax.vmap(functools.partial(_first, objective, bounds, self.optimizer))(
-            chunk.per_replicate
-        )
-        starts = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), starts)
-        return starts._replace(done=jnp.arange(self.chunk_size) >= chunk.count)
-
-    def resume(self, chunk: Chunk, starts: Descent, budget: jax.Array) -> tuple[Descent, JobReport]:
-        objective, bounds, held, limit = chunk.shared
-
-        def one(start: Descent) -> Descent:
-            until = start.iterations + _ROUND
-            return jax.lax.while_loop(
-                lambda each: ~each.done & (each.iterations < until),
-                functools.partial(_iterate, objective, bounds, self.optimizer, held, limit),
-                start,
-            )
-
-        starts = jax.vmap(one)(starts)
-        return starts, JobReport(~starts.done, chunk.count - (~starts.done).sum(), starts.status)
-
-    def finish(self, starts: Descent) -> Descent:
-        return starts._replace(state=None)
-
-
-def _make_job(optimizer: optax.GradientTransformation, on_cpu: bool, _: int) -> _Starts:
-    # On a CPU, a start that shared its loop would wait for the slowest.
-    return _Starts(optimizer, 1 if on_cpu else _ACCELERATOR_LANES)
+    return start
 
 
 def descend(
-    objective: Objective,
-    bounds: Bounds,
+    surface: Surface,
     points: np.ndarray,
     iterations: int,
-    optimizer: optax.GradientTransformation | None = None,
+    method: Method = by_trust_region,
     held: int | None = None,
     progress: Progress | None = None,
-) -> Descent:
-    """Each start's outcome, on the host. The parameter `held` stays where it starts."""
-    work = Workload(
-        _make_job,
-        (optimizer or marquardt.OPTIMIZER,),
-        row_bytes=1,
-        cpu_lanes=1,
-        fewest_for_a_core=1,
-        most_rows=(1, _ACCELERATOR_LANES),
-        collective=False,
-    )
-    is_held = np.arange(len(bounds.names)) == held
-    outcomes: Descent | None = None
-    solves = min(len(points), _ACCELERATOR_LANES) * len(objective.cohort.subject)
-    measurements, objective = len(objective.measured.value), objective.rounded_up()
+) -> list[Outcome]:
+    """Each start's outcome. The parameter `held` stays where it starts."""
+    waiting, is_held = collections.deque(enumerate(points)), np.arange(points.shape[1]) == held
+    outcomes: dict[int, Outcome] = {}
+    abandoned, taking = threading.Event(), threading.Lock()
+    workers = min(cores(), len(points)) if surface.on_cpu else 1
+    share = min(surface.width, -(-len(points) // workers))
 
-    def run(objective: Objective) -> tuple[Descent, jax.Array]:
-        """Run the starts that need it. Gives all the outcomes, and whether any turned stiff."""
-        nonlocal outcomes
-        rows = np.arange(len(points)) if outcomes is None else _to_run_again(outcomes)
-        shared = objective, bounds, is_held, np.int32(iterations)
-        chunk = Chunk(shared, points[rows], np.int32(0), np.int32(len(rows)), (True,))
-        if outcomes is None:
-            outcomes = jax.tree.map(np.array, run_job(work, chunk, progress=progress))
-        else:
-            found = run_job(work, chunk, progress=None)
-            for old, new in zip(jax.tree.leaves(outcomes), jax.tree.leaves(found), strict=True):
-                old[rows] = new
-        return outcomes, (outcomes.status == TURNED_STIFF).any()
+    def work() -> None:
+        running: dict[int, tuple[Start, np.ndarray]] = {}
+        while not abandoned.is_set():
+            with taking:
+                while waiting and len(running) < share:
+                    number, point = waiting.popleft()
+                    start = method(point, is_held, iterations)
+                    running[number] = start, next(start)
+            if not running:
+                return
+            found = surface.at(np.array([point for _, point in running.values()]))
+            for (number, (start, _)), local in zip(list(running.items()), found, strict=True):
+                try:
+                    running[number] = start, start.send(local)
+                except StopIteration as end:
+                    outcomes[number] = end.value
+                    del running[number]
 
-    def attempt(capacity: int, _: Sequence[Status]) -> tuple[Descent, jax.Array]:
-        # The curvature needs every residual's derivatives, which forward mode gives.
-        forward = objective.with_solver(gradient="forward", capacity=capacity)
-        found = forward.trying_explicit_first(run)
-        return found, found.status
-
+    with (
+        away_from_tpu("fit"),
+        jax.enable_x64(True),
+        surface.device(),
+        futures.ThreadPoolExecutor(workers, "jaxsim") as pool,
+    ):
+        try:
+            left = {pool.submit(with_callers_settings(work)) for _ in range(workers)}
+            while left:
+                if progress is not None:
+                    progress(len(outcomes) / len(points))
+                ended, left = futures.wait(left, 0.1, futures.FIRST_EXCEPTION)
+                for each in ended:
+                    each.result()
+        finally:
+            abandoned.set()
     if progress is not None:
-        progress(0.0)
-    with away_from_tpu("fit"), on_cpu_if(solves < FEWEST_FOR_A_CARD), jax.enable_x64(True):
-        found = with_growing_buffer(attempt, _FIRST_CAPACITY, _LARGEST_CAPACITY, throw=False)[0]
-    residuals, predicted = jax.tree.map(
-        lambda each: each[:, :measurements], (found.residuals, found.fitted.predicted)
+        progress(1.0)
+    return [outcomes[number] for number in range(len(points))]
+
+
+def ends_of(outcomes: list[Outcome]) -> Ends:
+    """With each outcome in words."""
+    losses = np.array([each.best.value for each in outcomes])
+    idle = np.array([np.diag(each.best.curvature) < _NO_EFFECT for each in outcomes])
+    best = np.argmin(losses)
+    # There most parameters have no effect, or one has none that has some in the best fit.
+    lost_one = (idle & ~idle[best]).any(1) & (losses > losses[best] + 2 * _LITTLE_TO_GAIN)
+    on_plateau = lost_one | (idle.mean(1) > 0.5)
+
+    def in_words(outcome: Outcome, on_plateau: bool) -> str:
+        if outcome.converged:
+            return "stopped on a plateau" if on_plateau else "converged"
+        if outcome.best.value < np.inf:
+            return "stopped"
+        status = outcome.best.status
+        return f"failed: {Status(status).name if status else 'the loss is not finite'}"
+
+    points, iterations = zip(*((x.best.point, x.iterations) for x in outcomes), strict=True)
+    return Ends(
+        np.array(points), losses, [*map(in_words, outcomes, on_plateau)], np.array(iterations)
     )
-    return found._replace(residuals=residuals, fitted=found.fitted._replace(predicted=predicted))
-
-
-def _to_run_again(outcomes: Descent) -> np.ndarray:
-    """The starts that need the stiff method or, once none does, more room for the past."""
-    stiff = outcomes.status == TURNED_STIFF
-    return np.flatnonzero(stiff if stiff.any() else outcomes.status == _FULL)

@@ -39,21 +39,30 @@ class Sample:
         )
 
 
+def principal_axes(curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each parameter's root of information, and the eigensystem of the information over those.
+
+    The root is infinite for a parameter with no effect, and a negligible eigenvalue is zero.
+    """
+    sizes = np.sqrt(np.maximum(np.diag(curvature), 0) / 2)
+    # On the unit cube's scale, a parameter with so little effect has none.
+    sizes = np.where(sizes > 1e-6, sizes, np.inf)
+    strengths, directions = np.linalg.eigh(curvature / 2 / np.outer(sizes, sizes))
+    return sizes, np.where(strengths < _SINGULAR, 0, strengths), directions
+
+
 def covariance(curvature: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The inverse of the information, and which parameters have a share in its null space."""
-    size = np.sqrt(np.diag(curvature) / 2)
-    # On the unit cube's scale, a parameter with so little effect has none.
-    size = np.where(size > 1e-6, size, np.inf)
-    strengths, directions = np.linalg.eigh(curvature / 2 / np.outer(size, size))
-    null = strengths < _SINGULAR
+    sizes, strengths, directions = principal_axes(curvature)
+    null = strengths == 0
     inverse = (directions[:, ~null] / strengths[~null]) @ directions[:, ~null].T
-    return inverse / np.outer(size, size), (directions[:, null] ** 2).sum(1) > 1e-6
+    return inverse / np.outer(sizes, sizes), (directions[:, null] ** 2).sum(1) > 1e-6
 
 
 def poorly_determined(bounds: Bounds, point: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """Whether two standard errors, on the unit cube, span the value's size or the whole range."""
     relative = errors * bounds.slopes(point) / np.maximum(np.abs(bounds.values(point)), 1e-300)
-    return np.where(bounds.low > 0, 2 * relative > 1, 4 * errors > 1)
+    return np.where(bounds.logged(), 2 * relative > 1, 4 * errors > 1)
 
 
 def walk_profile(
