@@ -67,6 +67,7 @@ nav:
       - dosing.md
       - gradients.md
       - fitting.md
+      - petab.md
       - stochastic-fits.md
       - tables.md
   - Scaling up:

@@ -64,6 +64,7 @@ def draw(page: Path) -> None:
         blocks.pop()
     names: dict[str, object] = {}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        shutil.copytree(DOCS / "conversion", "conversion")
         for model in DOCS.glob("*.xml"):
             shutil.copy(model, folder)
         for code, picture in blocks:

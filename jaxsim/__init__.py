@@ -22,6 +22,7 @@ from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.events import Event
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
+from jaxsim.petab.problem import PEtabProblem, load_petab
 from jaxsim.results.histograms import Histogram
 from jaxsim.results.loading import load_result
 from jaxsim.results.merging import merge
@@ -46,6 +47,7 @@ __all__ = [
     "LatticeResult",
     "ModelError",
     "Network",
+    "PEtabProblem",
     "Reaction",
     "Result",
     "Route",
@@ -63,6 +65,7 @@ __all__ = [
     "fit_stochastic",
     "lattice",
     "load",
+    "load_petab",
     "load_result",
     "loss_function",
     "merge",

@@ -53,6 +53,7 @@ def write_files():
         antimony.loadAntimonyString(text)
         Path(name).write_text(antimony.getSBMLString(antimony.getMainModuleName()))
     shutil.copy(ROOT / "docs" / "repressor.xml", ".")
+    shutil.copytree(ROOT / "docs" / "conversion", "conversion")
     Path("pk.py").write_text(PK)
     times, noise = np.arange(1.0, 13), np.random.default_rng(0).normal
     pandas.DataFrame({"k": [1, 2]}).to_excel("sets.xlsx", index=False)

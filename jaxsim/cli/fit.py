@@ -27,6 +27,7 @@ from jaxsim.model.errors import ModelError, SimulationError
 from jaxsim.model.kinds import stochastic
 from jaxsim.model.network import Network
 from jaxsim.model.parsing import IDENTIFIER
+from jaxsim.petab.problem import load_petab
 from jaxsim.results.atomic import check_destination
 from jaxsim.subjects.options import FIT_MAX_STEPS
 
@@ -34,15 +35,20 @@ from jaxsim.subjects.options import FIT_MAX_STEPS
 _OF_CURVES = """outputs error dose dosed covariates covariate_rule method rtol atol max_step
 max_steps""".split()  # noqa: SIM905
 _OF_A_SERIES, _OF_SNAPSHOTS = ["particles"], ["capture", "genes"]
+_OF_A_PROBLEM = {"source", "starts", "seed", "iterations", "rtol", "profile", "plot", "out"}
 
 
 def fit(
     context: typer.Context,
     source: options.Model,
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A CSV, TSV or xlsx file.")],
+    data: Annotated[
+        Path | None,
+        typer.Argument(metavar="DATA", help="A CSV, TSV or xlsx file; none for a PEtab problem."),
+    ] = None,
     free: Annotated[
-        list[str], repeated("--free", "NAME=LOW:HIGH", "Estimate a parameter or an initial value.")
-    ],
+        list[str] | None,
+        repeated("--free", "NAME=LOW:HIGH", "Estimate a parameter or an initial value."),
+    ] = None,
     observe: Annotated[
         list[str] | None,
         repeated(
@@ -110,8 +116,20 @@ def fit(
         Path | None, typer.Option(metavar="FILE", help="Save the estimates as .csv or .json.")
     ] = None,
 ) -> None:
-    """Estimate a model's parameters from a table of measurements."""
+    """Estimate a model's parameters from a table of measurements, or fit a PEtab problem's YAML."""
     options.check_destinations(None, plot, None)
+    counts = {name: x for name, x in (("starts", starts), ("iterations", iterations)) if x}
+    if Path(source).suffix.lower() in (".yaml", ".yml"):
+        _refuse(context, context.params.keys() - _OF_A_PROBLEM, "to a PEtab problem")
+        problem = load_petab(source, rtol=rtol)
+        if out is not None:
+            check_destination(out, (*FIT_SUFFIXES, ".tsv"))
+            for each in problem.files:
+                tables.refuse_overwriting(out, each)
+        fitted = problem.fit(key=jax.random.key(seed), progress=True, **counts)
+        return _report(fitted, (), profile, out, plot)
+    if data is None or not free:
+        raise ModelError("fit needs a MODEL, its DATA and --free NAME=LOW:HIGH; or a PEtab problem")
     if out is not None:
         check_destination(out, FIT_SUFFIXES)
         tables.refuse_overwriting(out, data)
@@ -121,7 +139,6 @@ def fit(
         _refuse(context, [*_OF_CURVES, *_OF_SNAPSHOTS], "with --observe alone")
     else:
         _refuse(context, [*_OF_A_SERIES, *_OF_SNAPSHOTS], "without --observe or --snapshots")
-    counts = {name: x for name, x in (("starts", starts), ("iterations", iterations)) if x}
     regimen: Sequence[Dose] = ()
     found: Fit | GeneFits
     # The model file is read inside too, or the JAX arrays that it makes would be rounded.

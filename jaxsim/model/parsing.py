@@ -58,12 +58,17 @@ def _parse(formula: object, declared: Collection[str], where: str) -> Expression
     if formula.strip() in declared:
         return ex.name(formula.strip())
     try:
-        return _parse_text(formula, declared)
+        return parse_text(formula, declared)
     except ModelError as error:
         raise ModelError(f"{where}: ", error) from None
 
 
-def _parse_text(text: str, declared: Collection[str]) -> Expression:
+def parse_text(
+    text: str,
+    declared: Collection[str],
+    call: Callable[[str, list[Expression]], Expression] | None = None,
+) -> Expression:
+    """Read infix text. `call` expands a function that is not built in, given its arguments."""
     import libsbml
 
     # libsbml recurses on its input, so it must not see what would overflow its stack.
@@ -92,7 +97,7 @@ def _parse_text(text: str, declared: Collection[str]) -> Expression:
         reason = libsbml.getLastParseL3Error().rpartition(":  ")[2] or "it is empty"
         raise ModelError(f"cannot read the formula {text!r} ({reason}){hint}")
     aliases = {alias: ex.name(original) for alias, original in originals.items()}
-    return ex.substitute(from_libsbml(tree), aliases)
+    return ex.substitute(from_libsbml(tree, call), aliases)
 
 
 def check_size(expression: Expression) -> Expression:

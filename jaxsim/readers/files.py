@@ -121,7 +121,7 @@ def is_sbml(path: Path) -> bool:
         )
     if re.search(r"(?m)^[\s-]*(sbml_files|model_files):", start):
         raise ModelError(
-            f"{path} is a PEtab problem, which cannot be read whole. Load the SBML file that it "
-            "lists, and give its table of measurements to fit"
+            f"{path} is a PEtab problem, and not a model; read it with jaxsim.load_petab, or give "
+            "it to `jaxsim fit`"
         )
     return False

@@ -415,7 +415,7 @@ def test_a_combine_archive(tmp_path, monkeypatch):
     ("text", "message"),
     [
         ("begin parameters\n 1 k 2\nend parameters\n", "BioNetGen.*writeSBML"),
-        ("format_version: 1\nproblems:\n- sbml_files:\n  - m.xml\n", "PEtab.*Load the SBML"),
+        ("format_version: 1\nproblems:\n- sbml_files:\n  - m.xml\n", "PEtab.*load_petab"),
     ],
 )
 def test_other_formats_are_named(tmp_path, text, message):
