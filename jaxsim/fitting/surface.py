@@ -57,7 +57,7 @@ class Differentiable(Protocol):
 
 @jax.jit(static_argnums=2)
 def _at_each(loss: Differentiable, bounds: Bounds, effort: Effort, points: Array) -> PyTree:
-    def at(point: jax.Array) -> PyTree:
+    def at(point: Array) -> PyTree:
         value, gradient, curvature, statuses, details = loss.local(bounds.named, point, effort)
         sound = jnp.isfinite(value) & jnp.isfinite(gradient).all() & jnp.isfinite(curvature).all()
         status = jnp.where((statuses == _FULL).any(), _FULL, statuses.max())

@@ -1,5 +1,6 @@
 """A problem's SBML model, and what its symbols mean."""
 
+import dataclasses
 import math
 from collections.abc import Collection
 from pathlib import Path
@@ -64,7 +65,7 @@ class SbmlModel:
             params[was_true] = float(not event.fires_at_start)
             is_new = ex.apply("and", trigger, ex.apply("not", ex.name(was_true)))
             events += [
-                Event(**vars(event) | {"trigger": is_new, "fires_at_start": True}),
+                dataclasses.replace(event, trigger=is_new, fires_at_start=True),
                 Event(ex.apply("not", trigger), {was_true: 0}, fires_at_start=True),
             ]
         if events:
