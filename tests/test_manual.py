@@ -105,6 +105,8 @@ def test_a_page_s_commands_run(folder, path, request):
         elif line.startswith("jaxsim "):
             expanding = "\n".join([*variables, rf"printf '%s\n' {line}"])
             words = subprocess.check_output(["bash", "-c", expanding], text=True).splitlines()
+            if words[1:] == ["benchmark"]:  # Every kind of work has tests of its own.
+                words += ["--only", "network"]
             result = CliRunner().invoke(app, words[1:])
             assert result.exit_code == 0, f"{line}\n{result.output}"
 

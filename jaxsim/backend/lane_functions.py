@@ -111,4 +111,5 @@ def _fitted(piece: tuple[float, float], degree: int) -> np.ndarray:
     chebyshev = np.polynomial.chebyshev
     nodes = chebyshev.chebpts1(degree + 1)
     powers = chebyshev.cheb2poly(chebyshev.chebfit(nodes, ratio(nodes), degree))
+    powers = np.pad(powers, (0, degree + 1 - len(powers)))  # NumPy drops any last zeros.
     return (powers / half ** np.arange(degree + 1))[::-1]

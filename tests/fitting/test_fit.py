@@ -151,9 +151,14 @@ def test_jakstat(shared_data):
             model, path, free=example["FREE"], outputs=example["OUTPUTS"], key=jax.random.key(seed)
         )
         assert fit.chi2 <= 42.71 and abs(fit.params["tau"] - 4.094) < 0.05
-        assert fit.stderr["tau"] == pytest.approx(0.86, abs=0.01)
         assert fit.unidentified == ("k2", "k3")
         assert fit.minima["fit.loss"][1] == pytest.approx(42.962, abs=0.005)
+    # Near the minimum the profile rises by the square of the distance in standard errors.
+    index, step = fit._bounds.names.index("tau"), 0.1 * fit.stderr["tau"]
+    values = np.tile(list(fit.params.values()), (2, 1))
+    values[:, index] += [-step, step]
+    rises = fit._refit(fit._bounds.point(values), index).losses - fit.deviance
+    assert rises.mean() == pytest.approx(0.01, rel=0.03)
 
 
 ORAL = js.Network(
