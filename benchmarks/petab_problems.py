@@ -40,10 +40,11 @@ def jaxsim_fit(name, path):
     import jaxsim as js
     from jaxsim.fitting.search import descend
     from jaxsim.fitting.surface import Surface
+    from jaxsim.petab.problem import MAX_STEPS_IN_A_FIT
 
     problem = js.load_petab(path, rtol=1e-7)  # as the command does
     points = shares(name, len(problem.params))
-    surface = Surface(problem._likelihood, problem._bounds, len(points))
+    surface = Surface(problem._likelihood.within(MAX_STEPS_IN_A_FIT), problem._bounds, len(points))
     compiling = timed(surface.at, points[:1])[0]
     seconds, found = timed(descend, surface, points, 1000)
     return {"first": compiling, "seconds": seconds, "values": [x.best.value / 2 for x in found]}

@@ -35,7 +35,17 @@ from jaxsim.subjects.options import FIT_MAX_STEPS
 _OF_CURVES = """outputs error dose dosed covariates covariate_rule method rtol atol max_step
 max_steps""".split()  # noqa: SIM905
 _OF_A_SERIES, _OF_SNAPSHOTS = ["particles"], ["capture", "genes"]
-_OF_A_PROBLEM = {"source", "starts", "seed", "iterations", "rtol", "profile", "plot", "out"}
+_OF_A_PROBLEM = {
+    "source",
+    "starts",
+    "seed",
+    "iterations",
+    "rtol",
+    "max_steps",
+    "profile",
+    "plot",
+    "out",
+}
 
 
 def fit(
@@ -126,6 +136,7 @@ def fit(
             check_destination(out, (*FIT_SUFFIXES, ".tsv"))
             for each in problem.files:
                 tables.refuse_overwriting(out, each)
+        counts |= {"max_steps": max_steps} if _was_given(context, "max_steps") else {}
         fitted = problem.fit(key=jax.random.key(seed), progress=True, **counts)
         return _report(fitted, (), profile, out, plot)
     if data is None or not free:
@@ -207,10 +218,13 @@ def fit(
 def _refuse(context: typer.Context, names: Collection[str], when: str) -> None:
     """An option that would be ignored is an error."""
     for option in context.command.params:
-        if option.name in names:
-            source = context.get_parameter_source(option.name)
-            if source is not None and source.name == "COMMANDLINE":
-                raise ModelError(f"{option.opts[0]} does not apply {when}")
+        if option.name and option.name in names and _was_given(context, option.name):
+            raise ModelError(f"{option.opts[0]} does not apply {when}")
+
+
+def _was_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
 
 
 def _is_observed(name: str, observe: Sequence[str] | None, model: Network | DDE) -> bool:

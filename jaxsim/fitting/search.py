@@ -189,8 +189,11 @@ def ends_of(outcomes: list[Outcome]) -> Ends:
     losses = np.array([each.best.value for each in outcomes])
     idle = np.array([np.diag(each.best.curvature) < _NO_EFFECT for each in outcomes])
     best = np.argmin(losses)
-    # There most parameters have no effect, or one has none that has some in the best fit.
-    lost_one = (idle & ~idle[best]).any(1) & (losses > losses[best] + 2 * _LITTLE_TO_GAIN)
+    finite = [np.nan_to_num(each.best.curvature, posinf=0, neginf=0) for each in outcomes]
+    directions = (np.linalg.eigvalsh(finite) < _NO_EFFECT).sum(1)
+    # There most parameters have no effect, or some have lost one that they have in the best fit.
+    lost_one = (idle & ~idle[best]).any(1) | (directions > directions[best])
+    lost_one &= losses > losses[best] + 2 * _LITTLE_TO_GAIN
     on_plateau = lost_one | (idle.mean(1) > 0.5)
 
     def in_words(outcome: Outcome, on_plateau: bool) -> str:

@@ -1,5 +1,6 @@
 """The likelihood of a problem's measurements, and its priors, as JAX functions."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -18,7 +19,6 @@ from jaxsim.model.values import Array, array_module
 from jaxsim.petab.experiments import TIME, Experiments, Read
 from jaxsim.petab.parameters import BASES
 from jaxsim.petab.tables import Tables
-from jaxsim.subjects.options import FIT_MAX_STEPS
 
 _ROUNDED = 1e-3  # of its size, over which a fit rounds the kink of Laplace noise
 
@@ -37,6 +37,7 @@ class Likelihood:
     def __init__(self, tables: Tables, options: Options) -> None:
         self.tables, self.options, self.experiments = tables, options, Experiments(tables)
         self.members = max(map(len, self.experiments.batches))
+        self._limited: dict[int, Likelihood] = {}
         self.estimated = [each for each in tables.parameters.values() if each.limits]
         names = np.array([each.observable for each in tables.measurements])
         self.rows = {name: np.flatnonzero(names == name) for name in dict.fromkeys(names.tolist())}
@@ -45,6 +46,13 @@ class Likelihood:
         self.laplace = np.array([each.noise == "laplace" for each in own])
         self.logged = np.array([each.scale != "lin" for each in own])
         self.bases = np.array([BASES[each.scale] or 1 for each in own])
+
+    def within(self, max_steps: int) -> "Likelihood":
+        """The same with a limit on each solve's steps. It is kept, and so is its compiled code."""
+        if max_steps not in self._limited:
+            self._limited[max_steps] = limited = copy.copy(self)
+            limited.options = replace(self.options, max_steps=max_steps)
+        return self._limited[max_steps]
 
     def predict(self, given: Mapping[str, Array], options: Options) -> tuple[Predicted, jax.Array]:
         """With each solve's status. A parameter that is not `given` has its nominal value."""
@@ -108,10 +116,7 @@ class Likelihood:
 
         Its details are the predictions, and twice Fisher's information.
         """
-        steps = min(self.options.max_steps, FIT_MAX_STEPS)
-        options = replace(
-            self.options, gradient="forward", capacity=effort.capacity, max_steps=steps
-        )
+        options = replace(self.options, gradient="forward", capacity=effort.capacity)
 
         def predicted(point: jax.Array) -> tuple[Predicted, tuple[Predicted, jax.Array]]:
             found = self.predict(values_at(point), options)

@@ -32,6 +32,8 @@ from jaxsim.petab.tables import Tables
 if TYPE_CHECKING:
     import pandas
 
+# Wide bounds hold many points that no solver gets through, and each takes all of these.
+MAX_STEPS_IN_A_FIT = 5000
 _TAIL = 1e-9  # of a prior, beyond which a fit does not look if the table has no bound
 
 
@@ -155,7 +157,8 @@ class PEtabProblem:
         except SimulationError as error:
             raise SimulationError(opening, error) from None
         if not bad.any():
-            raise SimulationError(opening, "a derivative is not finite, or it takes too many steps")
+            cause = "a derivative is not finite, or the solve needs a higher "
+            raise SimulationError(opening, cause, Argument("max_steps"))
         row = int(bad.argmax())
         where = self._tables.measurements[row].row.where("measurement")
         raise SimulationError(
@@ -197,6 +200,7 @@ class PEtabProblem:
         key: jax.Array,
         starts: int = 16,
         iterations: int = 1000,
+        max_steps: int = MAX_STEPS_IN_A_FIT,
         progress: Progress | bool | None = None,
     ) -> Fit:
         """Maximise the likelihood times the priors.
@@ -208,12 +212,13 @@ class PEtabProblem:
             key: A JAX key, which places the starts.
             starts: How many. The first has the nominal values.
             iterations: The most for each start.
+            max_steps: A point at which a solve needs more steps than this counts as failed.
             progress: As for `jaxsim.fit`.
         """
         iterations, bounds = positive_count(iterations, "iterations"), self._bounds
         with jax.enable_x64(True):
             points = self._starting_points(key, starts)
-        surface = Surface(self._likelihood, bounds, len(points))
+        surface = Surface(self._likelihood.within(max_steps), bounds, len(points))
         with shown_progress(progress, self._name) as show:
             found = descend(surface, points, iterations, progress=show)
         if all(each.best.value == np.inf for each in found):
