@@ -1,5 +1,7 @@
 """An idle core takes over rows from a busy one."""
 
+import threading
+
 import jax
 import numpy as np
 import pytest
@@ -39,13 +41,26 @@ def test_a_sweep_sorted_by_cost_is_shared_out_and_unchanged(lattice, monkeypatch
     else:
         model = js.Network({"a": 0}, [js.Reaction("-> a", rate="k")], {"k": 1})
         given = {"params": {"k": np.repeat([1, 600], 1024)}}
-    pieces, finish = [], WorkQueue.finish
-    monkeypatch.setattr(WorkQueue, "finish", lambda *both: pieces.append(both[1]) or finish(*both))
+    pieces, finish, report, idle = [], WorkQueue.finish, WorkQueue.report, threading.Event()
+
+    def finish_and_note(queue, piece):
+        finish(queue, piece)
+        pieces.append(piece)
+        idle.set()
+
+    def report_once_a_core_is_idle(queue, piece, *progress):
+        """Or a busy machine could let the costly rows end before the cheap ones."""
+        assert piece.start == 0 or idle.wait(60)
+        report(queue, piece, *progress)
+
+    monkeypatch.setattr(WorkQueue, "finish", finish_and_note)
+    monkeypatch.setattr(WorkQueue, "report", report_once_a_core_is_idle)
     monkeypatch.setattr(chunks, "_CPU_SLICE_SECONDS", 1e-3)
     for save in ("paths", "moments"):
         datasets = []
         for cores in (1, 2):
             pieces.clear()
+            idle.clear()
             monkeypatch.setattr(driver, "cores", lambda cores=cores: cores)
             datasets.append(js.simulate(model, [10], key=KEY, save=save, **given).to_xarray())
         assert datasets[0].identical(datasets[1]) and len(pieces) > 2
