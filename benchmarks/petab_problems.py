@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from processes import Benchmark, timed
 
-STARTS = {"Boehm": 32, "Crauste": 16, "Fujita": 8, "Brannmark": 8, "Zheng": 4}
+STARTS = {"Boehm": 32, "Crauste": 16, "Fujita": 32, "Brannmark": 16, "Zheng": 8}
 AS_GOOD = 0.1  # of the log-likelihood
 _PROBLEM = None
 
@@ -38,7 +38,7 @@ def first_gradient(path):
 
 def jaxsim_fit(name, path):
     import jaxsim as js
-    from jaxsim.fitting.search import descend
+    from jaxsim.fitting.search import search
     from jaxsim.fitting.surface import Surface
     from jaxsim.petab.problem import MAX_STEPS_IN_A_FIT
 
@@ -46,7 +46,7 @@ def jaxsim_fit(name, path):
     points = shares(name, len(problem.params))
     surface = Surface(problem._likelihood.within(MAX_STEPS_IN_A_FIT), problem._bounds, len(points))
     compiling = timed(surface.at, points[:1])[0]
-    seconds, found = timed(descend, surface, points, 1000)
+    seconds, found = timed(search, surface, points, 1000)
     return {"first": compiling, "seconds": seconds, "values": [x.best.value / 2 for x in found]}
 
 

@@ -35,9 +35,9 @@ from jaxsim.results.result import Solution
 from jaxsim.results.sizes import by_numpy
 from jaxsim.results.status import Status
 
-__all__ = ["MAX_STEPS", "UNTIL_STIFF", "Options", "calls_functions", "solve_model", "system_for"]
+__all__ = ["MAX_STEPS", "RTOL", "UNTIL_STIFF", "Options", "calls_functions", "solve_model", "system_for"]
 
-_RTOL, _RTOL_FOR_SINGLE = 1e-8, 1e-5
+RTOL, _RTOL_FOR_SINGLE = 1e-8, 1e-5
 _FIRST_CAPACITY, _TRACED_CAPACITY = 512, 4096
 
 
@@ -45,7 +45,7 @@ def solve_model(model: Network | DDE, times: ArrayLike, options: Options) -> Sol
     """Solve in double precision where that can be done, and return what JAX's setting asks for."""
     single, double = np.dtype(np.float32), np.dtype(np.float64)
     if jax.dtypes.canonicalize_dtype(float) == double:
-        return _solve(read_call(model, times, options, double, double), double, _RTOL)
+        return _solve(read_call(model, times, options, double, double), double, RTOL)
     system = system_for(model)
     doses = options.doses if isinstance(options.doses, DoseTable) else every_dose(options.doses)
     numbers = [vars(dose) for dose in doses] if isinstance(doses, Sequence) else doses
@@ -53,7 +53,7 @@ def solve_model(model: Network | DDE, times: ArrayLike, options: Options) -> Sol
     if not rounding.can_work_in_double(system, traced):
         return _solve(read_call(model, times, options, single, single), single, _RTOL_FOR_SINGLE)
     # A user's function may have 32-bit parts, and traced code cannot enlarge its store of steps.
-    rtol = _RTOL_FOR_SINGLE if traced or calls_functions(model) else _RTOL
+    rtol = _RTOL_FOR_SINGLE if traced or calls_functions(model) else RTOL
 
     def solve() -> Solution:
         solution = _solve(read_call(model, times, options, double, single), single, rtol)

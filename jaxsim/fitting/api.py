@@ -15,7 +15,7 @@ from jaxsim.fitting.curves import CurveFit
 from jaxsim.fitting.noise import BALANCE_BOUNDS, COMBINED, NEGLIGIBLE, NO_ZEROS
 from jaxsim.fitting.objective import Loss, Objective, prepare_objective
 from jaxsim.fitting.saving import Origin
-from jaxsim.fitting.search import Method, by_optax, by_trust_region, descend
+from jaxsim.fitting.search import best_of, by_optax, descend, search
 from jaxsim.fitting.surface import Surface
 from jaxsim.model.arguments import positive_count
 from jaxsim.model.dde import DDE
@@ -112,12 +112,13 @@ def fit(
         )
         points = starting_points(bounds, declared, key, starts)
         surface = Surface(objective.rounded_up(), bounds, len(points))
-        search: Method = by_trust_region
-        if optimizer is not None:
-            search = by_optax(optimizer, lambda point: objective.at(bounds.named(point)))
         with shown_progress(progress, model.name) as show:
-            found = descend(surface, points, iterations, search, progress=show)
-        best = min(found, key=lambda each: each.best.value).best
+            if optimizer is None:
+                found = search(surface, points, iterations, show)
+            else:
+                stepping = by_optax(optimizer, lambda point: objective.at(bounds.named(point)))
+                found = descend(surface, points, iterations, stepping, progress=show)
+        best = best_of(found)
         if best.value == np.inf:
             _explain_failure(objective, bounds, points[0], seen.records.subjects)
         _refuse_predicted_zeros(objective, seen, best.details[1].predicted[: len(seen.time)])

@@ -36,7 +36,8 @@ class Bounds:
     def extended(self, limits: Mapping[str, tuple[float, float]]) -> "Bounds":
         """With these after its own."""
         low, high = np.reshape(list(limits.values()), (-1, 2)).T
-        return Bounds(np.r_[self.low, low], np.r_[self.high, high], (*self.names, *limits))
+        names = *self.names, *limits
+        return Bounds(np.r_[self.low, low], np.r_[self.high, high], names, self.linear)
 
     def _ends(self, xp: ModuleType) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         logged = self.logged()

@@ -12,7 +12,7 @@ from jaxsim.backend.devices import arithmetic
 from jaxsim.fitting import uncertainty
 from jaxsim.fitting.objective import Objective, is_error_size
 from jaxsim.fitting.saving import Origin
-from jaxsim.fitting.search import Outcome
+from jaxsim.fitting.search import Outcome, best_of
 from jaxsim.fitting.smooth import SmoothFit
 from jaxsim.fitting.surface import Surface
 from jaxsim.readers.tables.measurements import Observations
@@ -41,7 +41,7 @@ class CurveFit(SmoothFit):
         from scipy import stats
 
         self._objective, self._subjects = objective, data.records.subjects
-        design, best = objective.design, min(outcomes, key=lambda each: each.best.value).best
+        design, best = objective.design, best_of(outcomes)
         free = sum(not is_error_size(name, design) for name in surface.bounds.names)
         sample = uncertainty.Sample(len(data.time), free, set(design.kinds) != {"known"})
         loglik = -(best.value + _left_out_of_the_loss(objective, data)) / 2

@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,9 @@ from jaxsim.backend.devices import away_from_tpu, tracing
 from jaxsim.backend.double import in_double
 from jaxsim.dde.rounding import can_work_in_double
 from jaxsim.dde.solver.stiffness import TURNED_STIFF
-from jaxsim.dde.solving import UNTIL_STIFF, system_for
+from jaxsim.dde.solving import RTOL, UNTIL_STIFF, system_for
 from jaxsim.fitting import noise
-from jaxsim.fitting.surface import Effort
+from jaxsim.fitting.surface import Effort, ValuesAt
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import ModelError, require_known
 from jaxsim.model.network import Network
@@ -33,7 +33,6 @@ from jaxsim.subjects.cohort import Cohort, assemble, read_value
 from jaxsim.subjects.options import SolverOptions, TableOptions, TableSource
 from jaxsim.subjects.outputs import Output, output_names, read_output
 
-Found = TypeVar("Found")
 _FEWEST_MEASUREMENTS = 256
 
 
@@ -109,12 +108,15 @@ class Objective:
         return len(self.cohort.subject)
 
     def local(
-        self, values_at: Callable[[jax.Array], dict[str, jax.Array]], point: Array, effort: Effort
+        self, values_at: ValuesAt, point: Array, effort: Effort, least_rtol: Array
     ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, tuple[noise.Residuals, Fitted]]:
         """See `surface.Differentiable`. The curvature needs every residual's derivatives."""
         kinds, data, method = self.design.kinds, self.measured, self.design.solver.method
         method = UNTIL_STIFF if method == "auto" and not effort.may_be_stiff else method
-        forward = self.with_solver(method=method, gradient="forward", capacity=effort.capacity)
+        rtol = jnp.maximum(least_rtol, self.design.solver.rtol or RTOL)
+        forward = self.with_solver(
+            method=method, gradient="forward", capacity=effort.capacity, rtol=rtol
+        )
 
         def residuals(point: jax.Array) -> tuple[noise.Residuals, PyTree]:
             found = forward.residuals(values_at(point))
@@ -154,21 +156,14 @@ class Objective:
                 raise ModelError(f"{name!r} must have the shape (); for a batch, use jax.vmap")
             else:
                 values[name] = size
-        return self.trying_explicit_first(lambda objective: _loss(objective, values, rounded))
-
-    def trying_explicit_first(self, run: Callable[["Objective"], tuple[Found, Array]]) -> Found:
-        """What `run` finds. It also says whether a solve turned stiff, and if so it runs again.
-
-        With `method="auto"` the first run has the explicit method alone, so the stiff one is
-        compiled only if it is needed. Under `jit` there is no second chance, so it has both.
-        """
-        if self.design.solver.method == "auto" and not tracing():
-            found, turned_stiff = run(self.with_solver(method=UNTIL_STIFF))
+        # The stiff method is compiled only if it is needed. Under jit there is no second chance.
+        if design.solver.method == "auto" and not tracing():
+            found, turned_stiff = _loss(self.with_solver(method=UNTIL_STIFF), values, rounded)
             if is_traced(turned_stiff):  # Under vmap, it is known for the batch as a whole.
                 turned_stiff = anywhere(turned_stiff)
             if not (is_traced(turned_stiff) or turned_stiff):
                 return found
-        return run(self)[0]
+        return _loss(self, values, rounded)[0]
 
     def with_solver(self, **changes: Any) -> "Objective":
         """A copy with other values for some fields of `SolverOptions`."""

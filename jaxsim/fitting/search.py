@@ -5,6 +5,7 @@ core can evaluate the points of several starts in one call, and take on another 
 """
 
 import collections
+import functools
 import threading
 from collections.abc import Callable, Generator
 from concurrent import futures
@@ -15,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.backend.devices import away_from_tpu, cores, with_callers_settings
-from jaxsim.ensemble.progress import Progress
+from jaxsim.ensemble.progress import Progress, part_of
 from jaxsim.fitting.result import Ends
 from jaxsim.fitting.surface import Local, Surface
 from jaxsim.fitting.trust_region import TrustRegion, promised_gain
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _NOTHING_TO_GAIN, _LITTLE_TO_GAIN = 1e-5, 0.01  # of the loss, on which 1 is a standard error
 _PATIENCE = 8
+_PACE_OVER, _FAR_BEHIND = 25, 20  # iterations; and of the loss, more than any interval spans
 # Curvatures in the unit cube: of a parameter free to cross much of it, and of one that is idle.
 _FLAT, _NO_EFFECT = 100, 0.1
 _PROBES = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
@@ -50,9 +52,25 @@ def _has_converged(best: Local, fixed: np.ndarray, idle: int) -> bool:
     return promised_gain(best, fixed) < (_LITTLE_TO_GAIN if idle >= _PATIENCE else _NOTHING_TO_GAIN)
 
 
-def by_trust_region(point: np.ndarray, held: np.ndarray, limit: int) -> Start:
-    """Descend, and wherever the loss is flat look further afield before calling that a minimum."""
+def _approaching(point: np.ndarray, held: np.ndarray, limit: int) -> Start:
+    """Descend for as long as the gains are large beside the noise of a rough loss."""
+    region, losses = TrustRegion((yield point), held), list[float]()
+    while region.base.value < np.inf and len(losses) + 1 < limit and not region.is_stuck:
+        losses.append(region.base.value)
+        stalls = len(losses) > _PACE_OVER and losses[-_PACE_OVER] - losses[-1] < _LITTLE_TO_GAIN
+        if stalls or promised_gain(region.base, region.fixed) < _LITTLE_TO_GAIN:
+            break
+        region.learn((yield region.propose()))
+    return Outcome(region.base, False, len(losses))
+
+
+def by_trust_region(point: np.ndarray, held: np.ndarray, limit: int, rival: float = np.inf) -> Start:
+    """Descend, and wherever the loss is flat look further afield before calling that a minimum.
+
+    A start gives up if it is far above the loss `rival`, and at its pace would stay there.
+    """
     region, iterations, idle = TrustRegion((yield point), held), 1, 0
+    losses = collections.deque([np.inf], _PACE_OVER)
     while region.base.value < np.inf:
         if _has_converged(region.base, region.fixed, idle):
             # A profile stays in its own valley.
@@ -61,9 +79,10 @@ def by_trust_region(point: np.ndarray, held: np.ndarray, limit: int) -> Start:
                 best = yield from _onto_bounds(region.base, region.fixed)
                 return Outcome(best, True, iterations, bool((region.fixed & ~held).any()))
             region, idle = TrustRegion(better, held), 0
-        if iterations >= limit or region.is_stuck:
+        losses.append(before := region.base.value)
+        reach = (losses[0] - before) * (limit - iterations + 1) / _PACE_OVER
+        if iterations >= limit or region.is_stuck or before - reach > rival + _FAR_BEHIND:
             break
-        before = region.base.value
         region.learn((yield region.propose()))
         iterations += 1
         idle = 0 if region.base.value < before - _NOTHING_TO_GAIN / 10 else idle + 1
@@ -130,15 +149,41 @@ def by_optax(optimizer: "optax.GradientTransformation", loss: Callable[..., jax.
     return start
 
 
+def search(
+    surface: Surface, points: np.ndarray, iterations: int, progress: Progress | None = None
+) -> list[Outcome]:
+    """Each start's outcome, by the trust-region method.
+
+    Most of a descent needs few digits, so each start first nears its minimum with a loose tolerance,
+    which takes a third of the solver's steps. All that is reported comes from the second descent.
+    """
+    first, second = (part_of(progress, half, 1, 2) for half in range(2))
+    near = descend(surface, points, iterations, _approaching, progress=first, roughly=True)
+    ends = np.array([each.best.point for each in near])
+    losses = np.array([each.value for each in surface.at(ends)])
+    # One that cannot be solved well where it has got to begins again.
+    used = np.where(losses < np.inf, [each.iterations for each in near], 0)
+    points = np.where(losses[:, None] < np.inf, ends, points)
+    method = functools.partial(by_trust_region, rival=losses.min())
+    found = descend(surface, points, iterations - used, method, progress=second)
+    return [x._replace(iterations=x.iterations + int(y)) for x, y in zip(found, used, strict=True)]
+
+
+def best_of(outcomes: list[Outcome]) -> Local:
+    return min((each.best for each in outcomes), key=lambda each: each.value)
+
+
 def descend(
     surface: Surface,
     points: np.ndarray,
-    iterations: int,
+    iterations: int | np.ndarray,
     method: Method = by_trust_region,
     held: int | None = None,
     progress: Progress | None = None,
+    roughly: bool = False,
 ) -> list[Outcome]:
     """Each start's outcome. The parameter `held` stays where it starts."""
+    limits = np.broadcast_to(iterations, len(points)).tolist()
     waiting, is_held = collections.deque(enumerate(points)), np.arange(points.shape[1]) == held
     outcomes: dict[int, Outcome] = {}
     abandoned, taking = threading.Event(), threading.Lock()
@@ -151,11 +196,11 @@ def descend(
             with taking:
                 while waiting and len(running) < share:
                     number, point = waiting.popleft()
-                    start = method(point, is_held, iterations)
+                    start = method(point, is_held, limits[number])
                     running[number] = start, next(start)
             if not running:
                 return
-            found = surface.at(np.array([point for _, point in running.values()]))
+            found = surface.at(np.array([point for _, point in running.values()]), roughly)
             for (number, (start, _)), local in zip(list(running.items()), found, strict=True):
                 try:
                     running[number] = start, start.send(local)

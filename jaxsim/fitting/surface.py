@@ -19,6 +19,9 @@ from jaxsim.results.status import Status
 _FIRST_CAPACITY, _LARGEST_CAPACITY = 256, 2**17
 _ACCELERATOR_POINTS = 64
 _FULL = Status.BUFFER_FULL.value
+_ROUGH_RTOL = 1e-4
+
+ValuesAt = Callable[[jax.Array], dict[str, jax.Array]]  # the parameters at a point
 
 
 class Local(NamedTuple):
@@ -50,15 +53,18 @@ class Differentiable(Protocol):
         """How many solves one point takes."""
 
     def local(
-        self, values_at: Callable[[jax.Array], dict[str, jax.Array]], point: Array, effort: Effort
+        self, values_at: ValuesAt, point: Array, effort: Effort, least_rtol: Array
     ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, PyTree]:
         """The value, gradient, curvature, each solve's status, and any details."""
 
 
 @jax.jit(static_argnums=2)
-def _at_each(loss: Differentiable, bounds: Bounds, effort: Effort, points: Array) -> PyTree:
+def _at_each(
+    loss: Differentiable, bounds: Bounds, effort: Effort, points: Array, least_rtol: Array
+) -> PyTree:
     def at(point: Array) -> PyTree:
-        value, gradient, curvature, statuses, details = loss.local(bounds.named, point, effort)
+        found = loss.local(bounds.named, point, effort, least_rtol)
+        value, gradient, curvature, statuses, details = found
         sound = jnp.isfinite(value) & jnp.isfinite(gradient).all() & jnp.isfinite(curvature).all()
         status = jnp.where((statuses == _FULL).any(), _FULL, statuses.max())
         return jnp.where(sound, value, jnp.inf), gradient, curvature, status, details
@@ -82,17 +88,20 @@ class Surface:
         """Where the work is done."""
         return on_cpu_if(self.on_cpu)
 
-    def at(self, points: np.ndarray) -> list[Local]:
-        """The loss at any number of points."""
+    def at(self, points: np.ndarray, roughly: bool = False) -> list[Local]:
+        """The loss at any number of points; if `roughly`, with a loose tolerance."""
+        least_rtol = np.float64(_ROUGH_RTOL * roughly)
         with jax.enable_x64(True), self.device():
             parts = np.split(points, range(self.width, len(points), self.width))
-            return [each for part in parts for each in self._at_some(part)]
+            return [each for part in parts for each in self._at_some(part, least_rtol)]
 
-    def _at_some(self, points: np.ndarray) -> list[Local]:
-        filled = points[np.minimum(np.arange(self.width), len(points) - 1)]
+    def _at_some(self, points: np.ndarray, least_rtol: np.float64) -> list[Local]:
+        # A spare place fails at once, which is quicker than any solve.
+        filled = np.pad(points, ((0, self.width - len(points)), (0, 0)), constant_values=np.nan)
         while True:
             effort = self.effort
-            value, gradient, curvature, status, details = self._call(effort, filled)
+            value, gradient, curvature, status, details = self._call(effort, filled, least_rtol)
+            status = status[: len(points)]
             if (status == TURNED_STIFF).any():
                 needed = effort._replace(may_be_stiff=True)
             elif (status == _FULL).any() and effort.capacity < _LARGEST_CAPACITY:
@@ -103,9 +112,9 @@ class Surface:
         each = enumerate(zip(points, value.tolist(), gradient, curvature, status, strict=False))
         return [Local(*row, jax.tree.map(lambda x, i=i: x[i], details)) for i, row in each]
 
-    def _call(self, effort: Effort, points: np.ndarray) -> PyTree:
+    def _call(self, effort: Effort, *given: Array) -> PyTree:
         if effort not in self._compiled:
             with self._lock:  # Or each thread would compile it.
-                _at_each(self.loss, self.bounds, effort, points)
+                _at_each(self.loss, self.bounds, effort, *given)
                 self._compiled.add(effort)
-        return jax.tree.map(np.asarray, _at_each(self.loss, self.bounds, effort, points))
+        return jax.tree.map(np.asarray, _at_each(self.loss, self.bounds, effort, *given))

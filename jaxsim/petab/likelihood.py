@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsim.dde.solving import Options
-from jaxsim.fitting.surface import Effort
+from jaxsim.dde.solving import RTOL, Options
+from jaxsim.fitting.surface import Effort, ValuesAt
 from jaxsim.model.evaluation import evaluate
 from jaxsim.model.expression import Expression
 from jaxsim.model.values import Array, array_module
@@ -110,13 +110,14 @@ class Likelihood:
         return sum((x.log_density(given[name]) for name, x in kept.items()), jnp.zeros(()))
 
     def local(
-        self, values_at: Callable[[jax.Array], dict[str, jax.Array]], point: Array, effort: Effort
+        self, values_at: ValuesAt, point: Array, effort: Effort, least_rtol: Array
     ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, tuple[Predicted, jax.Array]]:
         """See `surface.Differentiable`. The loss is minus twice the log of the posterior.
 
         Its details are the predictions, and twice Fisher's information.
         """
-        options = replace(self.options, gradient="forward", capacity=effort.capacity)
+        rtol = jnp.maximum(least_rtol, self.options.rtol or RTOL)
+        options = replace(self.options, gradient="forward", capacity=effort.capacity, rtol=rtol)
 
         def predicted(point: jax.Array) -> tuple[Predicted, tuple[Predicted, jax.Array]]:
             found = self.predict(values_at(point), options)

@@ -19,7 +19,7 @@ from jaxsim.ensemble.progress import Progress, shown_progress
 from jaxsim.fitting.bounds import Bounds, starting_points
 from jaxsim.fitting.result import Fit
 from jaxsim.fitting.saving import Origin
-from jaxsim.fitting.search import descend
+from jaxsim.fitting.search import search
 from jaxsim.fitting.surface import Surface
 from jaxsim.model.arguments import positive_count
 from jaxsim.model.errors import Argument, ModelError, SimulationError, require_known
@@ -220,7 +220,7 @@ class PEtabProblem:
             points = self._starting_points(key, starts)
         surface = Surface(self._likelihood.within(max_steps), bounds, len(points))
         with shown_progress(progress, self._name) as show:
-            found = descend(surface, points, iterations, progress=show)
+            found = search(surface, points, iterations, show)
         if all(each.best.value == np.inf for each in found):
             first = dict(zip(bounds.names, bounds.values(points[0]), strict=True))
             self._explain(first, "every start failed. At the first, ")

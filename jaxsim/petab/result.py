@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxsim.fitting.saving import Origin
-from jaxsim.fitting.search import Outcome
+from jaxsim.fitting.search import Outcome, best_of
 from jaxsim.fitting.smooth import SmoothFit
 from jaxsim.fitting.surface import Surface
 from jaxsim.fitting.uncertainty import Sample
@@ -36,7 +36,7 @@ class ProblemFit(SmoothFit):
         tables: tuple["pandas.DataFrame", "pandas.DataFrame"],
     ) -> None:
         self._likelihood, (self._parameters, measurements) = likelihood, tables
-        found, information = min(outcomes, key=lambda each: each.best.value).best.details
+        found, information = best_of(outcomes).details
         with jax.enable_x64(True):
             loglik, scaled = likelihood.loglik(found), likelihood.scaled_residuals(found)
         sample = Sample(len(measurements), len(surface.bounds.names), estimated=False)

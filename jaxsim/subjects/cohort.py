@@ -22,7 +22,7 @@ from jaxsim.dosing.lists import read_doses, table_of
 from jaxsim.dosing.records import Changes, Pairs, counting, rows_of_records
 from jaxsim.dosing.routes import read_forms
 from jaxsim.dosing.table import DoseTable
-from jaxsim.ensemble.progress import Progress
+from jaxsim.ensemble.progress import Progress, part_of
 from jaxsim.model import expression as ex
 from jaxsim.model.dde import DDE
 from jaxsim.model.doses import Doses, count_lists, every_dose
@@ -111,7 +111,7 @@ class Cohort:
         solutions: list[Solution] = []
         first, members = 0, sum(len(group.t0) for group in self.groups)
         for group in self.groups:
-            report = progress and _part_of(progress, first / members, len(group.t0) / members)
+            report = part_of(progress, first, len(group.t0), members)
             try:
                 solutions.append(group.solve(self.model, values, solver, throw, report))
             except SimulationError as error:
@@ -143,10 +143,6 @@ class Cohort:
         return subjects[self.subject[error.replicate or 0]], error.message.without(
             MemberNumber, ThrowAdvice
         )
-
-
-def _part_of(progress: Progress, start: float, share: float) -> Progress:
-    return lambda done: progress(min(start + share * done, 1.0))
 
 
 def _by_subject(given: Mapping[Key, Value], subjects: Sequence[str], what: str) -> list[Value]:

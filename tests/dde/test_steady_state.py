@@ -222,3 +222,30 @@ def test_a_delayed_event_a_delayed_reaction_and_a_rule_that_reads_the_time():
     assert_allclose(found, [flux, 100 * flux, 1e4 * flux, 1], rtol=1e-6)
     with pytest.raises(js.SimulationError, match="'warmth' reads the time"):
         js.steady_state(model, params={"clock": 1})
+
+
+def test_a_stiff_closed_network_has_derivatives_within_a_few_steps():
+    """Rounding along its conserved totals must not pass for a slow process."""
+    pairs = [("A", "B"), ("B", "C"), ("C", "D"), ("X", "Y")]
+    reactions = [js.Reaction("Y + A -> X + A", rate="link")]
+    for a, b in pairs:
+        reactions += [js.Reaction(f"{a} -> {b}", rate=a + b), js.Reaction(f"{b} -> {a}", rate=b + a)]
+    rates = [each.rate for each in reactions]
+    start = {"A": 10, "B": 1e-9, "C": 1e-5, "D": 0.03, "X": 10, "Y": 1e-4}
+    model = js.Network(start, reactions, dict.fromkeys(rates, 1.0))
+
+    def solved(logs):
+        params = dict(zip(rates, jnp.exp(logs), strict=True))
+        found = js.steady_state(model, params=params, gradient="forward", max_steps=5000)
+        return found["Y"]
+
+    def exact(logs):
+        k = dict(zip(rates, jnp.exp(logs), strict=True))
+        shares = jnp.cumprod(jnp.array([k[a + b] / k[b + a] for a, b in pairs[:3]]))
+        first = sum(start[x] for x in "ABCD") / (1 + shares.sum())
+        return 10.0001 * k["XY"] / (k["XY"] + k["YX"] + k["link"] * first)
+
+    logs = np.random.default_rng(0).uniform(-4, 12, (32, len(rates)))
+    with jax.enable_x64(True):
+        found, expected = (jax.vmap(jax.grad(each))(logs) for each in (solved, exact))
+        assert_allclose(found, expected, rtol=1e-3, atol=1e-5)

@@ -57,10 +57,14 @@ def fluxes_of(model: Network) -> Fluxes | None:
     return Fluxes(laws, tuple(tuple(gains.items()) for _, gains in terms))
 
 
+def _implicit(jacobian: jax.Array, span: jax.Array | float) -> jax.Array:
+    """I / h - J. The diagonal is raised by its rounding, or 1 could be lost beside h J."""
+    return jnp.diag(1 / span + ROUNDING * jnp.abs(jnp.diagonal(jacobian))) - jacobian
+
+
 def _response(jacobian: jax.Array, span: jax.Array | float) -> jax.Array:
-    """h (I - h J)^-1. The diagonal is raised by its rounding, or 1 could be lost beside h J."""
-    diagonal = 1 / span + ROUNDING * jnp.abs(jnp.diagonal(jacobian))
-    return jnp.linalg.inv(jnp.diag(diagonal) - jacobian)
+    """h (I - h J)^-1."""
+    return jnp.linalg.inv(_implicit(jacobian, span))
 
 
 def time_of_drift(
@@ -109,12 +113,16 @@ def time_to_relax(jacobian: jax.Array, scales: jax.Array) -> jax.Array:
     """How long a change of the state by its `scales` takes to fade, as far as it ever does."""
     spans = 10.0 ** np.arange(-9, np.log10(FOREVER) + 1)
     change = scales * np.random.default_rng(0).uniform(0.5, 1.5, len(scales))
-    rates, noise = jacobian @ change, 8 * ROUNDING * jnp.abs(jacobian) @ change
+    rates = jacobian @ change
 
     def moved(span: jax.Array) -> tuple[jax.Array, jax.Array]:
-        response = _response(jacobian, span)
-        return response @ rates, jnp.abs(response) @ noise
+        matrix = _implicit(jacobian, span)
+        found = jnp.linalg.solve(matrix, rates)
+        # The residual shows the elimination's own error, which in a stiff network is the larger.
+        noise = 8 * ROUNDING * jnp.abs(jacobian) @ (change + jnp.abs(found))
+        noise += 2 * jnp.abs(matrix @ found - rates)
+        return found, jnp.abs(_response(jacobian, span)) @ noise
 
     found, errors = lax.map(moved, spans)
-    allowed = 0.03 * (scales[None] + jnp.abs(found[1:])) + errors[1:]
+    allowed = 0.03 * (scales[None] + jnp.abs(found[1:])) + errors[1:] + errors[:-1]
     return 10 * jnp.where((jnp.abs(jnp.diff(found, axis=0)) > allowed).any(1), spans[1:], 0).max()
