@@ -67,6 +67,7 @@ nav:
       - dosing.md
       - gradients.md
       - fitting.md
+      - populations.md
       - petab.md
       - stochastic-fits.md
       - tables.md

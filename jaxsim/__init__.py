@@ -23,6 +23,8 @@ from jaxsim.model.events import Event
 from jaxsim.model.network import Network
 from jaxsim.model.reaction import Reaction
 from jaxsim.petab.problem import PEtabProblem, load_petab
+from jaxsim.population.api import fit_population
+from jaxsim.population.result import PopulationFit
 from jaxsim.results.histograms import Histogram
 from jaxsim.results.loading import load_result
 from jaxsim.results.merging import merge
@@ -48,6 +50,7 @@ __all__ = [
     "ModelError",
     "Network",
     "PEtabProblem",
+    "PopulationFit",
     "Reaction",
     "Result",
     "Route",
@@ -61,6 +64,7 @@ __all__ = [
     "enable_cache",
     "expectation",
     "fit",
+    "fit_population",
     "fit_snapshots",
     "fit_stochastic",
     "lattice",

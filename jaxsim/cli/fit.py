@@ -1,6 +1,7 @@
 """`jaxsim fit`."""
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,6 +29,8 @@ from jaxsim.model.kinds import stochastic
 from jaxsim.model.network import Network
 from jaxsim.model.parsing import IDENTIFIER
 from jaxsim.petab.problem import load_petab
+from jaxsim.population.api import fit_population
+from jaxsim.population.result import PopulationFit
 from jaxsim.results.atomic import check_destination
 from jaxsim.subjects.options import FIT_MAX_STEPS
 
@@ -35,6 +38,7 @@ from jaxsim.subjects.options import FIT_MAX_STEPS
 _OF_CURVES = """outputs error dose dosed covariates covariate_rule method rtol atol max_step
 max_steps""".split()  # noqa: SIM905
 _OF_A_SERIES, _OF_SNAPSHOTS = ["particles"], ["capture", "genes"]
+_NOT_OF_A_POPULATION = [*_OF_A_SERIES, *_OF_SNAPSHOTS, "observe", "snapshots", "starts", "profile"]
 _OF_A_PROBLEM = {
     "source",
     "starts",
@@ -80,6 +84,24 @@ def fit(
     ] = None,
     genes: Annotated[
         list[str] | None, repeated("--gene", "NAME", "With --snapshots, fit only these genes.")
+    ] = None,
+    random: Annotated[
+        list[str] | None,
+        repeated(
+            "--random",
+            "NAME[=DISTRIBUTION],...",
+            "Fit a population, in which these differ among subjects: lognormal, logit or normal.",
+        ),
+    ] = None,
+    correlated: Annotated[
+        list[str] | None,
+        repeated("--correlated", "NAME,NAME,...", "With --random, a block of correlated effects."),
+    ] = None,
+    report: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="With --random, the HTML report; by default DATA-fit.html."
+        ),
     ] = None,
     starts: Annotated[int | None, typer.Option(metavar="N", min=1, help="Starting points.")] = None,
     seed: options.Seed = 0,
@@ -144,14 +166,20 @@ def fit(
     if out is not None:
         check_destination(out, FIT_SUFFIXES)
         tables.refuse_overwriting(out, data)
-    if snapshots:
+    if not random:
+        _refuse(context, ["correlated", "report"], "without --random")
+    if random:
+        _refuse(context, _NOT_OF_A_POPULATION, "with --random")
+        report = report or Path(f"{data.stem}-fit.html")
+        check_destination(report, (".html",))
+    elif snapshots:
         _refuse(context, [*_OF_CURVES, *_OF_A_SERIES], "with --snapshots")
     elif observe:
         _refuse(context, [*_OF_CURVES, *_OF_SNAPSHOTS], "with --observe alone")
     else:
         _refuse(context, [*_OF_A_SERIES, *_OF_SNAPSHOTS], "without --observe or --snapshots")
     regimen: Sequence[Dose] = ()
-    found: Fit | GeneFits
+    found: Fit | GeneFits | PopulationFit
     # The model file is read inside too, or the JAX arrays that it makes would be rounded.
     with jax.enable_x64(True):
         defined = read_source(source, False, False)
@@ -190,7 +218,14 @@ def fit(
         else:
             # The table's doses replace the model file's, which would otherwise be given as well.
             regimen = experiment.read_regimen(dose or [], {} if dosed else defined, start)
-            found = api.fit(
+            fitting: Callable[..., Fit | PopulationFit] = api.fit
+            if random:
+                blocks = [[x.strip() for x in each.split(",")] for each in correlated or ()]
+                fitting = functools.partial(
+                    fit_population, random=_read_random(random), correlated=blocks
+                )
+            common |= {"rtol": rtol} if _was_given(context, "rtol") else {}
+            found = fitting(
                 model,
                 data,
                 outputs=read_outputs(outputs),
@@ -201,7 +236,6 @@ def fit(
                 covariate_rule=covariate_rule,
                 progress=True,
                 method=method.value,
-                rtol=rtol,
                 atol=atol,
                 max_step=max_step,
                 max_steps=max_steps,
@@ -211,6 +245,8 @@ def fit(
         (found,) = found.values()
     if isinstance(found, GeneFits):
         _report_genes(found, profile, out, plot)
+    elif isinstance(found, PopulationFit):
+        _report_population(found, output.dose_lines(regimen), [out, report], plot)
     else:
         _report(found, output.dose_lines(regimen), profile, out, plot)
 
@@ -249,6 +285,25 @@ def _report_genes(found: GeneFits, profile: bool, out: Path | None, plot: Path |
         raise SimulationError("some genes' fits failed, or did not converge")
 
 
+def _report_population(
+    found: PopulationFit, opening: Sequence[str], paths: Sequence[Path | None], plot: Path | None
+) -> None:
+    found.notes = tuple(map(with_flags, found.notes))
+    for path in filter(None, paths):
+        found.save(path)
+    if plot is not None:
+        output.save_plot(found.plot, plot)
+    _conclude(found, [*opening, str(found)], [*paths, plot])
+
+
+def _conclude(
+    found: Fit | PopulationFit, lines: Sequence[str], paths: Sequence[Path | None]
+) -> None:
+    typer.echo("\n".join([*lines, *(f"Wrote {path}" for path in paths if path)]))
+    if not found.converged:
+        raise SimulationError("the fit did not converge")
+
+
 def _report(
     found: Fit, opening: Sequence[str], profile: bool, out: Path | None, plot: Path | None
 ) -> None:
@@ -265,9 +320,7 @@ def _report(
         width = max(map(len, intervals))
         lines += ["", "95% profile-likelihood intervals:"]
         lines += [f"{name:<{width}}  {a:.5g} to {b:.5g}" for name, (a, b) in intervals.items()]
-    typer.echo("\n".join([*lines, *(f"Wrote {path}" for path in (out, plot) if path)]))
-    if not found.converged:
-        raise SimulationError("the fit did not converge")
+    _conclude(found, lines, [out, plot])
 
 
 def _intervals(found: Fit) -> dict[str, tuple[float, float]]:
@@ -294,6 +347,12 @@ def _range_or_value(text: str) -> tuple[float, float] | str:
 def _read_free(given: Sequence[str]) -> dict[str, tuple[float, float]]:
     form = "NAME=LOW:HIGH, as in --free tau=1:20"
     return once("--free", read_pairs("--free", form, given, _range))
+
+
+def _read_random(given: Sequence[str]) -> dict[str, str]:
+    parts = [x if "=" in x else f"{x}=lognormal" for each in given for x in each.split(",")]
+    form = "NAME or NAME=DISTRIBUTION, as in --random CL,V,F=logit"
+    return once("--random", read_pairs("--random", form, parts, not_empty))
 
 
 def _read_rows(given: Sequence[str] | None) -> dict[str, tuple[float, float] | list[str]]:

@@ -35,7 +35,15 @@ from jaxsim.results.result import Solution
 from jaxsim.results.sizes import by_numpy
 from jaxsim.results.status import Status
 
-__all__ = ["MAX_STEPS", "RTOL", "UNTIL_STIFF", "Options", "calls_functions", "solve_model", "system_for"]
+__all__ = [
+    "MAX_STEPS",
+    "RTOL",
+    "UNTIL_STIFF",
+    "Options",
+    "calls_functions",
+    "solve_model",
+    "system_for",
+]
 
 RTOL, _RTOL_FOR_SINGLE = 1e-8, 1e-5
 _FIRST_CAPACITY, _TRACED_CAPACITY = 512, 4096

@@ -121,18 +121,21 @@ def fit(
         best = best_of(found)
         if best.value == np.inf:
             _explain_failure(objective, bounds, points[0], seen.records.subjects)
-        _refuse_predicted_zeros(objective, seen, best.details[1].predicted[: len(seen.time)])
+        predicted = best.details[1].predicted[: len(seen.time)]
+        refuse_predicted_zeros(objective, seen, predicted, "the best fit")
         return CurveFit(objective, surface, seen, found, Origin.of(model.name, data, free, key))
 
 
-def _refuse_predicted_zeros(objective: Objective, seen: Observations, predicted: jax.Array) -> None:
+def refuse_predicted_zeros(
+    objective: Objective, seen: Observations, predicted: np.ndarray, who: str
+) -> None:
     """An error in proportion to the prediction would be zero there."""
     kinds = np.array(objective.design.kinds)[objective.measured.output]
     size = np.where(kinds == "lognormal", predicted, np.abs(predicted))
     relative = np.isin(kinds, ["proportional", "lognormal"]) & (seen.censored == 0)
     vanishes = relative & (size <= NEGLIGIBLE * seen.value)
     if vanishes.any():
-        raise ModelError(f"{seen.where[vanishes][0]}: the best fit predicts zero, {NO_ZEROS}")
+        raise ModelError(f"{seen.where[vanishes][0]}: {who} predicts zero, {NO_ZEROS}")
 
 
 def _explain_failure(

@@ -1,7 +1,6 @@
 """What `fit` returns: a model's curves, fitted to measurements with errors."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxsim.backend.devices import arithmetic
 from jaxsim.fitting import uncertainty
-from jaxsim.fitting.objective import Objective, is_error_size
+from jaxsim.fitting.objective import Objective, is_error_size, left_out_of_the_loss
 from jaxsim.fitting.saving import Origin
 from jaxsim.fitting.search import Outcome, best_of
 from jaxsim.fitting.smooth import SmoothFit
@@ -44,7 +43,7 @@ class CurveFit(SmoothFit):
         design, best = objective.design, best_of(outcomes)
         free = sum(not is_error_size(name, design) for name in surface.bounds.names)
         sample = uncertainty.Sample(len(data.time), free, set(design.kinds) != {"known"})
-        loglik = -(best.value + _left_out_of_the_loss(objective, data)) / 2
+        loglik = -(best.value + left_out_of_the_loss(objective, data)) / 2
         super().__init__(origin, surface, outcomes, sample, loglik, data.notes)
         residuals, fitted = best.details
         misfit, sd, predicted = (x[: sample.size] for x in (*residuals, fitted.predicted))
@@ -115,11 +114,3 @@ class CurveFit(SmoothFit):
             residual.axhspan(-2, 2, color="0.92", zorder=0)
             residual.set(title="residuals", ylabel="SDs", xlabel="time")
             main.set_xlabel("time")
-
-
-def _left_out_of_the_loss(objective: Objective, data: Observations) -> float:
-    """What the loss lacks of minus twice the log-likelihood, which no parameter changes."""
-    exact = data.censored == 0
-    kinds = np.array(objective.design.kinds)[objective.measured.output]
-    scales = np.select([kinds == "known", kinds == "lognormal"], [data.sigma, data.value], 1)
-    return exact.sum() * math.log(2 * math.pi) + 2 * np.log(scales[exact]).sum()

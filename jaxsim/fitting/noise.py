@@ -136,6 +136,11 @@ def residuals(
     return Residuals(misfit, sd), sizes
 
 
+def moved(values: np.ndarray, errors: np.ndarray, logged: np.ndarray) -> np.ndarray:
+    """The values with errors added, on the scale where those are normal."""
+    return np.where(logged, values * np.exp(np.where(logged, errors, 0)), values + errors)
+
+
 def _log_chance(data: Measured, z: jax.Array, sd: jax.Array) -> jax.Array:
     """Of each censored value, whose limit is `z` SDs above its prediction; 0 for the others."""
     assert data.side is not None and data.width is not None
@@ -178,12 +183,17 @@ def _balance(name: str, given: Mapping[str, Array], scale: Array) -> Array:
 
 def deviance(kinds: Sequence[str], data: Measured, found: Residuals) -> jax.Array:
     """Minus twice the log-likelihood, less a constant. With known SDs it is chi-square."""
+    return deviances(kinds, data, found).sum()
+
+
+def deviances(kinds: Sequence[str], data: Measured, found: Residuals) -> jax.Array:
+    """Each measurement's part of the `deviance`."""
     estimated = jnp.array([kind != "known" for kind in kinds])[data.output]
     z = found.misfit / found.sd
     terms = z**2 + jnp.where(estimated, 2 * jnp.log(found.sd), 0)
     if data.side is not None:
         terms = jnp.where(data.side == 0, terms, -2 * _log_chance(data, z, found.sd))
-    return terms.sum()
+    return terms
 
 
 def information(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -94,10 +95,14 @@ class Objective:
         cohort = self.cohort.at(rows).padded(lambda group: group.with_every_size_rounded(model))
         return Objective(cohort, spare, self.design)
 
+    def predicted(self, values: Mapping[str, Array]) -> tuple[jax.Array, jax.Array]:
+        """The prediction of each measurement, and each member's status."""
+        (solved, statuses), output = self.curves(values), self.measured.output
+        return jnp.where(output < 0, 1, solved[np.arange(len(output)), output]), statuses
+
     def residuals(self, values: Mapping[str, Array]) -> tuple[noise.Residuals, Fitted, jax.Array]:
         """The residuals, what they were worked out from, and each member's status."""
-        (solved, statuses), output, design = self.curves(values), self.measured.output, self.design
-        predicted = jnp.where(output < 0, 1, solved[np.arange(len(output)), output])
+        (predicted, statuses), design = self.predicted(values), self.design
         found, sizes = noise.residuals(
             design.outputs, design.kinds, self.measured, predicted, values
         )
@@ -111,12 +116,9 @@ class Objective:
         self, values_at: ValuesAt, point: Array, effort: Effort, least_rtol: Array
     ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, tuple[noise.Residuals, Fitted]]:
         """See `surface.Differentiable`. The curvature needs every residual's derivatives."""
-        kinds, data, method = self.design.kinds, self.measured, self.design.solver.method
-        method = UNTIL_STIFF if method == "auto" and not effort.may_be_stiff else method
+        kinds, data = self.design.kinds, self.measured
         rtol = jnp.maximum(least_rtol, self.design.solver.rtol or RTOL)
-        forward = self.with_solver(
-            method=method, gradient="forward", capacity=effort.capacity, rtol=rtol
-        )
+        forward = self.with_effort(effort).with_solver(gradient="forward", rtol=rtol)
 
         def residuals(point: jax.Array) -> tuple[noise.Residuals, PyTree]:
             found = forward.residuals(values_at(point))
@@ -165,6 +167,12 @@ class Objective:
                 return found
         return _loss(self, values, rounded)[0]
 
+    def with_effort(self, effort: Effort) -> "Objective":
+        """For compiled code, whose caller tries again with more if a solve's status asks for it."""
+        method = self.design.solver.method
+        method = UNTIL_STIFF if method == "auto" and not effort.may_be_stiff else method
+        return self.with_solver(method=method, capacity=effort.capacity)
+
     def with_solver(self, **changes: Any) -> "Objective":
         """A copy with other values for some fields of `SolverOptions`."""
         solver = dataclasses.replace(self.design.solver, **changes)
@@ -183,6 +191,14 @@ def _loss(
         return loss.astype(np.float32) if rounded else loss, (statuses == TURNED_STIFF).any()
 
     return in_double(compute) if rounded else compute()
+
+
+def left_out_of_the_loss(objective: Objective, data: Observations) -> float:
+    """What the loss lacks of minus twice the log-likelihood, which no parameter changes."""
+    exact = data.censored == 0
+    kinds = np.array(objective.design.kinds)[objective.measured.output]
+    scales = np.select([kinds == "known", kinds == "lognormal"], [data.sigma, data.value], 1)
+    return exact.sum() * math.log(2 * math.pi) + 2 * np.log(scales[exact]).sum()
 
 
 def is_error_size(name: str, design: Design) -> bool:

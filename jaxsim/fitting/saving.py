@@ -5,6 +5,7 @@ import json
 import math
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -73,7 +74,12 @@ def save_fit(fit: "Fit", origin: Origin, path: str | os.PathLike[str], profiles:
         "notes": fit.notes,
     }
     with replacing(path) as draft:
-        draft.write_text(json.dumps(_finite(record), indent=2) + "\n", encoding="utf-8")
+        write_json(record, draft)
+
+
+def write_json(record: Mapping[str, object], path: Path, indent: int | None = 2) -> None:
+    """A number that is not finite becomes `null`."""
+    path.write_text(json.dumps(_finite(record), indent=indent) + "\n", encoding="utf-8")
 
 
 def _estimate(fit: "Fit", name: str, with_interval: bool) -> dict[str, float | bool]:

@@ -64,7 +64,9 @@ def _approaching(point: np.ndarray, held: np.ndarray, limit: int) -> Start:
     return Outcome(region.base, False, len(losses))
 
 
-def by_trust_region(point: np.ndarray, held: np.ndarray, limit: int, rival: float = np.inf) -> Start:
+def by_trust_region(
+    point: np.ndarray, held: np.ndarray, limit: int, rival: float = np.inf
+) -> Start:
     """Descend, and wherever the loss is flat look further afield before calling that a minimum.
 
     A start gives up if it is far above the loss `rival`, and at its pace would stay there.
@@ -154,8 +156,8 @@ def search(
 ) -> list[Outcome]:
     """Each start's outcome, by the trust-region method.
 
-    Most of a descent needs few digits, so each start first nears its minimum with a loose tolerance,
-    which takes a third of the solver's steps. All that is reported comes from the second descent.
+    Most of a descent needs few digits, so each start first nears its minimum with a loose
+    tolerance, in under half the solver's steps. All that is reported is from the second descent.
     """
     first, second = (part_of(progress, half, 1, 2) for half in range(2))
     near = descend(surface, points, iterations, _approaching, progress=first, roughly=True)

@@ -44,6 +44,14 @@ class Effort(NamedTuple):
     may_be_stiff: bool = False
     capacity: int = _FIRST_CAPACITY
 
+    def needed_for(self, statuses: np.ndarray) -> "Effort":
+        """What to try after solves that ended so. It is the same if no more would help."""
+        if (statuses == TURNED_STIFF).any():
+            return self._replace(may_be_stiff=True)
+        if (statuses == _FULL).any():
+            return self._replace(capacity=min(8 * self.capacity, _LARGEST_CAPACITY))
+        return self
+
 
 class Differentiable(Protocol):
     """A pytree that gives a loss as a JAX function of a point."""
@@ -90,23 +98,18 @@ class Surface:
 
     def at(self, points: np.ndarray, roughly: bool = False) -> list[Local]:
         """The loss at any number of points; if `roughly`, with a loose tolerance."""
-        least_rtol = np.float64(_ROUGH_RTOL * roughly)
+        least_rtol = np.array(_ROUGH_RTOL * roughly)
         with jax.enable_x64(True), self.device():
             parts = np.split(points, range(self.width, len(points), self.width))
             return [each for part in parts for each in self._at_some(part, least_rtol)]
 
-    def _at_some(self, points: np.ndarray, least_rtol: np.float64) -> list[Local]:
+    def _at_some(self, points: np.ndarray, least_rtol: Array) -> list[Local]:
         # A spare place fails at once, which is quicker than any solve.
         filled = np.pad(points, ((0, self.width - len(points)), (0, 0)), constant_values=np.nan)
         while True:
             effort = self.effort
             value, gradient, curvature, status, details = self._call(effort, filled, least_rtol)
-            status = status[: len(points)]
-            if (status == TURNED_STIFF).any():
-                needed = effort._replace(may_be_stiff=True)
-            elif (status == _FULL).any() and effort.capacity < _LARGEST_CAPACITY:
-                needed = effort._replace(capacity=min(8 * effort.capacity, _LARGEST_CAPACITY))
-            else:
+            if (needed := effort.needed_for(status[: len(points)])) == effort:
                 break
             self.effort = Effort._make(map(max, needed, self.effort))
         each = enumerate(zip(points, value.tolist(), gradient, curvature, status, strict=False))

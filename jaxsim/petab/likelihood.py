@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -116,7 +116,7 @@ class Likelihood:
 
         Its details are the predictions, and twice Fisher's information.
         """
-        rtol = jnp.maximum(least_rtol, self.options.rtol or RTOL)
+        rtol: Any = jnp.maximum(least_rtol, self.options.rtol or RTOL)
         options = replace(self.options, gradient="forward", capacity=effort.capacity, rtol=rtol)
 
         def predicted(point: jax.Array) -> tuple[Predicted, tuple[Predicted, jax.Array]]:

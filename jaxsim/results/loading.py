@@ -56,6 +56,8 @@ def load_result(path: str | os.PathLike[str]) -> Any:
             f"{path} is a table, which records neither the model nor the key; "
             "only a result that was saved as .nc can be loaded"
         )
+    if signature != _SIGNATURE and path.suffix.lower() == ".json":
+        raise ModelError(f"{path} is no .nc file; a population fit opens with PopulationFit.load")
     foreign = ModelError(f"{path} is not a result that jaxsim saved")
     if not _SIGNATURE.startswith(signature):
         raise foreign

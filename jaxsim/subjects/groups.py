@@ -108,6 +108,24 @@ class Group:
         doses = dataclasses.replace(self.doses, columns=columns)
         return dataclasses.replace(self, times=times, doses=doses)
 
+    def only_for(self, model: Network | DDE, subject: int) -> "Group":
+        """With only the members of one subject."""
+        own = self.subject == subject
+        doses = self.doses and dataclasses.replace(
+            self.doses,
+            columns={title: x[own] if x.ndim > 1 else x for title, x in self.doses.columns.items()},
+        )
+        return Group(
+            self.times[own],
+            self.t0[own],
+            self.since[own],
+            self.subject[own],
+            doses,
+            {name: x[own] if _has_rows(model, name, x) else x for name, x in self.fixed.items()},
+            None if self.adds is None else self.adds[own],
+            self.real[own],
+        )
+
     def with_spare_times(self) -> "Group":
         """With the number of times rounded up. That is all that a solve outside `jit` needs."""
         members, count = self.times.shape

@@ -100,10 +100,13 @@ class Prediction:
     cohort: Cohort
     outputs: dict[str, Output]
     solver: SolverOptions
+    values: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # by subject
 
-    def _curves(self, cohort: Cohort, progress: Progress | None = None) -> np.ndarray:
+    def curves(self, cohort: Cohort, progress: Progress | None = None) -> np.ndarray:
+        """The outputs at each of a cohort's places."""
+        outputs = list(self.outputs.values())
         try:
-            found, _ = cohort.predict(list(self.outputs.values()), {}, self.solver, True, progress)
+            found, _ = cohort.predict(outputs, self.values, self.solver, True, progress)
         except SimulationError as error:
             subject, cause = cohort.cause(error, self.records.subjects)
             opening = f"subject {subject}" if subject else "the solve"
@@ -112,12 +115,12 @@ class Prediction:
             ) from None
         return np.asarray(found)
 
-    def as_table(self, given: TableSource, progress: Progress | bool | None) -> "pandas.DataFrame":
-        """The `given` table, with a column for each output."""
+    def placed(
+        self, given: TableSource, found: np.ndarray
+    ) -> tuple["pandas.DataFrame", np.ndarray]:
+        """The `given` table, and what was `found` for each record in the order of its rows."""
         import pandas
 
-        with shown_progress(progress or False, self.cohort.model.name) as report:
-            found = self._curves(self.cohort, report)
         sheet, rows = self.records.sheet, self.records.row
         if isinstance(given, pandas.DataFrame):
             frame, rows = given, np.array(sheet.row_numbers)[rows] - 2
@@ -125,6 +128,13 @@ class Prediction:
             frame = pandas.DataFrame({title: _column(sheet, title) for title in sheet.columns})
         values = np.full((len(frame), len(self.outputs)), np.nan)
         values[rows] = found
+        return frame, values
+
+    def as_table(self, given: TableSource, progress: Progress | bool | None) -> "pandas.DataFrame":
+        """The `given` table, with a column for each output."""
+        with shown_progress(progress or False, self.cohort.model.name) as report:
+            frame, values = self.placed(given, self.curves(self.cohort, report))
+        sheet = self.records.sheet
         frame = frame.rename(columns={title: f"{title} (table)" for title in self.outputs})
         frame[list(self.outputs)] = values
         used = {*self.records.roles.values(), *self.records.covariate_titles}
@@ -140,7 +150,7 @@ class Prediction:
 
         cohort, subjects = self.cohort.densely(_CURVE_POINTS), self.records.subjects
         shown, few = titles or list(self.outputs)[:_MOST_PANELS], len(subjects) <= _MOST_NAMED
-        drawn = self._curves(cohort).reshape(*cohort.times.shape, -1)
+        drawn = self.curves(cohort).reshape(*cohort.times.shape, -1)
         size = 8, 0.6 + 2.6 * len(shown)
         figure, panels = plt.subplots(len(shown), figsize=size, layout="constrained", squeeze=False)
         for title, axes in zip(shown, panels[:, 0], strict=True):
@@ -187,7 +197,7 @@ def prepare_prediction(
     except RuleNeededError:
         # They may yet agree, as they do if a covariate changes only before the first dose.
         both = [by_rule(rule) for rule in RULES]
-        first, second = (each._curves(each.cohort) for each in both)
+        first, second = (each.curves(each.cohort) for each in both)
         if not np.allclose(first, second, 10 * min(options.rtol or RTOL, RTOL), 0, equal_nan=True):
             raise
         return both[1]

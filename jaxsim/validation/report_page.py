@@ -1,13 +1,12 @@
 """A report's figures, and the report as one HTML file that needs nothing else."""
 
-import base64
-import io
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxsim.results import pages
 from jaxsim.validation.checks import CONSERVATION, Check
 from jaxsim.validation.outcome import Outcome, severity
 
@@ -19,17 +18,6 @@ _MOST_QUANTITIES = 4
 _COLOURS = {"Z": "C0", "Y": "C1", "D": "C2"}
 
 _MOST_PLOTS = 120
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem;
-  color: #1d2329; background: white; overflow-wrap: anywhere }
-table { border-collapse: collapse; width: 100% }
-td, th { text-align: left; vertical-align: top; padding: .25rem .8rem .25rem 0;
-  border-bottom: 1px solid #dde1e5 }
-th, td:not(:last-child) { white-space: nowrap }
-td:not(:last-child) { width: 1% }
-img { width: 100% } section { break-inside: avoid } p { margin: .3rem 0 }
-.passed { color: #17692f } .failed { color: #b3261e; font-weight: bold }
-"""
 _LEGEND = (
     "Z scores the mean, Y the variance and D the whole distribution. A correct simulator leaves "
     "their usual ranges now and then, so the verdict comes from p-values that allow for the number "
@@ -158,20 +146,16 @@ def page(outcomes: Sequence[Outcome], summary: str, setting: Mapping[str, object
         (escape(name.replace("_", " ")), escape(str(value))) for name, value in setting.items()
     ]
     left_out = sum(bool(outcome.checks) for outcome in outcomes) - len(plotted)
-    return "\n".join(
-        [
-            '<!doctype html><html lang="en"><meta charset="utf-8">',
-            '<meta name="viewport" content="width=device-width, initial-scale=1">',
-            f"<title>jaxsim validation report</title><style>{_STYLE}</style>",
-            f"<h1>Validation: {_marked('PASS' if passed else 'FAIL', passed)}</h1>",
-            _paragraphs(summary.splitlines()),
-            f"<h2>Cases</h2>{_paragraphs([_LEGEND])}{_table(('Case', 'Status', 'Finding'), rows)}",
-            f"<h2>Setting</h2>{_table((), facts)}",
-            "<h2>Evidence</h2>" if plotted else "",
-            _paragraphs([f"{left_out:,} more cases are not plotted."] if left_out else []),
-            *(_section(index, outcome, len(outcomes) > 1) for index, outcome in plotted.items()),
-            "</html>",
-        ]
+    return pages.whole(
+        "jaxsim validation report",
+        f"<h1>Validation: {_marked('PASS' if passed else 'FAIL', passed)}</h1>",
+        pages.paragraphs(summary.splitlines()),
+        f"<h2>Cases</h2>{pages.paragraphs([_LEGEND])}",
+        pages.table(("Case", "Status", "Finding"), rows),
+        f"<h2>Setting</h2>{pages.table((), facts)}",
+        "<h2>Evidence</h2>" if plotted else "",
+        pages.paragraphs([f"{left_out:,} more cases are not plotted."] if left_out else []),
+        *(_section(index, outcome, len(outcomes) > 1) for index, outcome in plotted.items()),
     )
 
 
@@ -179,31 +163,15 @@ def _marked(word: str, passed: bool) -> str:
     return f'<span class="{"passed" if passed else "failed"}">{word}</span>'
 
 
-def _paragraphs(lines: Iterable[str]) -> str:
-    return "".join(f"<p>{escape(line)}</p>" for line in lines if line)
-
-
-def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The cells are HTML already."""
-    head = "".join(f"<th>{title}</th>" for title in titles)
-    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return f"<table><tr>{head}</tr>{body}</table>"
-
-
 def _section(index: int, outcome: Outcome, among_others: bool) -> str:
     from matplotlib.figure import Figure
 
-    image = io.BytesIO()
-    draw(outcome, Figure).savefig(image, format="png", dpi=100, metadata={"Software": None})
     laws = [
         f"{check.quantity} {'is broken' if outcome.rejects(check) else 'holds in every replicate'}."
         for check in outcome.checks
         if check.statistic == CONSERVATION
     ]
     # The summary of a lone case has its note.
-    text = _paragraphs([*[outcome.note, *outcome.ratios()] * among_others, *laws])
-    source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
-    return (
-        f'<section id="case-{index}"><h3>{escape(outcome.name)}</h3>{text}'
-        f'<img src="{source}" alt="{escape(outcome.finding())}"></section>'
-    )
+    text = pages.paragraphs([*[outcome.note, *outcome.ratios()] * among_others, *laws])
+    image = pages.image(draw(outcome, Figure), outcome.finding())
+    return f'<section id="case-{index}"><h3>{escape(outcome.name)}</h3>{text}{image}</section>'

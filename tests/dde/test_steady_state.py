@@ -229,7 +229,10 @@ def test_a_stiff_closed_network_has_derivatives_within_a_few_steps():
     pairs = [("A", "B"), ("B", "C"), ("C", "D"), ("X", "Y")]
     reactions = [js.Reaction("Y + A -> X + A", rate="link")]
     for a, b in pairs:
-        reactions += [js.Reaction(f"{a} -> {b}", rate=a + b), js.Reaction(f"{b} -> {a}", rate=b + a)]
+        reactions += [
+            js.Reaction(f"{a} -> {b}", rate=a + b),
+            js.Reaction(f"{b} -> {a}", rate=b + a),
+        ]
     rates = [each.rate for each in reactions]
     start = {"A": 10, "B": 1e-9, "C": 1e-5, "D": 0.03, "X": 10, "Y": 1e-4}
     model = js.Network(start, reactions, dict.fromkeys(rates, 1.0))

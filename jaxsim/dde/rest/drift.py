@@ -79,7 +79,9 @@ def time_of_drift(
         return span, jnp.where(excess > 1, excess, 0).max()
 
     last = jnp.where(jnp.all(jnp.abs(rates) <= noise), 0, FOREVER)
-    span, excess = lax.while_loop(lambda x: (x[0] < last) & (x[1] == 0), further, (time, 0 * time))
+    # Under vmap this also runs for a member that failed at the time 0, which no factor would raise.
+    first = jnp.where(time > 0, time, FOREVER), jnp.zeros_like(time)
+    span, excess = lax.while_loop(lambda x: (x[0] < last) & (x[1] == 0), further, first)
     return jnp.where(excess > 0, jnp.maximum(4 * time, span / excess), 0)
 
 

@@ -32,6 +32,7 @@ class Observations:
         sigma: Positive, or NaN where the table gives none.
         subject: As text; empty if the table has no subjects.
         where: For messages, such as "row 12", counted as a spreadsheet counts.
+        column: The title of the column that it is in.
         censored: 1 where the true value is below `value`, -1 where it is above, and otherwise 0.
         limit: The other end of the interval that a censored value lies in, or NaN.
         record: Its index in `records`.
@@ -45,6 +46,7 @@ class Observations:
     sigma: np.ndarray
     subject: np.ndarray
     where: np.ndarray
+    column: np.ndarray
     censored: np.ndarray
     limit: np.ndarray
     record: np.ndarray
@@ -156,6 +158,7 @@ def read_observations(
         sigma[used],
         subject[row],
         np.array([f"row {sheet.row_numbers[index]}" for index in row]),
+        np.array([each.title for each in series])[np.nonzero(used)[1]],
         censored[used],
         limit[row],
         record,

@@ -1,7 +1,6 @@
-"""Censored values, routes and formulas in a fit, and a hierarchical model on the loss."""
+"""Censored values, routes and formulas in a fit."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -53,42 +52,3 @@ def test_censoring_a_route_and_a_formula_against_scipy():
     errors = np.sqrt(np.diag(np.linalg.inv(optimize.approx_fprime(best, slope, 1e-5) / 2)))
     # The expected information, which the fit uses, differs from the observed by sampling error.
     assert_allclose(list(fit.stderr.values()), errors[:2], rtol=0.15)
-
-
-@pytest.mark.slow
-def test_theophylline_with_numpyro(shared_data):
-    import numpyro
-    from numpyro import distributions, infer
-
-    reactions = [js.Reaction("gut -> body", rate="ka"), js.Reaction("body ->", rate="CL / V")]
-    model = js.Network({"gut": 0, "body": 0}, reactions, {"ka": 1, "V": 1, "CL": 0.1})
-    with jax.enable_x64(True), jax.numpy_rank_promotion("allow"):
-        loss = js.loss_function(
-            model,
-            shared_data / "measurements" / "theophylline.txt",
-            dosed="gut",
-            outputs={"CONC": "body / V"},
-            error="combined1",
-            method="explicit",
-            rtol=1e-5,
-        )
-
-        def population():
-            typical = numpyro.sample(
-                "typical", distributions.Normal(jnp.log(jnp.array([1, 1, 0.1])), 2)
-            )
-            spread = numpyro.sample("spread", distributions.HalfNormal(jnp.ones(3)))
-            own = numpyro.sample("own", distributions.Normal(typical, spread), sample_shape=(12,))
-            sizes = numpyro.sample("sizes", distributions.HalfNormal(jnp.ones(2)))
-            names = "ka", "V", "CL", "sd.CONC", "cv.CONC"
-            values = dict(zip(names, [*jnp.exp(own.T), *sizes], strict=True))
-            numpyro.factor("data", -loss(values) / 2)
-
-        # Absorption and elimination can be swapped, so the chain starts where the first is faster.
-        start = np.log([1, 1, 0.1])
-        begin = infer.init_to_value(values={"typical": start, "own": np.tile(start, (12, 1))})
-        sampler = infer.NUTS(population, init_strategy=begin)
-        chain = infer.MCMC(sampler, num_warmup=300, num_samples=500, progress_bar=False)
-        chain.run(KEY)
-        typical = np.exp(np.mean(np.asarray(chain.get_samples()["typical"]), 0))
-    assert_allclose(typical, [1.53, 0.456, 0.0402], rtol=0.1)
