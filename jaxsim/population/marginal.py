@@ -21,6 +21,7 @@ from jaxsim.population.sampling import REPLICATES, Normal
 
 _STEP, _LONGEST_STEP = 0.2, 0.005  # of a difference: in standard errors, and in the unit cube
 _FIRST_CANDIDATES, _TRIAL_DRAWS = 128, (64, 1024)
+_LONGER_IF_SOLVED = 3  # since a draw that moves across a jump adds noise
 _WIDER = 2
 
 
@@ -30,6 +31,7 @@ class Derivatives(NamedTuple):
     gradient: np.ndarray
     noise: np.ndarray  # the covariance of the gradient's Monte Carlo error
     hessian: np.ndarray | None
+    hessian_errors: np.ndarray  # the Monte Carlo error of each entry of its diagonal
 
 
 class Sample:
@@ -78,13 +80,13 @@ class Sample:
         self.draws = sampling.draw(
             [fitted, fitted.widened(_WIDER), laplace, prior], count, generator
         )
-        stencil = _Stencil(individuals.point, self.linear.information, order)
+        stencil = _Stencil(individuals, self.linear.information, order)
         losses, shares = self._weigh(np.concatenate([still, stencil.moves]))
         self.posterior = sampling.matched(self.draws.coordinates, self.weights, fitted)
         self.loss = float(losses[0])
         self.loss_stderr = 2 * float(np.sqrt(_noise(shares[:1] - 1 / REPLICATES)[0, 0]))
         with np.errstate(invalid="ignore"):
-            self.derivatives = stencil.derivatives(losses[1:] - self.loss, shares[1:])
+            self.derivatives = stencil.derivatives(losses[1:] - self.loss, shares[1:] - shares[0])
 
     def _weigh(self, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The loss after each move, and each replicate's share of each subject's weight.
@@ -138,8 +140,10 @@ class _Stencil:
     Each estimate moves by a and by b: up and down, or near a bound twice one way. So do pairs.
     """
 
-    def __init__(self, point: np.ndarray, information: np.ndarray, order: int) -> None:
+    def __init__(self, individuals: Individuals, information: np.ndarray, order: int) -> None:
+        point = individuals.point
         step = _STEP / np.sqrt(np.maximum(np.diag(information), (_STEP / _LONGEST_STEP) ** 2))
+        step *= np.where(individuals.parameters.solved, _LONGER_IF_SOLVED, 1)
         a = np.where(point + step > 1, -step, step)
         b = np.where((point - a < 0) | (point - a > 1), 2 * a, -a)
         self._order, self._steps = order, (a, b)
@@ -148,20 +152,21 @@ class _Stencil:
         self.moves = moves if order else moves[:0]
 
     def derivatives(self, rises: np.ndarray, shares: np.ndarray) -> Derivatives | None:
-        """From what `Sample._weigh` finds after each move."""
+        """From the change, after each move, in what `Sample._weigh` finds."""
         if not self._order:
             return None
         (a, b), (i, j), size = self._steps, self._pairs, self.moves.shape[1]
         first, second = np.split(rises, 2)
         gradient = (first[:size] * b / a - second[:size] * a / b) / (b - a)
-        changes = shares[:size] - shares[len(first) :][:size]
-        noise = 4 * _noise(changes / (a - b)[:, None, None])
+        ahead, behind = shares[:size].T, shares[len(first) :][:size].T
+        noise = 4 * _noise(((ahead - behind) / (a - b)).T)
+        errors = 4 * np.sqrt(np.diag(_noise(((ahead / a - behind / b) / (a - b)).T)))
         hessian = np.diag(2 * (first[:size] / a - second[:size] / b) / (a - b))
         hessian[i, j] = hessian[j, i] = sum(
             (rise[size:] - rise[i] - rise[j]) / (2 * step[i] * step[j])
             for rise, step in ((first, a), (second, b))
         )
-        return Derivatives(gradient, noise, hessian if self._order == 2 else None)
+        return Derivatives(gradient, noise, hessian if self._order == 2 else None, errors)
 
 
 def _noise(deviations: np.ndarray) -> np.ndarray:

@@ -69,7 +69,7 @@ class Search:
         point, curvature = sample.individuals.point, 2 * sample.linear.information
         unsolved = Local(point, np.inf, 0 * point, curvature, 0, None)
         assert sample.derivatives is not None
-        gradient, noise, hessian = sample.derivatives
+        gradient, noise, hessian, _ = sample.derivatives
         if not np.isfinite(gradient if hessian is None else hessian).all():
             return unsolved
         if hessian is not None:
@@ -226,8 +226,14 @@ def _covariance(base: Local, hessian: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _noise_in_a_step(base: Local, held: np.ndarray) -> tuple[float, float]:
-    """The gain that noise alone would promise, and the largest error over its standard error."""
-    moving = np.ix_(*[~(held | _pinned(base))] * 2)
+    """The gain that noise alone would promise; and the largest Monte Carlo error.
+
+    That is of an estimate over its standard error, or of a curvature over its size.
+    """
+    moves = ~(held | _pinned(base))
+    moving = np.ix_(moves, moves)
     spread, noise = covariance(base.curvature[moving])[0], base.details.noise[moving] / 4
     errors = np.diag(spread @ noise @ spread) / np.maximum(np.diag(spread), 1e-300)
-    return float(np.trace(spread @ noise)), float(np.sqrt(errors.max(initial=0)))
+    curvatures = np.maximum(np.diag(base.curvature), 1)
+    relative = (base.details.sample.derivatives.hessian_errors / curvatures)[moves]
+    return float(np.trace(spread @ noise)), float(np.r_[np.sqrt(errors), relative].max(initial=0))

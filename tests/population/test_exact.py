@@ -206,11 +206,11 @@ def boluses():
     return pd.concat([pd.DataFrame({"ID": range(30), "TIME": 0, "AMT": 10}), table])
 
 
-def fit_boluses(table, lag):
+def fit_boluses(table, lag, longest=10):
     return js.fit_population(
         BOLUS,
         table,
-        free={"lag": (0, 10), "F": (0, 1), "k": (0.01, 10)},
+        free={"lag": (0, longest), "F": (0, 1), "k": (0.01, 10)},
         random={"lag": lag, "F": "logit"},
         dosed=js.Route("A", lag="lag", fraction="F"),
         outputs=["A"],
@@ -245,6 +245,7 @@ def test_jumps_censoring_and_a_logit_against_quadrature(boluses):
 
 
 def test_a_subject_that_cannot_be_solved_is_named(boluses):
-    """A normal lag is often negative for one whose first sample already has the drug."""
+    """A normal lag may be negative, and the more often the shorter the typical one is."""
+    assert "cannot be solved, for subjects 0, 1" in str(fit_boluses(boluses, "normal"))
     with pytest.raises(js.SimulationError, match=r"subject \d+ cannot be solved.* lag = -"):
-        fit_boluses(boluses, "normal")
+        fit_boluses(boluses, "normal", longest=0.3)
