@@ -98,7 +98,7 @@ def fit_population(
         predicted = study.conditional.rows(drawn, first.sizes).predicted
         refuse_predicted_zeros(study.objective, study.seen, np.fmax.reduce(predicted), "the model")
 
-        found = Search(study.conditional, parameters, generator).run(start, iterations, show)
+        found = Search(study, parameters, generator).run(start, iterations, show)
         origin = Origin.of(model.name, table, free, key)
         fitted = PopulationFit(make_record(origin, study, found, notes, generator), study)
         if show is not None:

@@ -8,12 +8,12 @@ import numpy as np
 from jaxsim.model.arguments import positive_count
 from jaxsim.model.errors import Argument, ModelError
 from jaxsim.population.marginal import Sample
-from jaxsim.population.study import Study
+from jaxsim.population.study import REPLICATES, Study
 
 if TYPE_CHECKING:
     import pandas
 
-_NPDE_REPLICATES, _MOST_TOGETHER = 1024, 200  # the second is of one subject's measurements
+_MOST_TOGETHER = 200  # of one subject's measurements
 _MOST_TIMES, _MOST_BINS, _MOST_STRATA = 60, 12, 12
 _FEWEST_IN_A_BIN, _FEWEST_AT_A_TIME = 20, 8
 PERCENTILES = (5, 50, 95)
@@ -35,7 +35,7 @@ def residual_table(
         study.values(population, three), population.sizes
     )
     imputed = _imputed(study, misfit[2], sd[2], generator)
-    replicates = study.replicates(population, _NPDE_REPLICATES, generator)
+    replicates = study.replicates(population, REPLICATES, generator)
     censoring = {"censored": seen.censored.astype(int), "imputed": study.as_measured(imputed)}
     table = pandas.DataFrame(
         {

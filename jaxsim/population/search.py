@@ -13,10 +13,10 @@ from jaxsim.ensemble.progress import Progress
 from jaxsim.fitting.surface import Local
 from jaxsim.fitting.trust_region import TrustRegion, promised_gain
 from jaxsim.fitting.uncertainty import covariance
-from jaxsim.population.conditional import Conditional
 from jaxsim.population.marginal import Sample
 from jaxsim.population.modes import Individuals
 from jaxsim.population.parameters import Parameters
+from jaxsim.population.study import REPLICATES, Study
 
 _NEAR, _CONVERGED = 0.3, 0.02  # of the loss, that a step promises; 1 is a standard error's worth
 _SMALL_ERROR, _LARGEST_ERROR = 0.04, 0.2  # of Monte Carlo, as a share of a standard error
@@ -53,11 +53,12 @@ class Search:
     """One run of the optimiser."""
 
     def __init__(
-        self, conditional: Conditional, parameters: Parameters, generator: np.random.Generator
+        self, study: Study, parameters: Parameters, generator: np.random.Generator
     ) -> None:
-        self.conditional, self.parameters, self.generator = conditional, parameters, generator
+        self.study, self.conditional = study, study.conditional
+        self.parameters, self.generator = parameters, generator
         self.draws, self.is_near = 128 if len(parameters.effects) <= 4 else 256, False
-        allowed = min(_MOST_IN_ALL // len(conditional.subjects), _MOST_DRAWS)
+        allowed = min(_MOST_IN_ALL // len(self.conditional.subjects), _MOST_DRAWS)
         self.most_draws = max(1 << allowed.bit_length() - 1, 4 * self.draws)
 
     def _sample(self, point: np.ndarray, before: Sample | None, order: int | None = None) -> Sample:
@@ -118,6 +119,7 @@ class Search:
                 self.parameters = self.parameters.without([x for x, i in weak if region.fixed[i]])
                 point, before = self.parameters.point(named), None
             elif can_grow and (error > _SMALL_ERROR or not arrived):
+                self._refuse_unsolved(sample)
                 growth = 4 if error > 1.5 * _SMALL_ERROR else 2
                 self.draws = min(growth * self.draws, self.most_draws)
             else:
@@ -194,6 +196,8 @@ class Search:
             values = sample.individuals.values(sample.draws.coordinates)
             when = "at some of its likely values"
             raise self.conditional.explain(subject, values, failed[:, subject].argmax(), when)
+        if np.isinf(sample.deviances).mean() > _MOST_UNSOLVED:  # Too many replicates may fail too.
+            self.study.replicates(sample.individuals.population, REPLICATES, self.generator)
 
 
 def _tamed(hessian: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

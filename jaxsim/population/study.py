@@ -22,7 +22,11 @@ if TYPE_CHECKING:
     import pandas
 
 RTOL = 1e-6
+REPLICATES = 1024  # of the study, by which a fit is judged
 _AT_ONCE = 128  # replicates of the study
+_MOST_UNSOLVED = (
+    0.03  # of those. A population with more is not the one that its estimates describe.
+)
 
 
 def generator_for(key: jax.Array) -> np.random.Generator:
@@ -70,13 +74,17 @@ class Study:
         Each is a simulated value less the measured one, on the scale where errors are normal. It is
         NaN where the solve failed.
         """
-        parts, subjects = [], len(self.conditional.subjects)
-        for start in range(0, count, _AT_ONCE):
-            drawn = population.draw((min(_AT_ONCE, count - start), subjects), generator)
-            rows = self.conditional.rows(self.values(population, drawn), population.sizes)
+        parts, drawn = [], population.draw((count, len(self.conditional.subjects)), generator)
+        for part in np.split(drawn, range(_AT_ONCE, count, _AT_ONCE)):
+            rows = self.conditional.rows(self.values(population, part), population.sizes)
             found = rows.sd * generator.standard_normal(rows.sd.shape) - rows.misfit
             parts.append(np.where(np.isnan(rows.predicted), np.nan, found))
-        return np.concatenate(parts)
+        shares = self.unsolved(replicates := np.concatenate(parts))
+        if shares[subject := int(shares.argmax())] > _MOST_UNSOLVED:
+            draw = np.isnan(replicates[:, self.conditional.owner == subject]).any(1).argmax()
+            when = f"for {shares[subject]:.0%} of the fitted population's values"
+            raise self.conditional.explain(subject, self.values(population, drawn), draw, when)
+        return replicates
 
     def as_measured(self, differences: np.ndarray) -> np.ndarray:
         """The values that differ so from the measured ones, as in `replicates`."""
