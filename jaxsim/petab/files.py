@@ -19,11 +19,11 @@ from jaxsim.model import expression as ex
 from jaxsim.model.errors import ModelError, describe_unknown
 from jaxsim.model.expression import Expression
 from jaxsim.model.parsing import parse_text
+from jaxsim.petab.columns import KINDS, standard_titles
 
 if TYPE_CHECKING:
     import pandas
 
-KINDS = ("parameter", "observable", "measurement", "condition", "experiment", "mapping")
 _NO_VALUE = ("", "nan", "na")
 _OWN_FUNCTION = re.compile(r"\b(log|log2|sign)\s*\(")
 
@@ -146,7 +146,9 @@ class Files:
         self.model = self._model(listed)
         given = {x: listed.get(f"{x}_files") or listed.get(f"{x}_file") or [] for x in KINDS}
         self._tables = {
-            kind: [self._read(name) for name in ([names] if isinstance(names, str) else names)]
+            kind: [
+                self._read(kind, name) for name in ([names] if isinstance(names, str) else names)
+            ]
             for kind, names in given.items()
         }
 
@@ -169,7 +171,7 @@ class Files:
             raise ModelError(f"{self.path.name} lists {name}, which is not a file on this computer")
         return path
 
-    def _read(self, name: str) -> tuple[Path, "pandas.DataFrame"]:
+    def _read(self, kind: str, name: str) -> tuple[Path, "pandas.DataFrame"]:
         import pandas
 
         options = {"keep_default_na": False, "skip_blank_lines": False, "encoding": "utf-8-sig"}
@@ -187,7 +189,9 @@ class Files:
         table = table.fillna("").rename(columns=str.strip)
         filled = table.map(str.strip).ne("")
         wanted = filled.any() | ~table.columns.str.startswith("Unnamed: ")
-        self._copies[name] = table = table.loc[filled.any(axis=1), wanted]
+        table = table.loc[filled.any(axis=1), wanted]
+        table.columns = standard_titles(list(table.columns), kind, self.version, name)
+        self._copies[name] = table
         return path, table
 
     def rows(self, kind: str) -> Iterator[Row]:

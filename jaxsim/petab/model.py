@@ -1,6 +1,7 @@
 """A problem's SBML model, and what its symbols mean."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection
 from pathlib import Path
@@ -46,7 +47,7 @@ class SbmlModel:
     def names(self) -> Collection[str]:
         return self.network._definition.start.keys()
 
-    @property
+    @functools.cached_property
     def has_memory(self) -> bool:
         """Whether its future depends on more than its present state."""
         definition = self.network._definition

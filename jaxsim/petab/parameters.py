@@ -66,7 +66,10 @@ class Prior:
             given = list(np.log(given)) if (family, of) == ("uniform", "logarithm") else given
             self._arguments = self._family.arguments(*given)
             self._frozen = getattr(scipy.stats, self._family.name)(**self._arguments)
-            self._shares = self._frozen.cdf(self._inner(np.array([low, high]), np))
+            inner = self._inner(np.array([low, high]), np)
+            # In the upper tail, the share that lies above keeps the digits that the rest loses.
+            self._is_upper = self._frozen.cdf(inner[0]) > 0.5
+            self._shares = -self._frozen.sf(inner) if self._is_upper else self._frozen.cdf(inner)
         ends = self._outer(np.array(self._frozen.support()))
         ends = np.where(np.isclose(ends, [low, high], 1e-12, 0), [low, high], ends).tolist()
         self.limits = (max(ends[0], low), min(ends[1], high))
@@ -91,7 +94,8 @@ class Prior:
 
     def quantile(self, share: np.ndarray) -> np.ndarray:
         low, high = self._shares
-        return self._outer(self._frozen.ppf(low + share * (high - low)))
+        share = low + share * (high - low)
+        return self._outer(self._frozen.isf(-share) if self._is_upper else self._frozen.ppf(share))
 
 
 class Parameter(NamedTuple):

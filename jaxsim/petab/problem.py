@@ -22,7 +22,14 @@ from jaxsim.fitting.saving import Origin
 from jaxsim.fitting.search import search
 from jaxsim.fitting.surface import Surface
 from jaxsim.model.arguments import positive_count
-from jaxsim.model.errors import Argument, ModelError, SimulationError, require_known
+from jaxsim.model.errors import (
+    Argument,
+    MemberNumber,
+    ModelError,
+    SimulationError,
+    ThrowAdvice,
+    require_known,
+)
 from jaxsim.model.values import Array, as_numbers, is_traced
 from jaxsim.petab.files import Files
 from jaxsim.petab.likelihood import Likelihood, Predicted
@@ -117,7 +124,7 @@ class PEtabProblem:
         values, dtype = self._values(params), np.dtype(jnp.result_type(float))
         with away_from_tpu("a likelihood"):
             found = in_double(lambda: _loglik(self._likelihood, values, dtype))
-            if not (tracing() or is_traced(found)) and np.isnan(found):
+            if not (tracing() or is_traced(found)) and not np.isfinite(found):
                 self._explain(values)
         return found
 
@@ -149,13 +156,17 @@ class PEtabProblem:
     def _explain(self, values: Mapping[str, Array], opening: str = "") -> None:
         """Solve outside tracing, where a failure has a message, and then look at each row."""
         likelihood = self._likelihood
+        if unknown := [name for name, value in values.items() if np.isnan(value)]:
+            raise SimulationError(f"{opening}the parameter {unknown[0]!r} is NaN")
         try:
             with jax.enable_x64(True), np.errstate(all="ignore"):
                 found = likelihood.predict(values, replace(likelihood.options, throw=True))[0]
                 found = jax.tree.map(np.asarray, found)
                 bad = ~(np.isfinite(likelihood.scaled_residuals(found)) & (found.size > 0))
         except SimulationError as error:
-            raise SimulationError(opening, error) from None
+            raise SimulationError(
+                opening, error.message.without(MemberNumber, ThrowAdvice)
+            ) from None
         if not bad.any():
             cause = "a derivative is not finite, or the solve needs a higher "
             raise SimulationError(opening, cause, Argument("max_steps"))

@@ -61,6 +61,8 @@ class Tables:
         self.targets = {target for _, target, _ in changes}
         self.model = SbmlModel(files.model, {*self.parameters, *self.targets})
         self._names = {*self.model.names, *self.parameters, *self.targets}
+        self._meanings = {x: ex.name(y) for x, y in self._aliases.items() if y in self._names}
+        self._spellings = {*self._names, *self._meanings}
         for name, parameter in self.parameters.items():
             self._require_settable(name, parameter.row, "parameterId")
         for row, target, column in changes:
@@ -92,8 +94,8 @@ class Tables:
     def _formula(
         self, row: Row, column: str, more: Collection[str] = (), text: str | None = None
     ) -> Expression:
-        aliases = {x: ex.name(name) for x, name in self._aliases.items() if name in self._names}
-        return ex.substitute(row.formula(column, {*self._names, *aliases, *more}, text), aliases)
+        names = {*self._spellings, *more} if more else self._spellings
+        return ex.substitute(row.formula(column, names, text), self._meanings)
 
     def _changes(self) -> list[tuple[Row, str, str]]:
         """Each row of the conditions, a target, and the column of its value."""

@@ -87,6 +87,8 @@ def test_a_fit_has_the_errors_of_the_hessian_and_writes_its_table(tmp_path):
         ("measurements.tsv", "\t0.5\t", "\t-1\t", "row 3, column 'time'.*before the experiment"),
         ("parameters.tsv", "0.001\t100", "0\t100", "row 2, column 'lowerBound'"),
         ("parameters.tsv", "k_off\t", "k_of\t", "not valid PEtab"),
+        ("observables.tsv", "Transformation", "Transfromation", "did you mean 'observableTransf"),
+        ("measurements.tsv", "\ttime", "\thours", "measurements.tsv has no column 'time'"),
         ("problem.yaml", "[model.xml]", "[model.xml, model.xml]", "2 models"),
         ("problem.yaml", "conditions.tsv", "absent.tsv", "absent.tsv, which is not a file"),
     ],
@@ -110,6 +112,17 @@ def test_a_prior_on_the_parameter_s_scale_is_a_density_of_the_scaled_value(edite
     rise = problem.logprior({"k_on": 0.01}) - problem.logprior()
     assert rise == pytest.approx(np.diff(stats.norm.logpdf([0, -2], -1, 0.5)).item(), abs=1e-5)
     assert problem.logprior({"k_on": 101}) == -np.inf
+
+
+def test_a_prior_is_normalised_far_in_its_tail(edited):
+    titles = "estimate\tObjective Prior Type\tobjective_prior_parameters\n"
+    first = "k_on\tlog10\t0.001\t100\t1\t1"
+    near, far = (
+        edited("parameters.tsv", f"estimate\n{first}", f"{titles}{first}\tnormal\t{mean};1")
+        for mean in (1, -10)
+    )
+    right = [stats.truncnorm.logpdf(1, 0.001 - mean, 100 - mean, mean) for mean in (1, -10)]
+    assert far.logprior() - near.logprior() == pytest.approx(right[1] - right[0], abs=1e-4)
 
 
 @pytest.fixture(scope="module")
