@@ -231,9 +231,10 @@ def prepare_objective(
     seen = dataclasses.replace(seen, output=np.array(names)[index])
     error = options.error
     if isinstance(error, Mapping):
-        error = {
-            titles.get(label := cells.label(name), label): kind for name, kind in error.items()
-        }
+        # An output may be given by the table's name for it, or by the model's.
+        labels = [cells.label(name) for name in error]
+        labels = [x if x in names else titles.get(text := asked.get(x, x), text) for x in labels]
+        error = dict(zip(labels, error.values(), strict=True))
     kinds = noise.choose_kinds(error, seen, names)
     cohort = assemble(model, seen.records, options)
     meanings = tuple(formulas.get(text, text) for text in texts)

@@ -170,4 +170,9 @@ def _bins(times: np.ndarray, bins: int | Sequence[float] | None) -> np.ndarray:
     if np.ndim(bins) == 0:
         shares = np.linspace(0, 1, positive_count(bins, "bins", 1000) + 1)
         return np.searchsorted(np.quantile(times, shares[1:-1]), times)
-    return np.searchsorted(np.sort(np.asarray(bins, float)), times, "right")
+    edges = np.sort(np.asarray(bins, float))
+    if not (len(edges) > 1 and edges[0] <= times.min() and times.max() <= edges[-1]):
+        raise ModelError(
+            Argument("bins"), f": the edges must span {times.min():g} to {times.max():g}"
+        )
+    return np.searchsorted(edges[1:-1], times, "right")

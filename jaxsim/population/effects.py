@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxsim.dde.solving import system_for
 from jaxsim.model import expression as ex
-from jaxsim.model.arguments import one_of
 from jaxsim.model.dde import DDE
 from jaxsim.model.errors import Argument, ModelError, refuse_repeats, require_known
 from jaxsim.model.expression import Expression
@@ -99,7 +98,7 @@ def read_effects(
             while eta in system.declared or eta in system.rules:
                 eta += "_"
         kind = random[name] if isinstance(random, Mapping) else "lognormal"
-        kind = one_of(kind, f"the distribution of {name!r}", LINKS)
+        require_known([str(kind)], LINKS, "distribution", f"the random effect of {name!r}")
         effects.append(Effect(name, kind, blocks[name], eta))
     return tuple(effects)
 
@@ -114,6 +113,8 @@ def _blocks(correlated: Correlated, names: Sequence[str]) -> dict[str, int]:
     together = [str(name) for block in blocks for name in block]
     require_known(together, names, "random effect", Argument("correlated"))
     refuse_repeats(together, "correlated effect")
+    if any(len(block) == 1 for block in blocks):
+        raise ModelError(Argument("correlated"), ": a block needs at least two effects")
     alone = {name: len(blocks) + index for index, name in enumerate(names)}
     return alone | {str(name): number for number, block in enumerate(blocks) for name in block}
 

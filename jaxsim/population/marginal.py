@@ -11,18 +11,20 @@ Nothing is assumed of how p(y | x) depends on x, so a lag may put kinks or jumps
 """
 
 import collections
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxsim.population import sampling
+from jaxsim.population.distribution import Population
 from jaxsim.population.modes import Individuals
 from jaxsim.population.sampling import REPLICATES, Normal
 
 _STEP, _LONGEST_STEP = 0.2, 0.005  # of a difference: in standard errors, and in the unit cube
 _FIRST_CANDIDATES, _TRIAL_DRAWS = 128, (64, 1024)
 _LONGER_IF_SOLVED = 3  # since a draw that moves across a jump adds noise
-_WIDER = 2
+_AT_ONCE = 2**19  # draws times subjects times moves, which then stay in the cache
 
 
 class Derivatives(NamedTuple):
@@ -64,25 +66,28 @@ class Sample:
             np.tile(population.covariance, (subjects, 1, 1)),
         )
         if before is None:
-            candidates = sampling.draw([prior] * 4, _FIRST_CANDIDATES, generator).coordinates
+            candidates = population.draw((_FIRST_CANDIDATES, subjects), generator)
         else:
-            candidates = np.stack([before.modes, before.best_draws(), before.posterior.mean])
+            # Any effect that has collapsed since is left out.
+            kept = [before.individuals.population.varies.index(x) for x in population.varies]
+            candidates = np.stack([before.modes, before.best_draws(), before.posterior.mean])[
+                ..., kept
+            ]
         self.modes = individuals.modes(np.concatenate([candidates, prior.mean[None]]))
-        self.linear = individuals.linear(self.modes)
-        laplace = earlier = Normal(self.modes, self.linear.covariance)
-        if before is not None:
-            moved = before.posterior.mean + self.modes - before.modes
-            earlier = Normal(moved, before.posterior.covariance)
-        mixture = [laplace, earlier, laplace.widened(_WIDER), prior]
-        self.draws = sampling.draw(mixture, int(np.clip(count // 4, *_TRIAL_DRAWS)), generator)
+        self.linear = individuals.linear(self.modes, before and before.linear)
+        guess = laplace = Normal(self.modes, self.linear.covariance)
+        worth = np.full(subjects, 2.0 * len(population.varies) + 2)
+        if before is not None and order != 1:  # Near the maximum, little changes in a step.
+            guess = Normal(candidates[2], before.posterior.covariance[:, kept][..., kept])
+            worth += sampling.effective_size(before.weights) / 2
+        trials = int(np.clip(count // 4, *_TRIAL_DRAWS))
+        self.draws = sampling.draw([guess, guess, laplace, prior], trials, generator)
         self._weigh(still)
-        fitted = sampling.matched(self.draws.coordinates, self.weights, laplace)
-        self.draws = sampling.draw(
-            [fitted, fitted.widened(_WIDER), laplace, prior], count, generator
-        )
+        fitted = sampling.matched(self.draws.coordinates, self.weights, guess, worth)
+        self.draws = sampling.draw([fitted, fitted, laplace, prior], count, generator)
         stencil = _Stencil(individuals, self.linear.information, order)
         losses, shares = self._weigh(np.concatenate([still, stencil.moves]))
-        self.posterior = sampling.matched(self.draws.coordinates, self.weights, fitted)
+        self.posterior = sampling.matched(self.draws.coordinates, self.weights, fitted, worth)
         self.loss = float(losses[0])
         self.loss_stderr = 2 * float(np.sqrt(_noise(shares[:1] - 1 / REPLICATES)[0, 0]))
         with np.errstate(invalid="ignore"):
@@ -95,42 +100,54 @@ class Sample:
         """
         individuals, parameters = self.individuals, self.individuals.parameters
         populations = [parameters.at(individuals.point + move) for move in moves]
-        losses, shares = np.zeros(len(moves)), np.zeros((len(moves), REPLICATES, len(self.modes)))
+        totals = np.zeros((len(moves), REPLICATES, len(self.modes)))
         sharing_solves = collections.defaultdict(list)
         for index, move in enumerate(moves):
             sharing_solves[tuple(move * parameters.solved)].append(index)
         for solved, members in sharing_solves.items():
+            own = [populations[index] for index in members]
             coordinates = self.draws.coordinates + self.linear.shifts @ np.array(solved)
-            sizes = {tuple(populations[x].sizes.values()): populations[x].sizes for x in members}
-            values = individuals.values(coordinates, populations[members[0]])
-            found = individuals.conditional.deviances(values, list(sizes.values()))
-            for index in members:
-                own = populations[index]
-                deviances = found[list(sizes).index(tuple(own.sizes.values()))]
-                joint = sampling.log_normal(coordinates, own.mean, own.root) - deviances / 2
-                weights, logliks = sampling.normalised(joint - self.draws.log_density)
-                losses[index] = -2 * logliks.sum()
-                shares[index] = weights.reshape(REPLICATES, -1, len(logliks)).sum(1)
-                if index == 0:
-                    self.deviances, self.weights, self._best = deviances, weights, joint.argmax(0)
-        return losses, shares
+            sizes = {tuple(each.sizes.values()): each.sizes for each in own}
+            found = individuals.conditional.deviances(
+                individuals.values(coordinates, own[0]), list(sizes.values())
+            )
+            if members[0] == 0:
+                top = self._keep(found[0])
+            rest = np.moveaxis(-found / 2 - (self.draws.log_density + top)[None], 0, -1)
+            which = [list(sizes).index(tuple(each.sizes.values())) for each in own]
+            totals[members] = _summed(coordinates, own, rest, which)
+        with np.errstate(all="ignore"):
+            logliks = top + np.log(totals.sum(1) / len(self.weights))
+            return -2 * logliks.sum(1), totals / totals.sum(1, keepdims=True)
+
+    def _keep(self, deviances: np.ndarray) -> np.ndarray:
+        """Give the logarithm of each subject's largest weight, by which all are then divided."""
+        individuals = self.individuals
+        joint = -(deviances + individuals.penalty(self.draws.coordinates)) / 2
+        logs = joint - np.log(np.diag(individuals.population.root)).sum() - self.draws.log_density
+        weights = np.exp(logs - (top := np.maximum(logs.max(0), -1e300)))
+        self.deviances, self._best = deviances, joint.argmax(0)
+        self.weights = weights / np.maximum(weights.sum(0), 1)
+        return top
 
     def best_draws(self) -> np.ndarray:
         return self.draws.coordinates[self._best, np.arange(len(self.modes))]
 
     def strengths(self) -> np.ndarray:
-        """Each variance over its own standard error, which is sqrt(sum of (B_jj W_jj)^2 / 2).
+        """Over its standard error: each effect's variance, and what earlier ones leave of that.
 
-        B and W are as in `Individuals.linear`. The square is a product of two halves of the draws,
-        whose errors then do not add to it.
+        For a variance along v it is sqrt(sum of (v' B v)^2 / 2); `Individuals.linear` has B.
+        The square is a product of two halves of the draws, whose errors then do not add to it.
         """
         precision, root, halves = self.individuals.precision, self.individuals.population.root, []
+        axes = np.stack([np.diag(np.linalg.norm(root, axis=1)), root])
         for draws, weights in zip(
-            *(np.split(x, 2) for x in (self.draws[0], self.weights)), strict=True
+            np.split(self.draws[0], 2), np.split(self.weights, 2), strict=True
         ):
             own = sampling.moments(draws, weights / np.maximum(weights.sum(0), 1e-300)).covariance
-            about_mean = precision - precision @ own @ precision
-            halves.append(np.diagonal(about_mean, axis1=1, axis2=2) * (root**2).sum(1))
+            halves.append(
+                np.einsum("aij,nik,akj->naj", axes, precision - precision @ own @ precision, axes)
+            )
         return np.sqrt(np.maximum((halves[0] * halves[1]).sum(0) / 2, 0))
 
 
@@ -167,6 +184,35 @@ class _Stencil:
             for rise, step in ((first, a), (second, b))
         )
         return Derivatives(gradient, noise, hessian if self._order == 2 else None, errors)
+
+
+def _summed(
+    coordinates: np.ndarray, populations: Sequence[Population], rest: np.ndarray, which: list[int]
+) -> np.ndarray:
+    """Each population's density times exp(rest[..., which]), summed over each replicate's draws.
+
+    A log-density is linear in the products of two coordinates, so one matrix product gives all.
+    """
+    centre, (i, j) = populations[0].mean, np.triu_indices(coordinates.shape[-1] + 1)
+
+    def coefficients(population: Population) -> np.ndarray:
+        white = np.linalg.solve(
+            population.root, np.c_[np.eye(len(centre)), centre - population.mean]
+        )
+        form = -white.T @ white / 2
+        form[-1, -1] -= np.log(np.diag(population.root)).sum()
+        return form[i, j] * (1 + (i != j))
+
+    matrix, (count, subjects, _) = np.array([*map(coefficients, populations)]).T, rest.shape
+    totals, each = np.zeros((REPLICATES, subjects, len(which))), count // REPLICATES
+    stride = min(1 << (_AT_ONCE // (subjects * max(matrix.shape)) + 1).bit_length() - 1, each)
+    for start in range(0, count, stride):
+        part = slice(start, start + stride)
+        centred = np.pad(coordinates[part] - centre, [(0, 0), (0, 0), (0, 1)], constant_values=1)
+        logs = np.tensordot(centred[..., i] * centred[..., j], matrix, 1) + rest[part][..., which]
+        with np.errstate(over="ignore"):
+            totals[start // each] += np.exp(logs).sum(0)
+    return np.moveaxis(totals, -1, 0)
 
 
 def _noise(deviations: np.ndarray) -> np.ndarray:

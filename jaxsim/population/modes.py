@@ -39,7 +39,7 @@ class Individuals:
         self.conditional, self.parameters, self.point = conditional, parameters, point
         self.population = parameters.at(point)
         self.precision = np.linalg.inv(self.population.covariance)
-        self._nudges = _NUDGE / np.sqrt(np.diag(self.precision))
+        self._nudges = _NUDGE * np.sqrt(np.diag(self.population.covariance))
 
     def values(self, coordinates: np.ndarray, population: Population | None = None) -> Values:
         return (population or self.population).values(self.conditional.fixed, coordinates)
@@ -119,7 +119,7 @@ class Individuals:
                 )
         return found + np.tril(found, -1).swapaxes(1, 2)
 
-    def linear(self, modes: np.ndarray) -> Linear:
+    def linear(self, modes: np.ndarray, before: Linear | None) -> Linear:
         """As in the first-order conditional method (Lindstrom and Bates 1990, Biometrics 46, 673).
 
         Let M be a subject's information about its coordinates and the other estimates, and P the
@@ -128,8 +128,11 @@ class Individuals:
         """
         parameters, size, precision = self.parameters, modes.shape[1], self.precision
         others = np.flatnonzero(parameters.solved | parameters.of_errors)
-        moves = _NUDGE_IN_THE_CUBE * np.eye(len(self.point))
-        centre = self.point.clip(_NUDGE_IN_THE_CUBE, 1 - _NUDGE_IN_THE_CUBE)
+        nudges = np.full(len(self.point), _NUDGE_IN_THE_CUBE)
+        # Between very wide bounds, even that is a long way.
+        if before is not None and len(before.information) == len(nudges):
+            nudges /= np.sqrt(np.diag(before.information).clip(0) * nudges**2 / 0.01).clip(1, 1e7)
+        moves, centre = np.diag(nudges), self.point.clip(nudges, 1 - nudges)
         pairs = [[parameters.at(centre + move), parameters.at(centre - move)] for move in moves]
         moved = [each for index in others for each in pairs[index]]
         parts = [self.values(self._around(modes)), *(self.values(modes[None], x) for x in moved)]
@@ -138,13 +141,13 @@ class Individuals:
             {name: np.concatenate([each[name] for each in parts]) for name in parts[0]},
             {name: np.array([each.sizes[name] for each in every]) for name in parameters.sizes},
         )
-        own = self._products(rows, np.r_[self._nudges, np.full(len(others), _NUDGE_IN_THE_CUBE)])
+        own = self._products(rows, np.r_[self._nudges, nudges[others]])
         covariance = _solved(own[:, :size, :size] + precision, np.eye(size)[None])
         shifts = np.zeros((*modes.shape, len(moves)))
         shifts[..., others] = -covariance @ own[:, :size, size:]
-        width = 2 * _NUDGE_IN_THE_CUBE
-        means = np.array([(up.mean - down.mean) / width for up, down in pairs]).T
-        spreads = np.array([(x.covariance - y.covariance) / width for x, y in pairs])
+        means = np.array([up.mean - down.mean for up, down in pairs]).T / (2 * nudges)
+        spreads = np.array([up.covariance - down.covariance for up, down in pairs])
+        spreads /= 2 * nudges[:, None, None]
         about_mean = precision - precision @ covariance @ precision
         crossed = -means.T @ precision @ shifts.sum(0)
         information = means.T @ about_mean.sum(0) @ means + crossed + crossed.T

@@ -3,7 +3,7 @@
 That is the typical values, the SD of each random effect, the correlations in each block, and the
 sizes of the errors. A correlation is searched for as a partial one, given the effects before both,
 since any such values between -1 and 1 make a valid matrix (Lewandowski, Kurowicka and Joe 2009,
-J. Multivar. Anal. 100, 1989).
+J. Multivar. Anal. 100, 1989). Its scale is Fisher's, arctanh, which has room near -1 and 1.
 """
 
 import functools
@@ -20,9 +20,10 @@ from jaxsim.model.errors import ModelError
 from jaxsim.population.distribution import Population
 from jaxsim.population.effects import Effect
 
-_FIRST_OMEGA, _OMEGA_RANGE = 0.7, (1e-4, 10)  # the range as multiples of the first
+_FIRST_OMEGA, _OMEGA_RANGE = 0.7, (1e-5, 10)  # the range as multiples of the first
+_NORMAL_RANGE = (1e-10, 1e4)  # for a normal effect, whose first SD is only a guess at its unit
 _FIRST_ERROR, _ERROR_RANGE = 0.3, (1e-5, 30)  # likewise
-_STRONGEST_CORRELATION = 0.99
+_STRONGEST_CORRELATION = 10  # on its scale
 _NEAREST = 1e-6  # to the edge of what a distribution allows, as a share of the start's distance
 _INSIDE = 1e-3  # of the cube: a start on a bound would not leave it
 
@@ -74,8 +75,8 @@ class Parameters:
         named = self.named(point)
         factor = np.eye(len(self.varies))
         for name, (first, second) in self.pairs.items():
-            factor[second, first] = named[name] * factor[second, second]
-            factor[second, second] *= np.sqrt(1 - named[name] ** 2)
+            factor[second, first] = np.tanh(named[name]) * factor[second, second]
+            factor[second, second] /= np.cosh(named[name])
         omegas = np.array([named[omega_name(each)] for each in self.varies])
         typical, sizes = ({name: named[name] for name in x} for x in (self.free, self.sizes))
         return Population(typical, sizes, self.effects, self.varies, omegas[:, None] * factor)
@@ -87,10 +88,15 @@ class Parameters:
         plain = {name: float(factor[i] @ factor[j]) for name, (i, j) in self.pairs.items()}
         return self.named(point) | plain
 
+    def correlations(self, point: np.ndarray) -> list[tuple[int, tuple[int, int], float]]:
+        """Each partial correlation's place, its `pairs`, and its value on Fisher's scale."""
+        named, names = self.named(point), self.bounds.names
+        return [(names.index(name), pair, named[name]) for name, pair in self.pairs.items()]
+
     @property
     def first_omegas(self) -> np.ndarray:
         """The SDs with which the search began."""
-        return self.bounds.low[self.omegas] / _OMEGA_RANGE[0]
+        return self.bounds.low[self.omegas] / np.array([_range(each)[0] for each in self.varies])
 
     def with_omegas(self, point: np.ndarray, omegas: np.ndarray) -> np.ndarray:
         values, moved = self.bounds.values(point), point.copy()
@@ -105,6 +111,10 @@ class Parameters:
         kept, bounds = np.isin(self.bounds.names, list(wanted)), self.bounds
         names = tuple(itertools.compress(bounds.names, kept))
         return replace(self, bounds=Bounds(bounds.low[kept], bounds.high[kept], names))
+
+
+def _range(effect: Effect) -> tuple[float, float]:
+    return _NORMAL_RANGE if effect.distribution == "normal" else _OMEGA_RANGE
 
 
 def correlated_pairs(effects: Sequence[Effect]) -> dict[str, tuple[int, int]]:
@@ -125,15 +135,26 @@ def lay_out(
     """
     limits = dict(zip(free.names, zip(free.low, free.high, strict=True), strict=True))
     start, notes, links = {}, [], {each.name: each.link for each in effects}
-    for name, (low, high) in limits.items():
+    for index, (name, (low, high)) in enumerate(limits.items()):
         start[name] = value = float(np.median(own[name]))
         least, most = links[name][2:4] if name in links else (-np.inf, np.inf)
         low, high = max(low, least), min(high, most)
-        if low >= high:
-            raise ModelError(f"the bounds of {name!r} allow no value of its distribution")
+        if (
+            low >= high
+            or free.low[index] <= value <= free.high[index]
+            and not least <= value <= most
+        ):
+            raise ModelError(
+                f"{name!r} is {value:g}, with the bounds {free.low[index]:g} and "
+                f"{free.high[index]:g}, but its distribution lies between {least:g} and {most:g}; "
+                "choose another, such as 'normal'"
+            )
         if not (low <= value <= high and least < value < most):
-            start[name] = np.sqrt(low * high) if low > 0 else (low + high) / 2
-            notes.append(f"{name} started at {start[name]:.4g}, since {value:g} is out of bounds.")
+            share = 0.9 if value >= high else 0.1
+            start[name] = low * (high / low) ** share if low > 0 else low + share * (high - low)
+            notes.append(
+                f"{name} started at {start[name]:.4g}, since it cannot start at {value:g}."
+            )
         low = low + _NEAREST * (start[name] - low) if low == least else low
         limits[name] = low, high - _NEAREST * (high - start[name]) if high == most else high
 
@@ -152,7 +173,7 @@ def lay_out(
             size = abs(start.get(each.name, np.abs(values).max()))
             width = np.ptp(limits[each.name]) / 4 if each.name in limits else size or 1
             first *= np.clip(size, width / 100, width) if size else width
-        add(omega_name(each), first, _OMEGA_RANGE)
+        add(omega_name(each), first, _range(each))
     for name in correlated_pairs(effects):
         start[name], limits[name] = 0, (-_STRONGEST_CORRELATION, _STRONGEST_CORRELATION)
     design, sizes = objective.design, []
@@ -165,4 +186,5 @@ def lay_out(
             add(sizes[-1], _FIRST_ERROR * (scale if has_unit else 1), _ERROR_RANGE)
     lows, highs = np.array(list(limits.values())).T
     parameters = Parameters(Bounds(lows, highs, tuple(limits)), free.names, effects, tuple(sizes))
-    return parameters, parameters.point(start).clip(_INSIDE, 1 - _INSIDE), notes
+    point = parameters.point(start)
+    return parameters, np.where(point % 1 == 0, point.clip(_INSIDE, 1 - _INSIDE), point), notes

@@ -82,6 +82,7 @@ def predictive_check(
     across = min(len(checks), _CHECKS_ACROSS)
     down = math.ceil(len(checks) / across)
     figure = new_figure(figsize=(3 + 4 * across, 0.8 + 3.4 * down), layout="constrained")
+    panels: dict[str, Axes] = {}
     for number, check in enumerate(checks, 1):
         axes = figure.add_subplot(down, across, number)
         axes.plot(check.times, check.values, ".", color="0.65", markersize=3, zorder=0)
@@ -90,8 +91,13 @@ def predictive_check(
             axes.fill_between(check.middles, low, high, color=color, alpha=0.2, linewidth=0)
             axes.plot(check.middles, middle, "--", color=color, linewidth=1)
             axes.plot(check.middles, check.measured[index], ".-", color=color)
-        if 0 < _WIDE * min(check.values.min(), check.bands.min()) < check.values.max():
-            axes.set_yscale("log")
+        if first := panels.get(check.output):
+            axes.sharey(first)
+        else:
+            alike = [x for x in checks if x.output == check.output]
+            shown = np.concatenate([np.r_[x.values, x.bands.ravel()] for x in alike])
+            axes.set_yscale("log" if 0 < _WIDE * shown.min() < shown.max() else "linear")
+            panels[check.output] = axes
         axes.set_xlabel("time")
         axes.set_ylabel(check.output + ", corrected" * corrected, parse_math=False)
         axes.set_title(check.stratum, parse_math=False, fontsize="medium")

@@ -108,6 +108,12 @@ def _cautions(found: Estimate, correlation: np.ndarray) -> Iterator[str]:
             Argument("iterations"),
             ".",
         )
+    for typical, gain in found.others:
+        listed = ", ".join(f"{name} = {value:.3g}" for name, value in typical.items())
+        yield (
+            f"There is another maximum near {listed}, whose log-likelihood differs by about "
+            f"{gain:+.0f}. To have that one, start there and bound this one out."
+        )
     for each in parameters.effects:
         if each not in parameters.varies:
             yield (
@@ -116,7 +122,9 @@ def _cautions(found: Estimate, correlation: np.ndarray) -> Iterator[str]:
             )
     names = parameters.bounds.names
     for name, at_bound, undetermined in zip(names, found.at_bound, found.undetermined, strict=True):
-        if at_bound:
+        if at_bound and name in parameters.pairs:
+            yield f"{name} cannot be told from its limit, so one effect follows from the others."
+        elif at_bound:
             yield f"{name} is on a bound, and was held there for the others' errors."
         elif undetermined:
             yield f"The data do not determine {name}."

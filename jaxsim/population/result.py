@@ -194,7 +194,8 @@ class PopulationFit:
             table: Doses, times and covariates, as for `predict`.
             key: A JAX key.
             errors: Whether to add the errors of measurement.
-            options: Any of the fit's that differ for this table, such as `dosed` or `params`.
+            options: Those of the fit that differ for this table, such as `dosed` or `params`. The
+                outputs and their errors stay the same.
         """
         study = self._with_a_model("simulate")
         with arithmetic("float64"):

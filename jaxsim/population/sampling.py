@@ -1,9 +1,9 @@
 """Draws of each subject's coordinates, for importance sampling.
 
-They come from a mixture of normal distributions. One of those is the population's own, which bounds
-the weights (Hesterberg 1995, Technometrics 37, 185). The points are Sobol's, randomised apart for
-each subject and for each of a few replicates, whose spread gives the Monte Carlo error (L'Ecuyer
-and Lemieux 2002, Recent Advances in Randomized Quasi-Monte Carlo Methods).
+They come from a mixture. Parts of it have heavy tails, and one is the population itself, which
+bounds the weights (Hesterberg 1995, Technometrics 37, 185). The points are Sobol's, randomised
+apart for each subject and for each of a few replicates, whose spread gives the Monte Carlo error
+(L'Ecuyer and Lemieux 2002, Recent Advances in Randomized Quasi-Monte Carlo Methods).
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,9 @@ import numpy as np
 
 REPLICATES = 4
 _SHARES = (1 / 2, 1 / 4, 1 / 8, 1 / 8)  # of the draws, from each part of a mixture
+_HEAVY = (False, True, True, False)  # which have Student's t, of two degrees, along each axis
+_REACH = 6  # at which that is cut off, since the farthest draws would be slow to solve
+_KEPT = _REACH / np.sqrt(2 + _REACH**2)
 _BITS = 30
 
 
@@ -22,9 +25,6 @@ class Normal(NamedTuple):
     mean: np.ndarray
     covariance: np.ndarray
 
-    def widened(self, factor: float) -> "Normal":
-        return Normal(self.mean, factor**2 * self.covariance)
-
 
 class Draws(NamedTuple):
     """As `(draws, subjects, ...)`, with one replicate's after another's."""
@@ -33,17 +33,18 @@ class Draws(NamedTuple):
     log_density: np.ndarray  # of the mixture
 
 
-def log_normal(coordinates: np.ndarray, mean: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """The log-density, less a constant. The `mean` and Cholesky factor are one, or by subject."""
-    inverse, centred = np.linalg.inv(root).swapaxes(-1, -2), coordinates - mean
-    if root.ndim == 2:
-        white = (centred.reshape(len(centred) * centred.shape[1], -1) @ inverse).reshape(
-            centred.shape
+def _log_density(
+    coordinates: np.ndarray, mean: np.ndarray, root: np.ndarray, heavy: bool
+) -> np.ndarray:
+    """Times (2 pi)^(d / 2), for d effects."""
+    white = (coordinates - mean).swapaxes(0, 1) @ np.linalg.inv(root).swapaxes(1, 2)
+    determinant = np.log(np.diagonal(root, axis1=1, axis2=2)).sum(1)
+    if heavy:
+        found = -1.5 * np.log(((2 + white**2) * np.cbrt(_KEPT**2 / (2 * np.pi))).prod(-1)).T
+        return np.where(
+            (np.abs(white) <= _REACH * 1.000001).all(-1).T, found - determinant, -np.inf
         )
-    else:
-        white = (centred.swapaxes(0, 1) @ inverse).swapaxes(0, 1)
-    determinant = np.log(np.diagonal(root, axis1=-2, axis2=-1)).sum(-1)
-    return -np.einsum("knd,knd->kn", white, white) / 2 - determinant
+    return -np.einsum("nkd,nkd->kn", white, white) / 2 - determinant
 
 
 def draw(mixture: Sequence[Normal], count: int, generator: np.random.Generator) -> Draws:
@@ -56,27 +57,22 @@ def draw(mixture: Sequence[Normal], count: int, generator: np.random.Generator) 
         return Draws(np.zeros((REPLICATES, subjects, 0)), np.zeros((REPLICATES, subjects)))
     # The diagonal is raised by more than its rounding.
     roots = [np.linalg.cholesky(x.covariance * (1 + 1e-9 * np.eye(size))) for x in mixture]
+    parts = list(zip(mixture, roots, _SHARES, _HEAVY, strict=True))
     sobol = qmc.Sobol(size, bits=_BITS, seed=generator).random(count // REPLICATES)
-    digits, parts = (sobol * 2**_BITS).astype(np.int64), []
-    for each, root, share in zip(mixture, roots, _SHARES, strict=True):
+    digits, drawn = (sobol * 2**_BITS).astype(np.int64), []
+    for each, root, share, heavy in parts:
         masks = generator.integers(2**_BITS, size=(REPLICATES, subjects, 1, size))
-        white = ndtri(((digits[: int(share * len(digits))] ^ masks) + 0.5) / 2**_BITS)
-        parts.append((white @ root.swapaxes(-1, -2)).swapaxes(1, 2) + each.mean)
-    coordinates = np.concatenate(parts, 1).reshape(count, subjects, size)
+        uniform = ((digits[: int(share * len(digits))] ^ masks) + 0.5) / 2**_BITS
+        signed = _KEPT * (2 * uniform - 1)
+        white = signed * np.sqrt(2 / (1 - signed**2)) if heavy else ndtri(uniform)
+        drawn.append((white @ root.swapaxes(1, 2)).swapaxes(1, 2) + each.mean)
+    coordinates = np.concatenate(drawn, 1).reshape(count, subjects, size)
     densities = np.array([
-        np.log(share) + log_normal(coordinates, each.mean, root)
-        for each, root, share in zip(mixture, roots, _SHARES, strict=True)
+        np.log(share) + _log_density(coordinates, each.mean, root, heavy)
+        for each, root, share, heavy in parts
     ])  # fmt: skip
     top = densities.max(0)
     return Draws(coordinates, top + np.log(np.exp(densities - top).sum(0)))
-
-
-def normalised(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Weights that add up to 1 for each subject, and the logarithm of their mean before."""
-    top = np.maximum(log_weights.max(0), -1e300)
-    weights = np.exp(log_weights - top)
-    with np.errstate(all="ignore"):
-        return np.nan_to_num(weights / weights.sum(0)), top + np.log(weights.mean(0))
 
 
 def moments(coordinates: np.ndarray, weights: np.ndarray) -> Normal:
@@ -86,10 +82,17 @@ def moments(coordinates: np.ndarray, weights: np.ndarray) -> Normal:
     return Normal(mean, (centred * weights.T[..., None]).swapaxes(1, 2) @ centred)
 
 
-def matched(coordinates: np.ndarray, weights: np.ndarray, guess: Normal) -> Normal:
-    """The `moments`, drawn towards a `guess` as far as few of the draws have any weight."""
-    found, effective = moments(coordinates, weights), 1 / np.maximum((weights**2).sum(0), 1e-9)
-    trust = (effective / (effective + 2 * guess.mean.shape[1] + 2) * weights.any(0))[:, None]
+def effective_size(weights: np.ndarray) -> np.ndarray:
+    """How many draws of equal weight would be as good, for each subject."""
+    return weights.any(0) / np.maximum((weights**2).sum(0), 1e-300)
+
+
+def matched(
+    coordinates: np.ndarray, weights: np.ndarray, guess: Normal, worth: np.ndarray
+) -> Normal:
+    """The `moments`, pooled with a `guess` that is `worth` so many draws."""
+    found, effective = moments(coordinates, weights), effective_size(weights)
+    trust = (effective / (effective + worth))[:, None]
     gap = found.mean - guess.mean
     between = (1 - trust[..., None]) * gap[:, None] * gap[..., None]
     change = trust[..., None] * (found.covariance + between - guess.covariance)

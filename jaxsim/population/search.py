@@ -5,6 +5,7 @@ Once that promises no more than noise, they use the likelihood's own Hessian, an
 multiplied until the Monte Carlo error of each estimate is small beside its standard error.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -13,18 +14,22 @@ from jaxsim.ensemble.progress import Progress
 from jaxsim.fitting.surface import Local
 from jaxsim.fitting.trust_region import TrustRegion, promised_gain
 from jaxsim.fitting.uncertainty import covariance
+from jaxsim.population import starts
 from jaxsim.population.marginal import Sample
 from jaxsim.population.modes import Individuals
 from jaxsim.population.parameters import Parameters
 from jaxsim.population.study import REPLICATES, Study
 
 _NEAR, _CONVERGED = 0.3, 0.02  # of the loss, that a step promises; 1 is a standard error's worth
-_SMALL_ERROR, _LARGEST_ERROR = 0.04, 0.2  # of Monte Carlo, as a share of a standard error
+_MOST_NOISE, _CLEARLY_HIGHER = 0.5, 10  # of the loss too
+# Of Monte Carlo, as a share of a standard error: the aim, that with many draws, and the limit.
+_SMALL_ERROR, _FAIR_ERROR, _LARGEST_ERROR, _MANY_DRAWS = 0.04, 0.08, 0.2, 2048
 _LOGLIK_ERROR = 0.08
 _PATIENCE = 4  # steps in a row that fail
 _MOST_DRAWS, _MOST_IN_ALL = 2**16, 2**22  # for a subject, and for all
 # A variance over its standard error. Nearer to zero, its derivatives would be lost in the noise.
 _WEAKEST, _WEAK, _TOO_WEAK = 0.3, 0.45, 0.15
+_STRONG = 2  # a correlation of 0.96, on Fisher's scale
 _SINGULAR, _LEAST_CURVATURE = 1e-6, 0.1
 _MOST_UNSOLVED = 0.01  # of a subject's plausible draws
 
@@ -46,6 +51,7 @@ class Estimate(NamedTuple):
     undetermined: np.ndarray
     at_bound: np.ndarray
     failure: str | None  # why it did not converge
+    others: list[tuple[dict[str, float], float]]  # maxima, each with its gain of log-likelihood
     history: list[dict[str, float]]
 
 
@@ -60,6 +66,9 @@ class Search:
         self.draws, self.is_near = 128 if len(parameters.effects) <= 4 else 256, False
         allowed = min(_MOST_IN_ALL // len(self.conditional.subjects), _MOST_DRAWS)
         self.most_draws = max(1 << allowed.bit_length() - 1, 4 * self.draws)
+        self.history: list[dict[str, float]] = []
+        self.others: list[tuple[dict[str, float], float]] = []
+        self._done = 0.0
 
     def _sample(self, point: np.ndarray, before: Sample | None, order: int | None = None) -> Sample:
         order = 1 + self.is_near if order is None else order
@@ -89,58 +98,110 @@ class Search:
         return TrustRegion(base, np.zeros(len(point), bool))
 
     def run(self, start: np.ndarray, iterations: int, show: Progress | None) -> Estimate:
-        region, failed, history = self._restart(start, None), 0, []
-        failure: str | None = "it ran out of iterations"
-        done = 0.0
-        for _ in range(iterations):
-            base, (sample, *_) = region.base, region.base.details
-            history.append(self.parameters.reported(base.point) | {"fit.loss": base.value})
-            done += ((0.95 if self.is_near else 0.5) - done) / 6  # It cannot be known.
-            if show is not None:
-                show(done)
+        self._left, self._show = iterations, show
+        start = starts.scanned(self.conditional, self.parameters, start, self.generator)
+        region = self._climb(self._restart(start, None))
+        sample = region.base.details.sample
+        for point in starts.rivals(sample.individuals, sample.modes, self.generator):
+            region = self._better_of(region, point)
+        self.is_near, self.draws = True, 4 * self.draws
+        region = self._restart(region.base.point, region.base.details.sample)
+        while self._left and (point := self._next_stage(region := self._climb(region))) is not None:
+            region = self._restart(point, region.base.details.sample)
+        return self._finished(region)
+
+    def _climb(self, region: TrustRegion) -> TrustRegion:
+        """Take steps until they promise no more than noise, or keep failing."""
+        failed = 0
+        while self._left:
+            base, self._left = region.base, self._left - 1
+            self.history.append(self.parameters.reported(base.point) | {"fit.loss": base.value})
+            self._done += ((0.95 if self.is_near else 0.5) - self._done) / 8  # It cannot be known.
+            if self._show is not None:
+                self._show(self._done)
             region.fixed = self._held(base)
-            noise, error = _noise_in_a_step(base, region.fixed)
-            promised = promised_gain(base, region.fixed)
-            arrived = promised < (_CONVERGED if self.is_near else _NEAR) + 2 * noise
-            if not arrived and failed < _PATIENCE:
+            if not self._has_arrived(region) and failed < _PATIENCE:
                 self._step(region)
                 failed = failed + 1 if region.base is base else 0
-                continue
-            point, before = base.point, sample
-            can_grow = self.draws < self.most_draws
-            if (raised := self._strengthened(base)) is not None:
-                point = raised
-            elif not self.is_near:
-                self.is_near, self.draws = True, 4 * self.draws
-                point = self._proposal(region) if arrived else point
-            elif arrived and region.fixed.any():
-                weak = zip(self.parameters.varies, self.parameters.omegas, strict=True)
-                named = self.parameters.named(point)
-                self.parameters = self.parameters.without([x for x, i in weak if region.fixed[i]])
-                point, before = self.parameters.point(named), None
-            elif can_grow and (error > _SMALL_ERROR or not arrived):
-                self._refuse_unsolved(sample)
-                growth = 4 if error > 1.5 * _SMALL_ERROR else 2
-                self.draws = min(growth * self.draws, self.most_draws)
+            elif (raised := self._strengthened(base)) is not None:
+                region, failed = self._restart(raised, base.details.sample), 0
             else:
-                failure = None if arrived else "no step improves on it, though one should"
-                if error > _LARGEST_ERROR:
-                    failure = f"its Monte Carlo error is {error:.2g} of a standard error"
                 break
-            region, failed = self._restart(point, before), 0
-        return self._finished(region, failure, history)
+        return region
+
+    def _has_arrived(self, region: TrustRegion) -> bool:
+        noise = min(_noise_in_a_step(region.base, region.fixed)[0], _MOST_NOISE)
+        enough = _CONVERGED if self.is_near else _NEAR
+        return promised_gain(region.base, region.fixed) < enough + 2 * noise
+
+    def _better_of(self, region: TrustRegion, point: np.ndarray) -> TrustRegion:
+        """The start's maximum stands, unless the one reached from `point` is clearly higher."""
+        base, steps = self._local(self._sample(point, None)), len(self.history)
+        if base.value == np.inf:
+            return region
+        kept, other = region, self._climb(TrustRegion(base, np.zeros(len(point), bool)))
+        if switches := other.base.value < kept.base.value - _CLEARLY_HIGHER:
+            kept, other = other, kept
+        else:
+            del self.history[steps:]
+        first, second = (self.parameters.at(each.base.point) for each in (kept, other))
+        gap = other.base.value - kept.base.value
+        is_apart = (np.abs(first.mean - second.mean) > self.parameters.first_omegas).any()
+        if is_apart and (switches or gap < _CLEARLY_HIGHER):
+            self.others.append((second.typical, -gap / 2))
+        return kept
+
+    def _next_stage(self, region: TrustRegion) -> np.ndarray | None:
+        """Drop the variances that have collapsed, or add draws. Give the point, or None if done."""
+        base, arrived = region.base, self._has_arrived(region)
+        if arrived and (weak := region.fixed[self.parameters.omegas]).any():
+            named, collapsed = (
+                self.parameters.named(base.point),
+                itertools.compress(self.parameters.varies, weak),
+            )
+            self.parameters = self.parameters.without(list(collapsed))
+            return self.parameters.point(named)
+        error = _noise_in_a_step(base, region.fixed)[1]
+        small = _SMALL_ERROR if self.draws < _MANY_DRAWS else _FAIR_ERROR
+        if not self._left or self.draws >= self.most_draws or arrived and error <= small:
+            return None
+        self._refuse_unsolved(base.details.sample)
+        self.draws = min((4 if error > 1.5 * small else 2) * self.draws, self.most_draws)
+        return base.point
+
+    def _failure(self, region: TrustRegion) -> str | None:
+        """Why the search has not converged, if it has not."""
+        base, parameters = region.base, self.parameters
+        if not self._left:
+            return "it ran out of iterations"
+        if not self._has_arrived(region):
+            return "no step improves on it, though one should"
+        if (error := _noise_in_a_step(base, region.fixed)[1]) > _LARGEST_ERROR:
+            return f"its Monte Carlo error is {error:.2g} of a standard error"
+        # The user has not set these bounds. Only an error's size may sensibly end on its lower one.
+        stuck = _pinned(base) & ~(parameters.of_errors & (base.point < 0.5))
+        stuck[: len(parameters.free)] = False
+        return (
+            f"{parameters.bounds.names[stuck.argmax()]} ran out of range" if stuck.any() else None
+        )
 
     def _held(self, base: Local) -> np.ndarray:
-        """The SDs that are as near to zero as can be told, and are not plainly too small."""
-        held, places = np.zeros(len(base.point), bool), self.parameters.omegas
-        rises = -base.gradient > 2 * np.sqrt(np.diag(base.details.noise))
-        held[places] = (base.details.strengths < _WEAK) & ~rises[places]
+        """What leaves a variance as near to zero as can be told, and is not plainly too near.
+
+        That is an SD, or a correlation close to -1 or 1.
+        """
+        parameters, (whole, own) = self.parameters, base.details.strengths
+        held, doubt = np.zeros(len(base.point), bool), 2 * np.sqrt(np.diag(base.details.noise))
+        held[parameters.omegas] = (whole < _WEAK) & (-base.gradient <= doubt)[parameters.omegas]
+        for place, (_, later), value in parameters.correlations(base.point):
+            loosens = base.gradient[place] * np.sign(value) > doubt[place]
+            held[place] = own[later] < _WEAK and abs(value) > _STRONG and not loosens
         return held
 
     def _strengthened(self, base: Local) -> np.ndarray | None:
         """With any SD doubled that is too small to be judged, up to its first value."""
         parameters, omegas = self.parameters, self._omegas(base.point)
-        raised = (base.details.strengths < _TOO_WEAK) & (omegas < 0.9 * parameters.first_omegas)
+        raised = (base.details.strengths[0] < _TOO_WEAK) & (omegas < 0.9 * parameters.first_omegas)
         return parameters.with_omegas(base.point, omegas * (1 + raised)) if raised.any() else None
 
     def _omegas(self, point: np.ndarray) -> np.ndarray:
@@ -148,10 +209,14 @@ class Search:
 
     def _proposal(self, region: TrustRegion) -> np.ndarray:
         """The optimiser's next point, with no variance taken much below `_WEAKEST`."""
-        point, base = region.propose(), region.base
-        factors = np.sqrt(_WEAKEST / np.maximum(base.details.strengths, _WEAKEST))
-        least = factors * self._omegas(base.point)
-        return self.parameters.with_omegas(point, np.maximum(self._omegas(point), least))
+        point, base, parameters = region.propose(), region.base, self.parameters
+        whole, own = np.sqrt(_WEAKEST / np.maximum(base.details.strengths, _WEAKEST))
+        for place, (_, later), value in parameters.correlations(base.point):
+            most = max(np.arccosh(np.cosh(value) / own[later]), 1.1 * _STRONG)
+            reach = most / (2 * parameters.bounds.high[place])
+            point[place] = np.clip(point[place], 0.5 - reach, 0.5 + reach)
+        least = whole * self._omegas(base.point)
+        return parameters.with_omegas(point, np.maximum(self._omegas(point), least))
 
     def _step(self, region: TrustRegion) -> None:
         base = region.base
@@ -164,23 +229,32 @@ class Search:
         if region.base is not base:
             region.base = trial
 
-    def _finished(
-        self, region: TrustRegion, failure: str | None, history: list[dict[str, float]]
-    ) -> Estimate:
+    def _finished(self, region: TrustRegion) -> Estimate:
         """After one more step, with as many draws as the log-likelihood needs."""
         base, (sample, _, hessian, _) = region.base, region.base.details
-        point = base.point if failure else self._proposal(region)
+        point = base.point if (failure := self._failure(region)) else self._proposal(region)
+        for place, _, value in self.parameters.correlations(point):
+            if region.fixed[place] and not failure:
+                point[place] = 0.5 + 0.4 * np.sign(value)  # which is all but the limit itself
+        most = self.draws if failure else self.most_draws
         while True:
             needed = self.draws * (sample.loss_stderr / 2 / _LOGLIK_ERROR) ** 1.5
-            while self.draws < min(needed, self.most_draws):
+            while self.draws < min(needed, most):
                 self.draws *= 2
             sample = self._sample(point, sample, order=0)
-            if sample.loss_stderr / 2 < 1.5 * _LOGLIK_ERROR or self.draws >= self.most_draws:
+            if sample.loss_stderr / 2 < 1.5 * _LOGLIK_ERROR or self.draws >= most:
                 break
         self._refuse_unsolved(sample)
-        history.append(self.parameters.reported(point) | {"fit.loss": sample.loss})
-        spread, undetermined = _covariance(base, base.curvature if hessian is None else hessian)
-        return Estimate(sample, spread, undetermined, _pinned(base), failure, history)
+        self.history.append(self.parameters.reported(point) | {"fit.loss": sample.loss})
+        # An estimate on a bound is held for the others, and has no error of its own.
+        at_bound = _pinned(base) | region.fixed
+        spread, undetermined, inner = (
+            np.zeros_like(hessian),
+            at_bound.copy(),
+            np.ix_(~at_bound, ~at_bound),
+        )
+        spread[inner], undetermined[~at_bound] = covariance(hessian[inner])
+        return Estimate(sample, spread, undetermined, at_bound, failure, self.others, self.history)
 
     def _refuse_unsolved(self, sample: Sample) -> None:
         """A failed solve counts as impossible, which is sound only where the data rule it out."""
@@ -219,14 +293,6 @@ def _pinned(base: Local) -> np.ndarray:
     """Which estimates are on a bound, or are pressing towards one."""
     room = np.where(base.gradient < 0, 1 - base.point, base.point)
     return np.abs(base.gradient) >= np.diag(base.curvature) * room
-
-
-def _covariance(base: Local, hessian: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """An estimate on a bound is held for the others, and has no error of its own."""
-    inner = ~_pinned(base)
-    spread, undetermined = np.zeros_like(hessian), ~inner
-    spread[np.ix_(inner, inner)], undetermined[inner] = covariance(hessian[np.ix_(inner, inner)])
-    return spread, undetermined
 
 
 def _noise_in_a_step(base: Local, held: np.ndarray) -> tuple[float, float]:

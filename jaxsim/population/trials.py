@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsim.fitting import noise
-from jaxsim.model.errors import Argument, ModelError
+from jaxsim.model.errors import Argument, ModelError, require_known
 from jaxsim.population.conditional import own_values
 from jaxsim.population.distribution import Population
 from jaxsim.population.study import Study
@@ -26,6 +26,8 @@ _OF_MEASUREMENTS = (
     "censored",
     "mdv",
 )  # roles that a design need not have
+_CHANGEABLE = """columns params initial doses dosed covariates covariate_rule t0 method rtol atol
+max_step max_steps""".split()  # noqa: SIM905
 
 
 def new_trial(
@@ -37,6 +39,7 @@ def new_trial(
     generator: np.random.Generator,
 ) -> "pandas.DataFrame":
     """See `PopulationFit.simulate`."""
+    require_known(changes, _CHANGEABLE, "option", "simulate")
     design, options = study.objective.design, dataclasses.replace(study.options, **changes)
     if errors and "known" in design.kinds:
         raise ModelError(

@@ -115,6 +115,26 @@ def test_a_variance_that_collapses_is_reported():
     assert_is_the_maximum(found, estimates, lambda *x: exact_loglik(table, *x[:4], 0, 0, x[4]))
 
 
+def test_effects_that_are_wholly_correlated_keep_their_sizes():
+    table = lines(level=False)
+    starts = np.repeat(
+        [np.polyfit(TIMES, x, 1)[1] for x in table["DV"].to_numpy().reshape(-1, 5)], 5
+    )
+    table["DV"] += 3 * (starts - 10) * (1 + table["TIME"])
+    found = js.fit_population(LINES, table, **OPTIONS)
+    estimates = [*found.params.values(), *found.omega.values(), found.error_sizes["sd.X"]]
+    expected, errors, best = maximum(lambda *x: exact_loglik(table, *x[:5], 1, x[5]), estimates)
+    assert found.converged and found.loglik > best - 0.5 and "its limit" in str(found)
+    assert_allclose((estimates - expected) / errors, 0, atol=0.3)
+
+
+def test_wide_bounds_do_not_limit_a_normal_effect(fit):
+    free = dict.fromkeys(OPTIONS["free"], (-1e6, 1e6))
+    found = js.fit_population(LINES, lines(), **OPTIONS | {"free": free})
+    assert found.converged and abs(found.loglik - fit.loglik) < 0.5
+    assert_allclose(list(found.stderr.values()), list(fit.stderr.values()), rtol=0.1)
+
+
 def test_too_few_steps_are_not_called_converged():
     found = js.fit_population(LINES, lines(), **OPTIONS, iterations=2)
     assert not found.converged and "did not converge" in found.notes[-1] + str(found)
@@ -128,6 +148,8 @@ def test_a_new_trial_has_the_population_s_moments(fit):
     spread = paths @ fit.correlation.to_numpy() @ paths.T + fit.error_sizes["sd.X"] ** 2 * np.eye(2)
     centred = values - [start, start + 4 * (usual + 1.5 * effect)]
     white = np.linalg.solve(np.linalg.cholesky(spread), centred.T)
+    with pytest.raises(js.ModelError, match="unknown option 'outputs'"):
+        fit.simulate(design, key=KEY, outputs=["slope"])
     assert_allclose(white.mean(1), 0, atol=4 / 4000**0.5)
     assert_allclose(np.cov(white), np.eye(2), atol=4 * (2 / 4000) ** 0.5)
 

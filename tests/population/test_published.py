@@ -28,7 +28,7 @@ def fitted(start, table, **options):
     model = js.Network(dict.fromkeys(species, 0), reactions, start, rules={"conc": "A / V"})
     dosed = js.Route(species[0], lag="lag") if "lag" in start else species[0]
     options = {"free": dict.fromkeys(start, WIDE), "outputs": ["conc"], "dosed": dosed} | options
-    found = js.fit_population(model, table, random=list(start), key=KEY, **options)
+    found = js.fit_population(model, table, key=KEY, **{"random": list(start)} | options)
     assert found.converged
     return found
 
@@ -76,6 +76,21 @@ def test_monolix(shared_data, file, start, outputs, deviance, expected):
         exact = theophylline_loglik(shared_data / "measurements" / file, estimates)
         assert abs(found.loglik - exact) < 4 * np.hypot(found.loglik_stderr, 0.03)
     assert (np.abs(estimates - expected) < list(found.stderr.values())).all()
+
+
+def test_starts_on_the_wrong_side_of_a_swap_and_of_a_sampling_time():
+    generator, time = np.random.default_rng(0), np.array([0.5, 1, 1.5, 2, 4, 8, 12, 24])
+    spreads = generator.lognormal(0, [0.4, 0.3, 0.15], (40, 3))
+    ka, clearance, volume = (spreads * [1.5, 2, 20]).T[..., None]
+    since = np.maximum(time - 0.8, 0)
+    curves = np.exp(-clearance / volume * since) - np.exp(-ka * since)
+    values = generator.normal(100 * ka / (ka * volume - clearance) * curves, 0.1)
+    rows = {"ID": np.repeat(range(40), 8), "TIME": np.tile(time, 40), "DV": values.ravel()}
+    table = pd.concat([pd.DataFrame({"ID": range(40), "TIME": 0, "AMT": 100}), pd.DataFrame(rows)])
+    found = fitted({"KA": 0.1, "CL": 1, "V": 1, "lag": 3}, table, random=["KA", "CL", "V"])
+    for name, truth in zip(found.params, [1.5, 2, 20, 0.8], strict=True):
+        assert abs(found.params[name] - truth) < 4 * found.stderr[name]
+    assert "another maximum" in str(found)
 
 
 @pytest.mark.parametrize("run", ["001", "004", "009", "012", "015", "023", "026", "032"])
