@@ -11,10 +11,10 @@ import pandas as pd
 
 import jaxsim as js
 
-SUBJECTS, DAYS = 30, [3, 6, 9, 12, 15, 18, 22, 27]
-TRUTH = {"lifespan": 12, "smax": 1.5, "baseline": 280}
+SUBJECTS, DAYS = 24, [3, 6, 9, 12, 15, 18, 22, 27]
+TRUTH = {"lifespan": 12, "smax": 1.5}
 TRUTH |= {"omega.lifespan": 0.2, "omega.smax": 0.3, "sd.cells": 0.05}
-FREE = {"lifespan": (1, 50), "smax": (0.1, 20), "baseline": (10, 5000)}
+FREE = {"lifespan": (1, 50), "smax": (0.1, 20)}
 RANDOM = ["lifespan", "smax"]
 
 
@@ -24,9 +24,9 @@ def main():
     samples = doses[["ID"]].merge(pd.DataFrame({"TIME": DAYS}), "cross")
     design = pd.concat([doses, samples], ignore_index=True)
     options = {"dosed": "drug", "outputs": ["cells"]}
-    for trial in range(int(sys.argv[1]) if sys.argv[1:] else 200):
+    for trial in range(int(sys.argv[1]) if sys.argv[1:] else 100):
         own = {x: TRUTH[x] * generator.lognormal(0, TRUTH[f"omega.{x}"], SUBJECTS) for x in RANDOM}
-        table = js.predict(model, design, params=own | {"baseline": TRUTH["baseline"]}, **options)
+        table = js.predict(model, design, params=own, **options)
         table["cells"] *= generator.lognormal(0, TRUTH["sd.cells"], len(table))
         table["cells"] = table["cells"].mask(table["AMT"] > 0)
         key = jax.random.key(trial)

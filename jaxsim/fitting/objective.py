@@ -117,8 +117,7 @@ class Objective:
     ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array, tuple[noise.Residuals, Fitted]]:
         """See `surface.Differentiable`. The curvature needs every residual's derivatives."""
         kinds, data = self.design.kinds, self.measured
-        rtol = jnp.maximum(least_rtol, self.design.solver.rtol or RTOL)
-        forward = self.with_effort(effort).with_solver(gradient="forward", rtol=rtol)
+        forward = self.with_effort(effort, least_rtol).with_solver(gradient="forward")
 
         def residuals(point: jax.Array) -> tuple[noise.Residuals, PyTree]:
             found = forward.residuals(values_at(point))
@@ -167,11 +166,12 @@ class Objective:
                 return found
         return _loss(self, values, rounded)[0]
 
-    def with_effort(self, effort: Effort) -> "Objective":
+    def with_effort(self, effort: Effort, least_rtol: Array) -> "Objective":
         """For compiled code, whose caller tries again with more if a solve's status asks for it."""
         method = self.design.solver.method
         method = UNTIL_STIFF if method == "auto" and not effort.may_be_stiff else method
-        return self.with_solver(method=method, capacity=effort.capacity)
+        rtol = jnp.maximum(least_rtol, self.design.solver.rtol or RTOL)
+        return self.with_solver(method=method, capacity=effort.capacity, rtol=rtol)
 
     def with_solver(self, **changes: Any) -> "Objective":
         """A copy with other values for some fields of `SolverOptions`."""

@@ -19,7 +19,7 @@ from jaxsim.results.status import Status
 _FIRST_CAPACITY, _LARGEST_CAPACITY = 256, 2**17
 _ACCELERATOR_POINTS = 64
 _FULL = Status.BUFFER_FULL.value
-_ROUGH_RTOL = 1e-4
+ROUGH_RTOL = 1e-4
 
 ValuesAt = Callable[[jax.Array], dict[str, jax.Array]]  # the parameters at a point
 
@@ -98,7 +98,7 @@ class Surface:
 
     def at(self, points: np.ndarray, roughly: bool = False) -> list[Local]:
         """The loss at any number of points; if `roughly`, with a loose tolerance."""
-        least_rtol = np.array(_ROUGH_RTOL * roughly)
+        least_rtol = np.array(ROUGH_RTOL * roughly)
         with jax.enable_x64(True), self.device():
             parts = np.split(points, range(self.width, len(points), self.width))
             return [each for part in parts for each in self._at_some(part, least_rtol)]

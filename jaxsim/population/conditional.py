@@ -4,6 +4,7 @@ Draws times subjects are solved as one batch, in blocks of one size, so that all
 program. Coordinates, which `Population` defines, are arrays of `(draws, subjects, effects)`.
 """
 
+import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
@@ -17,7 +18,7 @@ from jaxsim.backend.devices import cores, default_device, with_callers_settings
 from jaxsim.dde.solving import system_for
 from jaxsim.fitting import noise
 from jaxsim.fitting.objective import Objective
-from jaxsim.fitting.surface import Effort
+from jaxsim.fitting.surface import ROUGH_RTOL, Effort
 from jaxsim.model.errors import Message, SimulationError
 from jaxsim.model.values import Array, resolve
 from jaxsim.population.distribution import Values
@@ -26,7 +27,7 @@ from jaxsim.readers.tables.measurements import Observations
 from jaxsim.results.sizes import padded
 from jaxsim.subjects.cohort import Cohort
 
-_SOLVES_ON_A_CPU, _SOLVES_ON_A_CARD = 512, 2**15  # in a block
+_SOLVES_ON_A_CPU, _SOLVES_ON_A_CARD = 256, 2**15  # in a block
 _FEWEST_DRAWS, _MOST_DRAWS = 4, 512
 _Found = TypeVar("_Found")
 
@@ -41,8 +42,10 @@ class Rows(NamedTuple):
 
 
 @jax.jit(static_argnums=1)
-def _predict(objective: Objective, effort: Effort, values: Values) -> tuple[jax.Array, jax.Array]:
-    return jax.vmap(objective.with_effort(effort).predicted)(values)
+def _predict(
+    objective: Objective, effort: Effort, least_rtol: Array, values: Values
+) -> tuple[jax.Array, jax.Array]:
+    return jax.vmap(objective.with_effort(effort, least_rtol).predicted)(values)
 
 
 @jax.jit(static_argnums=(0, 1))
@@ -99,6 +102,13 @@ class Conditional:
         self._block = int(np.clip(1 << (draws - 1).bit_length(), _FEWEST_DRAWS, _MOST_DRAWS))
         self._workers, self._effort = cores() if on_cpu else 1, Effort()
         self._compiled, self._lock = set[Effort](), threading.Lock()
+        self._least_rtol, self._gives_up = 0.0, False
+
+    def roughly(self, gives_up: bool = False) -> "Conditional":
+        """With a loose tolerance. If it `gives_up`, a draw that needs more `Effort` just fails."""
+        rough = copy.copy(self)
+        rough._least_rtol, rough._gives_up = ROUGH_RTOL, gives_up
+        return rough
 
     def deviances(self, values: Values, sizes: Sequence[Mapping[str, float]]) -> np.ndarray:
         """As `(sizes, draws, subjects)`, and infinite where a solve fails."""
@@ -139,14 +149,15 @@ class Conditional:
         return jax.tree.map(lambda *each: np.concatenate(each)[:count], *parts)
 
     def _predicted(self, values: Values) -> jax.Array:
+        least_rtol = np.array(self._least_rtol)
         while True:
             effort = self._effort
             if effort not in self._compiled:
                 with self._lock:  # Or each thread would compile it.
-                    _predict(self._on_device, effort, values)
+                    _predict(self._on_device, effort, least_rtol, values)
                     self._compiled.add(effort)
-            predicted, statuses = _predict(self._on_device, effort, values)
-            if (needed := effort.needed_for(np.asarray(statuses))) == effort:
+            predicted, statuses = _predict(self._on_device, effort, least_rtol, values)
+            if (needed := effort.needed_for(np.asarray(statuses))) == effort or self._gives_up:
                 return predicted
             self._effort = Effort._make(map(max, needed, self._effort))
 

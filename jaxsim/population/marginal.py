@@ -22,7 +22,7 @@ from jaxsim.population.modes import Individuals
 from jaxsim.population.sampling import REPLICATES, Normal
 
 _STEP, _LONGEST_STEP = 0.2, 0.005  # of a difference: in standard errors, and in the unit cube
-_FIRST_CANDIDATES, _TRIAL_DRAWS = 128, (64, 1024)
+_FIRST_CANDIDATES, _TRIAL_DRAWS = 32, (64, 1024)
 _LONGER_IF_SOLVED = 3  # since a draw that moves across a jump adds noise
 _AT_ONCE = 2**19  # draws times subjects times moves, which then stay in the cache
 

@@ -58,11 +58,13 @@ class Individuals:
         index, each = losses.argmin(0), np.arange(losses.shape[1])
         return candidates[index, each], losses[index, each], index
 
-    def modes(self, candidates: np.ndarray, tolerance: float = 0.05) -> np.ndarray:
+    def modes(
+        self, candidates: np.ndarray, tolerance: float = 0.05, steps: int = _MOST_STEPS
+    ) -> np.ndarray:
         """By Gauss-Newton steps from each subject's best candidate, until none gains much."""
         here, loss, _ = self.best_of(candidates)
         reach = np.ones((len(here), 1))
-        for _ in range(_MOST_STEPS if here.size else 0):
+        for _ in range(steps if here.size else 0):
             rows = self.conditional.rows(self.values(self._around(here)), self.population.sizes)
             information = self._products(rows, self._nudges) + self.precision
             slope = _slopes(rows.deviance, self._nudges).T / 2

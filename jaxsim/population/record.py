@@ -112,7 +112,7 @@ def _cautions(found: Estimate, correlation: np.ndarray) -> Iterator[str]:
         listed = ", ".join(f"{name} = {value:.3g}" for name, value in typical.items())
         yield (
             f"There is another maximum near {listed}, whose log-likelihood differs by about "
-            f"{gain:+.0f}. To have that one, start there and bound this one out."
+            f"{gain:+.1f}. To have that one, start there and bound this one out."
         )
     for each in parameters.effects:
         if each not in parameters.varies:

@@ -1,8 +1,8 @@
 """Maximises the population's likelihood, and judges when that is done.
 
-The steps are those of `TrustRegion`. At first they use few draws and the linear model's curvature.
-Once that promises no more than noise, they use the likelihood's own Hessian, and the draws are
-multiplied until the Monte Carlo error of each estimate is small beside its standard error.
+The steps are those of `TrustRegion`. At first they use few draws, a loose tolerance and the linear
+model's curvature. Once that promises no more than noise, they use the likelihood's own Hessian, and
+draws are added until each estimate's Monte Carlo error is small beside its standard error.
 """
 
 import itertools
@@ -61,7 +61,7 @@ class Search:
     def __init__(
         self, study: Study, parameters: Parameters, generator: np.random.Generator
     ) -> None:
-        self.study, self.conditional = study, study.conditional
+        self.study, self.conditional = study, study.conditional.roughly()
         self.parameters, self.generator = parameters, generator
         self.draws, self.is_near = 128 if len(parameters.effects) <= 4 else 256, False
         allowed = min(_MOST_IN_ALL // len(self.conditional.subjects), _MOST_DRAWS)
@@ -104,10 +104,11 @@ class Search:
         sample = region.base.details.sample
         for point in starts.rivals(sample.individuals, sample.modes, self.generator):
             region = self._better_of(region, point)
-        self.is_near, self.draws = True, 4 * self.draws
-        region = self._restart(region.base.point, region.base.details.sample)
-        while self._left and (point := self._next_stage(region := self._climb(region))) is not None:
-            region = self._restart(point, region.base.details.sample)
+        point = self._proposal(region) if self._has_arrived(region) else region.base.point
+        self.is_near, self.draws, self.conditional = True, 4 * self.draws, self.study.conditional
+        region = self._restart(point, region.base.details.sample)
+        while (again := self._next_stage(region := self._climb(region))) is not None:
+            region = self._restart(again, region.base.details.sample)
         return self._finished(region)
 
     def _climb(self, region: TrustRegion) -> TrustRegion:
@@ -139,6 +140,9 @@ class Search:
         base, steps = self._local(self._sample(point, None)), len(self.history)
         if base.value == np.inf:
             return region
+        hope = base.value - 2 * promised_gain(base, np.zeros(len(point), bool))
+        if hope > region.base.value + 3 * _CLEARLY_HIGHER:
+            return region
         kept, other = region, self._climb(TrustRegion(base, np.zeros(len(point), bool)))
         if switches := other.base.value < kept.base.value - _CLEARLY_HIGHER:
             kept, other = other, kept
@@ -154,7 +158,7 @@ class Search:
     def _next_stage(self, region: TrustRegion) -> np.ndarray | None:
         """Drop the variances that have collapsed, or add draws. Give the point, or None if done."""
         base, arrived = region.base, self._has_arrived(region)
-        if arrived and (weak := region.fixed[self.parameters.omegas]).any():
+        if self._left and arrived and (weak := region.fixed[self.parameters.omegas]).any():
             named, collapsed = (
                 self.parameters.named(base.point),
                 itertools.compress(self.parameters.varies, weak),
@@ -229,13 +233,23 @@ class Search:
         if region.base is not base:
             region.base = trial
 
+    def _last_step(self, region: TrustRegion) -> np.ndarray:
+        """It takes each correlation that is held to its limit, and lets the others follow.
+
+        The variance that is left falls as exp(-2 z), so losing it does what 1/2 more of z would.
+        """
+        base, outwards = region.base, np.zeros(len(region.fixed))
+        for place, _, value in self.parameters.correlations(base.point):
+            outwards[place] = np.sign(value) * region.fixed[place]
+        bounds = self.parameters.bounds
+        change = base.curvature @ (outwards / 2 / (bounds.high - bounds.low))
+        moved = TrustRegion(base._replace(gradient=base.gradient + change), region.fixed)
+        return np.where(outwards, 0.5 + 0.4 * outwards, self._proposal(moved))
+
     def _finished(self, region: TrustRegion) -> Estimate:
         """After one more step, with as many draws as the log-likelihood needs."""
         base, (sample, _, hessian, _) = region.base, region.base.details
-        point = base.point if (failure := self._failure(region)) else self._proposal(region)
-        for place, _, value in self.parameters.correlations(point):
-            if region.fixed[place] and not failure:
-                point[place] = 0.5 + 0.4 * np.sign(value)  # which is all but the limit itself
+        point = base.point if (failure := self._failure(region)) else self._last_step(region)
         most = self.draws if failure else self.most_draws
         while True:
             needed = self.draws * (sample.loss_stderr / 2 / _LOGLIK_ERROR) ** 1.5

@@ -12,10 +12,11 @@ from jaxsim.population.parameters import Parameters
 
 _FACTOR, _MOST_FACTORS = 3, 4
 _CLEARLY_BETTER = 1  # of the loss, for each subject
-_CANDIDATES, _ROUNDS, _WIDER = 16, 3, 3
+_CANDIDATES, _SEARCHES, _FEW_STEPS = 16, 60, 8
+_WIDER, _FARTHEST = 3, 6  # for the prior and for the candidates, in the effects' first SDs
 _ROUGHLY = 0.5  # of a subject's loss
 _FAR, _AS_GOOD = 1.5, 3  # in the effects' first SDs; and of a subject's deviance
-_FEWEST_SWAPPED = 0.15  # of the subjects
+_FEWEST_SWAPPED = 0.03  # of the searches
 
 
 def scanned(
@@ -57,18 +58,18 @@ def rivals(
     """Points about which many subjects have a distant mode that fits their data as well."""
     parameters, first = here.parameters, here.parameters.first_omegas
     plain = np.where(np.isin(parameters.bounds.names, list(parameters.pairs)), 0.5, here.point)
-    loose = Individuals(here.conditional, parameters, parameters.with_omegas(plain, _WIDER * first))
-    own, pairs = here.deviances(modes[None])[0], []
-    for _ in range(_ROUNDS):
-        others = loose.modes(
-            loose.population.draw((_CANDIDATES // 4, len(modes)), generator), _ROUGHLY
-        )
+    wide = parameters.with_omegas(plain, _WIDER * first)
+    loose = Individuals(here.conditional.roughly(gives_up=True), parameters, wide)
+    own, pairs, rounds = here.deviances(modes[None])[0], [], -(-_SEARCHES // len(modes))
+    for _ in range(rounds):
+        etas = _FARTHEST * first * generator.uniform(-1, 1, (_CANDIDATES // 4, *modes.shape))
+        others = loose.modes(here.population.mean + etas, _ROUGHLY, _FEW_STEPS)
         # One effect alone that is far off is only one of which the subject's data say little.
         swapped = (np.abs(others - modes) > _FAR * first).sum(1) > 1
-        swapped &= here.deviances(others[None])[0] < own + _AS_GOOD
+        swapped &= loose.deviances(others[None])[0] < own + _AS_GOOD
         pairs.append(np.stack([modes[swapped], others[swapped]], 1))
     both = np.concatenate(pairs)
-    if len(both) < max(_FEWEST_SWAPPED * len(modes), 2):
+    if len(both) < _FEWEST_SWAPPED * len(modes) * rounds:
         return []
     gaps = (both[:, 1] - both[:, 0]) / first
     is_reversed = gaps @ np.linalg.svd(gaps, full_matrices=False)[2][0] < 0

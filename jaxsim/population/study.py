@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 RTOL = 1e-6
 REPLICATES = 1024  # of the study, by which a fit is judged
+_NOISY = 0.01  # An error of so much of a prediction hides that of a loose tolerance.
 _AT_ONCE = 128  # replicates of the study
 _MOST_UNSOLVED = (
     0.03  # of those. A population with more is not the one that its estimates describe.
@@ -75,8 +76,11 @@ class Study:
         NaN where the solve failed.
         """
         parts, drawn = [], population.draw((count, len(self.conditional.subjects)), generator)
+        typical = self.conditional.rows(self.values(population, drawn[:1]), population.sizes)
+        is_noisy = np.all(typical.sd > _NOISY * np.where(self.logged, 1, np.abs(typical.predicted)))
+        solver = self.conditional.roughly() if is_noisy else self.conditional
         for part in np.split(drawn, range(_AT_ONCE, count, _AT_ONCE)):
-            rows = self.conditional.rows(self.values(population, part), population.sizes)
+            rows = solver.rows(self.values(population, part), population.sizes)
             found = rows.sd * generator.standard_normal(rows.sd.shape) - rows.misfit
             parts.append(np.where(np.isnan(rows.predicted), np.nan, found))
         shares = self.unsolved(replicates := np.concatenate(parts))

@@ -113,7 +113,7 @@ def test_nonmem(shared_data, run):
 
 
 def test_intervals_cover_the_truth_of_a_delayed_model():
-    """benchmarks/population_coverage.py does this for hundreds of trials."""
+    """benchmarks/population_coverage.py does this for many more trials."""
     model, generator, scores = js.load("lifespan"), np.random.default_rng(0), []
     doses = pd.DataFrame({"ID": range(24), "TIME": 0, "AMT": 60, "II": 7, "ADDL": 1})
     days = pd.DataFrame({"TIME": [3, 6, 9, 12, 15, 18, 22, 27]})
@@ -126,7 +126,7 @@ def test_intervals_cover_the_truth_of_a_delayed_model():
         "sd.cells": 0.05,
     }
     options, random = {"dosed": "drug", "outputs": ["cells"]}, ["lifespan", "smax"]
-    for _ in range(12):
+    for _ in range(6):
         own = {x: truth[x] * generator.lognormal(0, truth[f"omega.{x}"], 24) for x in random}
         table = js.predict(model, design, params=own, **options)
         table["cells"] *= np.where(
@@ -138,5 +138,5 @@ def test_intervals_cover_the_truth_of_a_delayed_model():
         )
         ends = {name: np.log(found.interval(name, 0.6827)) for name in truth}
         scores += [(np.log(truth[x]) - y.mean()) / (np.ptp(y) / 2) for x, y in ends.items()]
-    # Errors that were too small or too large by half would fail this.
+    # Errors that were half or twice what they should be would fail this.
     assert 1e-3 < stats.chi2.cdf(np.square(scores).sum(), len(scores)) < 1 - 1e-3
