@@ -39,7 +39,7 @@ def read(folder, name):
     file, rows, *_ = CASES[name]
     table = pandas.read_csv(Path(folder, file), sep=None, engine="python", na_values=".")
     table = (table.query(rows) if rows else table).rename(columns={"CONC": "DV"})
-    return table[["ID", "TIME", "AMT", "DV"]].fillna({"AMT": 0})
+    return table.filter(["ID", "TIME", "AMT", "DV", "MDV"]).fillna({"AMT": 0})
 
 
 def jaxsim_fit(folder, name):
