@@ -18,7 +18,7 @@ import numpy as np
 
 from jaxsim.population import sampling
 from jaxsim.population.distribution import Population
-from jaxsim.population.modes import Individuals
+from jaxsim.population.modes import Individuals, Linear
 from jaxsim.population.sampling import REPLICATES, Normal
 
 _STEP, _LONGEST_STEP = 0.2, 0.005  # of a difference: in standard errors, and in the unit cube
@@ -47,6 +47,7 @@ class Sample:
     """
 
     modes: np.ndarray
+    linear: Linear
     posterior: Normal
     weights: np.ndarray  # of each draw, like its `deviances`
 
@@ -74,7 +75,7 @@ class Sample:
                 ..., kept
             ]
         self.modes = individuals.modes(np.concatenate([candidates, prior.mean[None]]))
-        self.linear = individuals.linear(self.modes, before and before.linear)
+        self.linear = individuals.linear(self.modes, before.linear if before else None)
         guess = laplace = Normal(self.modes, self.linear.covariance)
         worth = np.full(subjects, 2.0 * len(population.varies) + 2)
         if before is not None and order != 1:  # Near the maximum, little changes in a step.

@@ -77,7 +77,9 @@ def rivals(
     found, named = [], parameters.named(parameters.with_omegas(plain, first / 2))
     for centre in centres[(np.abs(centres - here.population.mean) > first).any(1)]:
         typical = zip(parameters.varies, centre, strict=True)
-        values = {x.name: x.link.from_normal(y) for x, y in typical if x.name in parameters.free}
+        values = {
+            x.name: float(x.link.from_normal(y)) for x, y in typical if x.name in parameters.free
+        }
         if (np.abs((point := parameters.point(named | values)) - 0.5) < 0.5).all():
             found.append(point)
     return found

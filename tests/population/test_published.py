@@ -93,7 +93,8 @@ def test_starts_on_the_wrong_side_of_a_swap_and_of_a_sampling_time():
     assert "another maximum" in str(found)
 
 
-@pytest.mark.parametrize("run", ["001", "004", "009", "012", "015", "023", "026", "032"])
+# Runs 001, 015 and 026 have the models of 004, 012 and 023, with fewer or more doses.
+@pytest.mark.parametrize("run", ["004", "009", "012", "023", "032"])
 def test_nonmem(shared_data, run):
     with tarfile.open(shared_data / "populations.tar.xz") as archive:
 

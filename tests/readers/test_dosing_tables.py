@@ -250,3 +250,10 @@ def test_sds_and_limits_in_other_units(measured):
 def test_a_flag_titled_sd(measured, column, is_sd):
     seen = measured("TIME,AMT,DV,SD / 0,9,.,{} / 1,0,5,{} / 2,0,4,{}".format(*column))
     assert pd.notna(seen.sigma).tolist() == [is_sd] * 2
+
+
+@pytest.mark.parametrize("outputs", [["A"], {"DV": "A"}])
+def test_a_zero_in_a_dose_s_row_is_no_measurement_however_the_column_is_named(outputs):
+    table = pd.DataFrame({"ID": 1, "TIME": [0, 1], "AMT": [10, 0], "DV": [0, 5]})
+    seen = read_observations(table, ["A"], columns=None, outputs=outputs, rows=None)
+    assert seen.value.tolist() == [5]

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxsim.model.errors import Argument, ModelError
 from jaxsim.readers.tables import cells, nonmem, units
-from jaxsim.readers.tables.columns import assign_roles, has_amount, is_nonmem, time_titles
+from jaxsim.readers.tables.columns import assign_roles, has_amount, is_nonmem, time_titles, titled
 from jaxsim.readers.tables.groups import (
     refuse_hidden_groups,
     refuse_hidden_subjects,
@@ -77,9 +77,12 @@ def read_observations(
     kinds = nonmem.classify_rows(sheet, roles, kept, dosing)
     dosed, flagged = kinds.dosed, kinds.unmeasured
     measuring = kept & ~flagged
-    if "value" in roles and not {"evid", "mdv"} & roles.keys():
+    # `outputs={"DV": ...}` reads that column as a wide table's, but it is still NONMEM's.
+    named = titled("value", sheet.columns) if len(asked) == 1 and titled("value", asked) else []
+    values = roles.get("value") or next(iter(named), None)
+    if values and not {"evid", "mdv"} & roles.keys():
         # Such files fill a dose's value with zero, for want of a missing one.
-        measuring &= sheet.numbers(roles["value"], measuring & dosed) != 0
+        measuring &= sheet.numbers(values, measuring & dosed) != 0
     if "name" in roles:
         series = long_series(sheet, roles, asked, known, measuring)
     else:
