@@ -71,9 +71,8 @@ class Sample:
         else:
             # Any effect that has collapsed since is left out.
             kept = [before.individuals.population.varies.index(x) for x in population.varies]
-            candidates = np.stack([before.modes, before.best_draws(), before.posterior.mean])[
-                ..., kept
-            ]
+            earlier = [before.modes, before.best_draws(), before.posterior.mean]
+            candidates = np.stack(earlier)[..., kept]
         self.modes = individuals.modes(np.concatenate([candidates, prior.mean[None]]))
         self.linear = individuals.linear(self.modes, before.linear if before else None)
         guess = laplace = Normal(self.modes, self.linear.covariance)

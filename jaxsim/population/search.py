@@ -15,6 +15,7 @@ from jaxsim.fitting.surface import Local
 from jaxsim.fitting.trust_region import TrustRegion, promised_gain
 from jaxsim.fitting.uncertainty import covariance
 from jaxsim.population import starts
+from jaxsim.population.curvature import noise_in_a_step, pinned, tamed
 from jaxsim.population.marginal import Sample
 from jaxsim.population.modes import Individuals
 from jaxsim.population.parameters import Parameters
@@ -30,7 +31,6 @@ _MOST_DRAWS, _MOST_IN_ALL = 2**16, 2**22  # for a subject, and for all
 # A variance over its standard error. Nearer to zero, its derivatives would be lost in the noise.
 _WEAKEST, _WEAK, _TOO_WEAK = 0.3, 0.45, 0.15
 _STRONG = 2  # a correlation of 0.96, on Fisher's scale
-_SINGULAR, _LEAST_CURVATURE = 1e-6, 0.1
 _MOST_UNSOLVED = 0.01  # of a subject's plausible draws
 
 
@@ -83,7 +83,7 @@ class Search:
         if not np.isfinite(gradient if hessian is None else hessian).all():
             return unsolved
         if hessian is not None:
-            hessian, curvature = _tamed(hessian, curvature)
+            hessian, curvature = tamed(hessian, curvature)
         details = Judged(sample, noise, hessian, sample.strengths())
         return Local(point, sample.loss, gradient, curvature, 0, details)
 
@@ -131,7 +131,7 @@ class Search:
         return region
 
     def _has_arrived(self, region: TrustRegion) -> bool:
-        noise = min(_noise_in_a_step(region.base, region.fixed)[0], _MOST_NOISE)
+        noise = min(noise_in_a_step(region.base, region.fixed)[0], _MOST_NOISE)
         enough = _CONVERGED if self.is_near else _NEAR
         return promised_gain(region.base, region.fixed) < enough + 2 * noise
 
@@ -159,13 +159,11 @@ class Search:
         """Drop the variances that have collapsed, or add draws. Give the point, or None if done."""
         base, arrived = region.base, self._has_arrived(region)
         if self._left and arrived and (weak := region.fixed[self.parameters.omegas]).any():
-            named, collapsed = (
-                self.parameters.named(base.point),
-                itertools.compress(self.parameters.varies, weak),
-            )
+            named = self.parameters.named(base.point)
+            collapsed = itertools.compress(self.parameters.varies, weak)
             self.parameters = self.parameters.without(list(collapsed))
             return self.parameters.point(named)
-        error = _noise_in_a_step(base, region.fixed)[1]
+        error = noise_in_a_step(base, region.fixed)[1]
         small = _SMALL_ERROR if self.draws < _MANY_DRAWS else _FAIR_ERROR
         if not self._left or self.draws >= self.most_draws or arrived and error <= small:
             return None
@@ -180,10 +178,10 @@ class Search:
             return "it ran out of iterations"
         if not self._has_arrived(region):
             return "no step improves on it, though one should"
-        if (error := _noise_in_a_step(base, region.fixed)[1]) > _LARGEST_ERROR:
+        if (error := noise_in_a_step(base, region.fixed)[1]) > _LARGEST_ERROR:
             return f"its Monte Carlo error is {error:.2g} of a standard error"
         # The user has not set these bounds. Only an error's size may sensibly end on its lower one.
-        stuck = _pinned(base) & ~(parameters.of_errors & (base.point < 0.5))
+        stuck = pinned(base) & ~(parameters.of_errors & (base.point < 0.5))
         stuck[: len(parameters.free)] = False
         return (
             f"{parameters.bounds.names[stuck.argmax()]} ran out of range" if stuck.any() else None
@@ -261,12 +259,9 @@ class Search:
         self._refuse_unsolved(sample)
         self.history.append(self.parameters.reported(point) | {"fit.loss": sample.loss})
         # An estimate on a bound is held for the others, and has no error of its own.
-        at_bound = _pinned(base) | region.fixed
-        spread, undetermined, inner = (
-            np.zeros_like(hessian),
-            at_bound.copy(),
-            np.ix_(~at_bound, ~at_bound),
-        )
+        at_bound = pinned(base) | region.fixed
+        spread, undetermined = np.zeros_like(hessian), at_bound.copy()
+        inner = np.ix_(~at_bound, ~at_bound)
         spread[inner], undetermined[~at_bound] = covariance(hessian[inner])
         return Estimate(sample, spread, undetermined, at_bound, failure, self.others, self.history)
 
@@ -286,38 +281,3 @@ class Search:
             raise self.conditional.explain(subject, values, failed[:, subject].argmax(), when)
         if np.isinf(sample.deviances).mean() > _MOST_UNSOLVED:  # Too many replicates may fail too.
             self.study.replicates(sample.individuals.population, REPLICATES, self.generator)
-
-
-def _tamed(hessian: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The Hessian without what is flat or curves down; and one that is fit for taking steps.
-
-    Both are flat where the `expected` Hessian is, since there the differences are only error.
-    """
-    sizes = np.sqrt(np.maximum(np.diag(expected), 1e-6))
-    strengths, axes = np.linalg.eigh(expected / np.outer(sizes, sizes))
-    axes, roots = axes[:, strengths > _SINGULAR], np.sqrt(strengths[strengths > _SINGULAR])
-    whitening, back = axes / roots / sizes[:, None], axes * roots * sizes[:, None]
-    ratios, turns = np.linalg.eigh(whitening.T @ hessian @ whitening)
-    back = back @ turns
-    for_steps = np.maximum(np.abs(ratios), _LEAST_CURVATURE)
-    return back * np.maximum(ratios, 0) @ back.T, back * for_steps @ back.T
-
-
-def _pinned(base: Local) -> np.ndarray:
-    """Which estimates are on a bound, or are pressing towards one."""
-    room = np.where(base.gradient < 0, 1 - base.point, base.point)
-    return np.abs(base.gradient) >= np.diag(base.curvature) * room
-
-
-def _noise_in_a_step(base: Local, held: np.ndarray) -> tuple[float, float]:
-    """The gain that noise alone would promise; and the largest Monte Carlo error.
-
-    That is of an estimate over its standard error, or of a curvature over its size.
-    """
-    moves = ~(held | _pinned(base))
-    moving = np.ix_(moves, moves)
-    spread, noise = covariance(base.curvature[moving])[0], base.details.noise[moving] / 4
-    errors = np.diag(spread @ noise @ spread) / np.maximum(np.diag(spread), 1e-300)
-    curvatures = np.maximum(np.diag(base.curvature), 1)
-    relative = (base.details.sample.derivatives.hessian_errors / curvatures)[moves]
-    return float(np.trace(spread @ noise)), float(np.r_[np.sqrt(errors), relative].max(initial=0))

@@ -40,13 +40,11 @@ def scanned(
     for index in np.flatnonzero(parameters.solved & (bounds.low >= 0)):
         for factor in (1 / _FACTOR, _FACTOR):
             for _ in range(_MOST_FACTORS):
-                trial = bounds.point(
-                    bounds.values(point) * np.where(np.arange(len(point)) == index, factor, 1)
-                )
-                if not (
-                    0 < trial[index] < 1
-                    and (found := loss(trial)) < least - _CLEARLY_BETTER * subjects
-                ):
+                values = bounds.values(point)
+                values[index] *= factor
+                trial = bounds.point(values)
+                found = loss(trial) if 0 < trial[index] < 1 else np.inf
+                if not found < least - _CLEARLY_BETTER * subjects:
                     break
                 point, least = trial, found
     return point

@@ -115,6 +115,19 @@ def test_a_variance_that_collapses_is_reported():
     assert_is_the_maximum(found, estimates, lambda *x: exact_loglik(table, *x[:4], 0, 0, x[4]))
 
 
+def test_with_no_variance_left_it_is_least_squares_and_names_what_has_no_effect():
+    table = lines().assign(W=0.0)
+    values = table["DV"].to_numpy().reshape(-1, 5)
+    left = values - np.polyfit(TIMES, values.T, 1).T @ [TIMES, TIMES**0]
+    found = js.fit_population(
+        LINES, table.assign(DV=3 + 2 * table["TIME"] + left.ravel()), **OPTIONS | {"correlated": ()}
+    )
+    assert found.converged and not any(found.omega.values())
+    estimates = [found.params["X"], found.params["usual"], found.error_sizes["sd.X"]]
+    assert_allclose(estimates, [3, 2, left.std()], rtol=5e-3)
+    assert "The data do not determine effect." in found.notes
+
+
 def test_effects_that_are_wholly_correlated_keep_their_sizes():
     table = lines(level=False)
     starts = np.repeat(
