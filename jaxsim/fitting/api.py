@@ -130,7 +130,7 @@ def refuse_predicted_zeros(
     objective: Objective, seen: Observations, predicted: np.ndarray, who: str
 ) -> None:
     """An error in proportion to the prediction would be zero there."""
-    kinds = np.array(objective.design.kinds)[objective.measured.output]
+    kinds = objective.error_kinds
     size = np.where(kinds == "lognormal", predicted, np.abs(predicted))
     relative = np.isin(kinds, ["proportional", "lognormal"]) & (seen.censored == 0)
     vanishes = relative & (size <= NEGLIGIBLE * seen.value)

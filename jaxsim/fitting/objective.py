@@ -54,6 +54,12 @@ class Design:
     kinds: tuple[str, ...]
     solver: SolverOptions
 
+    @property
+    def size_names(self) -> list[str]:
+        """Of the errors' sizes, such as `sd.X`."""
+        pairs = zip(self.outputs, self.kinds, strict=True)
+        return [f"{size}.{output}" for output, kind in pairs for size in noise.SIZES[kind]]
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
@@ -109,6 +115,11 @@ class Objective:
         return found, Fitted(predicted, sizes), statuses
 
     @property
+    def error_kinds(self) -> np.ndarray:
+        """The error model of each measurement."""
+        return np.array(self.design.kinds)[self.measured.output]
+
+    @property
     def members(self) -> int:
         return len(self.cohort.subject)
 
@@ -146,8 +157,7 @@ class Objective:
         self, given: Mapping[str, object], subjects: Sequence[str], rounded: bool
     ) -> jax.Array:
         system, design = system_for(self.design.model), self.design
-        pairs = zip(design.outputs, design.kinds, strict=True)
-        sizes = [f"{size}.{output}" for output, kind in pairs for size in noise.SIZES[kind]]
+        sizes = design.size_names
         require_known(given, [*sizes, *system.parameters, *system.species], "name", "the loss")
         values = {}
         for name, value in given.items():
@@ -196,7 +206,7 @@ def _loss(
 def left_out_of_the_loss(objective: Objective, data: Observations) -> float:
     """What the loss lacks of minus twice the log-likelihood, which no parameter changes."""
     exact = data.censored == 0
-    kinds = np.array(objective.design.kinds)[objective.measured.output]
+    kinds = objective.error_kinds
     scales = np.select([kinds == "known", kinds == "lognormal"], [data.sigma, data.value], 1)
     return exact.sum() * math.log(2 * math.pi) + 2 * np.log(scales[exact]).sum()
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxsim.model.arguments import positive_count
 from jaxsim.model.errors import Argument, ModelError
 from jaxsim.population.marginal import Sample
-from jaxsim.population.study import REPLICATES, Study
+from jaxsim.population.study import STUDY_REPLICATES, Study
 
 if TYPE_CHECKING:
     import pandas
@@ -35,7 +35,7 @@ def residual_table(
         study.values(population, three), population.sizes
     )
     imputed = _imputed(study, misfit[2], sd[2], generator)
-    replicates = study.replicates(population, REPLICATES, generator)
+    replicates = study.replicates(population, STUDY_REPLICATES, generator)
     censoring = {"censored": seen.censored.astype(int), "imputed": study.as_measured(imputed)}
     table = pandas.DataFrame(
         {

@@ -60,7 +60,7 @@ class PopulationFit:
         loglik_linearised: That of the model made linear about each subject's mode, as Monolix gives
             it by linearisation. It is only for comparing with that, and NaN if values are censored.
         aic: Minus twice `loglik`, plus twice the number of estimates.
-        bic: The same with the logarithm of the number of subjects in place of the second two.
+        bic: Minus twice `loglik`, plus the number of estimates times ln(number of subjects).
         converged: Whether the search reached a maximum.
         notes: What was left out of the table, and what to be careful of.
         individuals: A table by subject: its covariates and its most likely parameters at its
@@ -161,21 +161,24 @@ class PopulationFit:
         import matplotlib.pyplot as plt
 
         count = positive_count(replicates, "replicates", 100_000, smallest=40)
-        return self._vpc(plt.figure, stratify, prediction_corrected, bins, count, key)
+        repeated = self._replicates(count, key)
+        return self._vpc(plt.figure, repeated, stratify, prediction_corrected, bins)
+
+    def _replicates(self, count: int = _REPLICATES, key: jax.Array | None = None) -> np.ndarray:
+        study = self._with_a_model("vpc")
+        generator = generator_for(jax.random.key(self._record["vpc_seed"]) if key is None else key)
+        with arithmetic("float64"):
+            return study.replicates(self._population, count, generator)
 
     def _vpc(
         self,
         new: plots.NewFigure,
+        replicates: np.ndarray,
         stratify: str | Sequence[str] = (),
         corrected: bool = False,
         bins: int | Sequence[float] | None = None,
-        count: int = _REPLICATES,
-        key: jax.Array | None = None,
     ) -> "Figure":
         study, title = self._with_a_model("vpc"), self._record["model"]
-        generator = generator_for(jax.random.key(self._record["vpc_seed"]) if key is None else key)
-        with arithmetic("float64"):
-            replicates = study.replicates(self._population, count, generator)
         if (unsolved := study.unsolved(replicates)).any():
             names = some_subjects(study.conditional.subjects, unsolved > 0)
             title += f"\nwithout up to {unsolved.max():.1%} of the draws, which failed, for {names}"
@@ -285,8 +288,9 @@ class PopulationFit:
         summary, (titles, *rows) = self._in_words()
         figures = {"Goodness of fit, and convergence": self._goodness_of_fit(Figure)}
         if self._study is not None:
-            figures["Visual predictive check"] = self._vpc(Figure)
-            figures["Corrected for prediction"] = self._vpc(Figure, corrected=True)
+            replicates = self._replicates()
+            figures["Visual predictive check"] = self._vpc(Figure, replicates)
+            figures["Corrected for prediction"] = self._vpc(Figure, replicates, corrected=True)
         own = self.individuals.reset_index()
         cells = [[name, *(f"{x:.4g}" for x in values)] for name, *values in own.to_numpy()]
         return pages.whole(

@@ -19,7 +19,7 @@ from jaxsim.population.curvature import noise_in_a_step, pinned, tamed
 from jaxsim.population.marginal import Sample
 from jaxsim.population.modes import Individuals
 from jaxsim.population.parameters import Parameters
-from jaxsim.population.study import REPLICATES, Study
+from jaxsim.population.study import STUDY_REPLICATES, Study
 
 _NEAR, _CONVERGED = 0.3, 0.02  # of the loss, that a step promises; 1 is a standard error's worth
 _MOST_NOISE, _CLEARLY_HIGHER = 0.5, 10  # of the loss too
@@ -280,4 +280,4 @@ class Search:
             when = "at some of its likely values"
             raise self.conditional.explain(subject, values, failed[:, subject].argmax(), when)
         if np.isinf(sample.deviances).mean() > _MOST_UNSOLVED:  # Too many replicates may fail too.
-            self.study.replicates(sample.individuals.population, REPLICATES, self.generator)
+            self.study.replicates(sample.individuals.population, STUDY_REPLICATES, self.generator)

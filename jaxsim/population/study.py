@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     import pandas
 
 RTOL = 1e-6
-REPLICATES = 1024  # of the study, by which a fit is judged
+STUDY_REPLICATES = 1024  # by which a fit is judged
 _NOISY = 0.01  # An error of so much of a prediction hides that of a loose tolerance.
 _AT_ONCE = 128  # replicates of the study
 _MOST_UNSOLVED = (
@@ -55,8 +55,7 @@ class Study:
                 Argument("columns", "TITLE", key="subject"),
             )
         self.conditional = Conditional(self.objective, self.seen, effects)
-        kinds = np.array(self.objective.design.kinds)
-        self.logged = kinds[self.objective.measured.output] == "lognormal"
+        self.logged = self.objective.error_kinds == "lognormal"
 
     def values(self, population: Population, coordinates: np.ndarray) -> Values:
         return population.values(self.conditional.fixed, coordinates)
@@ -104,9 +103,7 @@ class Study:
         self, population: Population, individuals: "pandas.DataFrame", residuals: "pandas.DataFrame"
     ) -> bool:
         """Whether it gives these tables of a fit."""
-        design, system = self.objective.design, system_for(self.model)
-        pairs = zip(design.outputs, design.kinds, strict=True)
-        sizes = {f"{size}.{name}" for name, kind in pairs for size in noise.SIZES[kind]}
+        system, sizes = system_for(self.model), set(self.objective.design.size_names)
         names = {*population.typical, *(each.name for each in population.effects)}
         if not (
             sizes == population.sizes.keys()
